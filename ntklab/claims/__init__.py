@@ -1,0 +1,1 @@
+"""Exponent fits and verdicts on stored results."""

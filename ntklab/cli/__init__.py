@@ -1,0 +1,1 @@
+"""Flags, progress, messages and exit codes. No science."""

@@ -1,0 +1,1 @@
+"""Sphere tasks, digits and users' files."""

@@ -1,0 +1,1 @@
+"""What a sweep and a learning curve compute."""

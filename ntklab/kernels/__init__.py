@@ -1,0 +1,1 @@
+"""The analytic and empirical NTK, kernel regression and kernel dynamics."""

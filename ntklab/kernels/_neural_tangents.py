@@ -1,0 +1,42 @@
+"""Load the parts of neural-tangents that work on current JAX.
+
+The package is no longer maintained, and its `__init__` imports JAX internals that are gone. Its
+`stax` and `predict` modules need only two names that JAX has since moved. They are loaded here
+without running `__init__`, and `jax` and `sys.modules` are then put back as they were.
+"""
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from contextlib import ExitStack
+from functools import cache
+from types import ModuleType
+
+import jax
+
+PACKAGE = "neural_tangents"
+
+
+def _withdraw() -> dict[str, ModuleType]:
+    names = [name for name in sys.modules if name.partition(".")[0] == PACKAGE]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@cache
+def load(submodule: str) -> ModuleType:
+    """Return `neural_tangents.stax` or `neural_tangents.predict`."""
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        undo.callback(sys.modules.update, _withdraw())
+        undo.callback(_withdraw)
+        moved = [(jax, "ShapedArray", jax.core.ShapedArray), (jax.random, "KeyArray", jax.Array)]
+        for module, name, value in moved:
+            if name not in vars(module):
+                setattr(module, name, value)
+                undo.callback(delattr, module, name)
+        spec = importlib.util.find_spec(PACKAGE)
+        if spec is None:
+            raise ModuleNotFoundError("install it with: pip install neural-tangents==0.5.0")
+        sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+        return importlib.import_module(f"{PACKAGE}.{submodule}")

@@ -1,0 +1,30 @@
+"""Kernel algebra is float64, whatever the training dtype and the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+
+Tree = TypeVar("Tree")
+
+
+def current_device() -> Any:
+    """The device on which JAX would now place a new array."""
+    chosen = jax.config.jax_default_device
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
+@contextmanager
+def float64() -> Iterator[None]:
+    """Compute in float64: on the current device, or on the host if that is a TPU."""
+    device = current_device()
+    if device.platform == "tpu":
+        device = jax.local_devices(backend="cpu")[0]
+    with jax.enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+        yield
+
+
+def here(tree: Tree) -> Tree:
+    """Bring arrays to the current device. Those already there are not copied."""
+    return jax.device_put(tree, current_device())

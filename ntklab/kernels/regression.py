@@ -1,0 +1,109 @@
+"""Kernel regression: where the twins' training ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy import linalg
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from ntklab import checks
+from ntklab.theory.gram import as_gram, eigenmodes
+
+ILL_CONDITIONED = 1e10
+LARGE = 1000  # above this many examples, a Cholesky factor is tried before the eigenvectors
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The predictions, and the state of the matrix K + ridge·I that they came from."""
+
+    prediction: Float[np.ndarray, "T *outputs"]
+    """Flat if the labels were flat."""
+    rank: int
+    """The number of eigenvalues above rounding level."""
+    condition: float
+    """The largest eigenvalue over the smallest; infinite if the rank is not full."""
+
+
+def kernel_regression(
+    k_train: ArrayLike, y: ArrayLike, k_test: ArrayLike, ridge: float = 0.0
+) -> Regression:
+    """f(x) = k(x)ᵀ (K + ridge·I)⁺ y, in float64.
+
+    The pseudo-inverse makes this the limit of gradient descent also where K is singular. For a
+    network that starts from f₀ ≠ 0, pass y - f₀(X) and add f₀(x) to the result.
+
+    Args:
+        k_train: K, of shape (P, P). It is refused unless symmetric and positive semi-definite.
+        y: The labels, of shape (P,) or (P, outputs).
+        k_test: The rows k(x)ᵀ, of shape (T, P).
+        ridge: Absolute: it is not scaled by P or by the size of K.
+    """
+    ridge = checks.non_negative("ridge", ridge)
+    gram, rounding = as_gram("k_train", k_train)
+    size = len(gram)
+    targets, rows = checks.labels("y", y, size), checks.matrix("k_test", k_test)
+    if rows.shape[1] != size:
+        raise ValueError(f"k_test must have shape (test points, {size}), not {rows.shape}")
+    solved = _by_cholesky(gram, targets, ridge, rounding) if size > LARGE else None
+    weights, rank, condition = solved or _by_eigenmodes(gram, targets, ridge, rounding)
+    if rank < size:
+        checks.caution(
+            f"the kernel matrix is singular or ill-conditioned (rank {rank} of {size}), as with "
+            "repeated inputs or a nearly constant kernel; this is the least-squares fit of "
+            "smallest norm. A ridge would steady it"
+        )
+    elif condition > ILL_CONDITIONED:
+        checks.caution(
+            f"the kernel matrix is ill-conditioned (condition number {condition:.1e}), so the "
+            "predictions are sensitive to rounding. A ridge would steady them"
+        )
+    prediction = rows @ weights
+    return Regression(prediction[:, 0] if np.ndim(y) == 1 else prediction, rank, condition)
+
+
+def _by_eigenmodes(
+    gram: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"], ridge: float, rounding: float
+) -> tuple[Float[np.ndarray, "P C"], int, float]:
+    values, vectors, floor = eigenmodes("k_train", gram, rounding)
+    values = values + ridge
+    kept = values > floor
+    inverse = np.divide(1, values, out=np.zeros_like(values), where=kept)
+    condition = values[0] / values[-1] if kept.all() else np.inf
+    return vectors @ (inverse[:, None] * (vectors.T @ y)), int(kept.sum()), float(condition)
+
+
+def _by_cholesky(
+    gram: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"], ridge: float, rounding: float
+) -> tuple[Float[np.ndarray, "P C"], int, float] | None:
+    """The same solution with one copy of K, or None unless K is safely positive definite."""
+    size = len(gram)
+    shifted = gram.copy().T  # in Fortran order, which LAPACK can overwrite
+    shifted[np.diag_indices(size)] += ridge
+    try:
+        factor = linalg.cho_factor(shifted, overwrite_a=True, check_finite=False)
+    except linalg.LinAlgError:
+        return None
+
+    def solve(b: np.ndarray) -> np.ndarray:
+        return linalg.cho_solve(factor, b, check_finite=False)
+
+    largest = top_eigenvalue(gram.dot, size) + ridge
+    smallest = 1 / top_eigenvalue(solve, size, tolerance=1e-2)
+    if smallest < max(100 * size * rounding * largest, 0.99 * ridge):
+        return None
+    return solve(y), size, largest / smallest
+
+
+def top_eigenvalue(
+    times: Callable[[np.ndarray], np.ndarray], size: int, tolerance: float = 1e-12
+) -> float:
+    """The largest eigenvalue of the symmetric matrix A, given `times(v) = A v`, by Lanczos."""
+    if size <= 64:
+        return float(np.linalg.eigvalsh(times(np.eye(size)))[-1])
+    operator = LinearOperator((size, size), times, dtype=np.float64)
+    start = np.random.default_rng(0).standard_normal(size)
+    return float(eigsh(operator, 1, which="LA", v0=start, tol=tolerance)[0][0])

@@ -1,0 +1,1 @@
+"""The description of a network, and the finite network that it describes."""

@@ -1,0 +1,1 @@
+"""The run folder, and the placing of cells on devices and clusters. No science."""

@@ -1,0 +1,106 @@
+"""Spherical harmonics on S^(d-1), orthonormal under the uniform probability measure."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy import special
+
+from ntklab import checks
+
+
+def log_degeneracy(dim: int, max_degree: int) -> Float[np.ndarray, " degree"]:
+    """log N(d, k) for k = 0..max_degree, where d is `dim`.
+
+    N(d, k) = (2k + d - 2) / k · C(k + d - 3, k - 1) counts the harmonics of degree k. The binomial
+    is a running sum of logarithms, which keeps digits that a difference of log-gammas would lose.
+    """
+    dim = checks.whole("dim", dim, 2)
+    k = np.arange(1, checks.whole("max_degree", max_degree, 0) + 1)
+    log_factors = np.log1p((dim - 2) / k)
+    log_binomial = np.concatenate([[0.0], np.cumsum(log_factors)])[:-1]
+    return np.concatenate([[0.0], np.log((2 * k + dim - 2) / k) + log_binomial])
+
+
+def each_gegenbauer(
+    dim: int, max_degree: int, z: Float[np.ndarray, "*shape"]
+) -> Iterator[Float[np.ndarray, "*shape"]]:
+    """Yield P_0(z)..P_max_degree(z) by (k + d - 2) P_{k+1} = (2k + d - 2) z P_k - k P_{k-1}."""
+    current, following = np.ones_like(z), z
+    yield current
+    for k in range(1, max_degree + 1):
+        if k > 1:
+            j = k - 1
+            step = ((2 * j + dim - 2) * z * following - j * current) / (j + dim - 2)
+            current, following = following, step
+        yield following
+
+
+def gegenbauer(dim: int, max_degree: int, z: ArrayLike) -> Float[np.ndarray, "degree ..."]:
+    """The Gegenbauer polynomials P_k(z) of S^(dim-1), with P_k(1) = 1, for k = 0..max_degree.
+
+    For unit vectors, Σ_m Y_km(x) Y_km(x') = N(d, k) P_k(x · x').
+    """
+    dim, max_degree = checks.whole("dim", dim, 2), checks.whole("max_degree", max_degree, 0)
+    return np.stack(list(each_gegenbauer(dim, max_degree, checks.finite_array("z", z))))
+
+
+def spherical_harmonics(degree: int, x: ArrayLike) -> Float[np.ndarray, "P order"]:
+    """The 2k + 1 real harmonics Y_km of degree k, m = -k..k, at the directions of `x` (P, 3)."""
+    degree, points = checks.whole("degree", degree, 0), checks.matrix("x", x)
+    if points.shape[1] != 3:
+        raise ValueError(f"explicit harmonics need x of shape (P, 3), not {points.shape}")
+    polar = np.arctan2(np.hypot(points[:, 0], points[:, 1]), points[:, 2])[:, None]
+    azimuth = np.arctan2(points[:, 1], points[:, 0])[:, None]
+    order = np.arange(-degree, degree + 1)
+    value = (-1.0) ** order * special.sph_harm_y(degree, abs(order), polar, azimuth)
+    return np.sqrt(np.where(order, 8, 4) * np.pi) * np.where(order < 0, value.imag, value.real)
+
+
+def sample_directions(rng: np.random.Generator, count: int, dim: int) -> Float[np.ndarray, "P d"]:
+    """Unit vectors, uniform on the sphere."""
+    x = rng.standard_normal((count, dim))
+    return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+_legendre_rule = cache(special.roots_legendre)
+
+
+def angle_rule(
+    dim: int, max_degree: int, nodes: int
+) -> tuple[Float[np.ndarray, " node"], Float[np.ndarray, " node"]]:
+    """Angles t and weights w with E[g(x · x')] ≈ Σ w g(cos t), for uniform x and x'.
+
+    The rule is Gauss-Legendre in the angle, in which the ReLU kernels are smooth. In high
+    dimension it covers only the band about the equator where integrands of degree up to
+    `max_degree` live. The band widens with `nodes`, so that comparing two rules tests it too.
+    """
+    deviations = 2 + np.log2(nodes) + max_degree / np.sqrt(dim)
+    position, weight = _legendre_rule(nodes)
+    latitude = min(np.pi / 2, deviations / np.sqrt(dim)) * position
+    weight = weight * np.cos(latitude) ** (dim - 2)
+    return np.pi / 2 - latitude, weight / weight.sum()
+
+
+def power_by_degree(
+    x: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], max_degree: int
+) -> Float[np.ndarray, " degree"]:
+    """Estimate the power of a function g in each degree, from its values at uniform points.
+
+    N(d, k) · mean_{i≠j} g(x_i) g(x_j) P_k(x_i · x_j) is unbiased. Its noise is about
+    sqrt(2 N(d, k)) / P of the total power; where that exceeds a quarter, the entry is NaN.
+    """
+    count, dim = x.shape
+    log_count = log_degeneracy(dim, max_degree)
+    measurable = int(np.sum(log_count < np.log((count / 4) ** 2 / 2)))
+    unit = x / np.linalg.norm(x, axis=1, keepdims=True)
+    pairs = np.full(measurable, -values @ values)
+    for first in range(0, count if measurable else 0, 64):
+        rows = slice(first, first + 64)
+        for k, p_k in enumerate(each_gegenbauer(dim, measurable - 1, unit[rows] @ unit.T)):
+            pairs[k] += values[rows] @ p_k @ values
+    power = np.full(max_degree + 1, np.nan)
+    power[:measurable] = np.exp(log_count[:measurable]) * pairs / (count * (count - 1))
+    return power

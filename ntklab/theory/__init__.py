@@ -1,0 +1,1 @@
+"""Spectra and learning curves, in NumPy and SciPy alone."""

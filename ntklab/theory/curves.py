@@ -1,0 +1,162 @@
+"""The learning curve that a spectrum predicts (Bordelon, Canatar and Pehlevan, 2020)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+from scipy.optimize import elementwise
+
+from ntklab import checks
+from ntklab.theory.spectrum import Spectrum, non_negative_vector
+
+FEW_SAMPLES, LOW_DIM = 10, 5
+
+
+@dataclass(frozen=True, eq=False)
+class LearningCurve:
+    """The expected squared error of kernel regression, averaged over training sets."""
+
+    samples: Float[np.ndarray, " P"]
+    error: Float[np.ndarray, " P"]
+    """E_g, against the noise-free target: it excludes the noise floor."""
+    kappa: Float[np.ndarray, " P"]
+    """κ, the effective ridge."""
+    error_in_degree: Float[np.ndarray, "P degree"]
+    """What an experiment measures in each degree. It sums to `error - tail_power`."""
+    error_from_degree: Float[np.ndarray, "P degree"]
+    """What each degree of the target causes. It sums to `error - error_from_noise`."""
+    error_from_noise: Float[np.ndarray, " P"]
+    """What is caused by the label noise, and by `tail_power`, which acts like it."""
+    tail_power: float = 0.0
+    """The power of the initial function beyond its last degree."""
+    notes: tuple[str, ...] = ()
+    """Where the theory is outside its range, if anywhere."""
+
+
+def learning_curve(
+    spectrum: Spectrum,
+    target_power: ArrayLike,
+    samples: ArrayLike,
+    ridge: float = 0.0,
+    noise_var: float = 0.0,
+    *,
+    initial: Spectrum | None = None,
+) -> LearningCurve:
+    """Predict the error of k(x)ᵀ (K + ridge·I)⁻¹ y from P examples.
+
+        κ = ridge + tail + Σ N_k λ_k κ / (P λ_k + κ)
+        L_k = P λ_k / (P λ_k + κ),    g = Σ N_k L_k² / P
+        E_g = ( Σ (1 - L_k)² v_k + g σ² ) / (1 - g)
+
+    Args:
+        spectrum: The λ_k, the N_k and the tail.
+        target_power: v_k, the target's mean square in degree k = 0, 1, ... Degrees left out have
+            none. Power in a zero mode, or beyond the spectrum, is never learned.
+        samples: The values of P.
+        ridge: The absolute ridge.
+        noise_var: σ², the variance of the label noise.
+        initial: For an uncentred network, the spectrum of its NNGP kernel. The initial function
+            has to be unlearned, so its power adds to v_k.
+    """
+    counts = non_negative_vector("samples", samples)
+    ridge, noise = checks.non_negative("ridge", ridge), checks.non_negative("noise_var", noise_var)
+    powers = [non_negative_vector("target_power", target_power)]
+    powers += [] if initial is None else [initial.mass]
+    tail_power = 0.0 if initial is None else initial.tail
+    levels = max(spectrum.max_degree + 1, *map(len, powers))
+
+    def padded(vector: np.ndarray) -> np.ndarray:
+        return np.pad(vector, (0, levels - len(vector)))
+
+    power = np.sum([padded(part) for part in powers], axis=0)
+    mass, p_lambda = padded(spectrum.mass), np.outer(counts, padded(spectrum.eigenvalues))
+    floor = ridge + spectrum.tail
+    kappa = _solve_kappa(spectrum, counts, floor)
+    total = p_lambda + kappa[:, None]
+    total[total == 0] = np.inf  # a zero mode at κ = 0
+    learned = p_lambda / total
+    unlearned = np.where(p_lambda > 0, kappa[:, None] / total, 1.0)
+    share = mass / total * learned  # N_k L_k² / P
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # By κ's equation this is 1 - g, without the cancellation near the interpolation peak.
+        slack = floor / kappa + (mass / total * unlearned).sum(axis=1)
+        past_rank = np.where(counts > 0, 1 - _rank(spectrum) / counts, 1.0)
+        slack = np.where(kappa > 0, slack, past_rank)
+
+        def amplified(source: np.ndarray) -> np.ndarray:
+            return np.where(source > 0, source / slack[:, None], 0.0)
+
+        bias = unlearned**2 * power
+        from_degree = amplified(bias)
+        from_noise = amplified(share.sum(axis=1, keepdims=True) * noise + tail_power)[:, 0]
+        error = from_degree.sum(axis=1) + from_noise
+        in_degree = bias + np.where(share > 0, share * (error[:, None] + noise), 0.0)
+    notes = _range_notes(spectrum, counts, kappa, ridge)
+    return LearningCurve(counts, error, kappa, in_degree, from_degree, from_noise, tail_power, notes)
+
+
+def _rank(spectrum: Spectrum) -> float:
+    return float(spectrum.degeneracies[np.isfinite(spectrum.log_eigenvalues)].sum())
+
+
+def _solve_kappa(
+    spectrum: Spectrum, samples: Float[np.ndarray, " P"], floor: float
+) -> Float[np.ndarray, " P"]:
+    """Solve floor/κ + Σ N_k λ_k / (P λ_k + κ) = 1 in log κ. With no floor, κ = 0 from P = rank."""
+    mass, values, rank = spectrum.mass, spectrum.eigenvalues, _rank(spectrum)
+    kappa = np.zeros(len(samples))
+    solve = (samples < rank) | (floor > 0)
+    if not solve.any():
+        return kappa
+
+    def log_sum(log_kappa: np.ndarray, count: np.ndarray) -> np.ndarray:
+        k = np.exp(log_kappa)
+        return np.log(floor / k + (1 / (count[..., None] * values + k[..., None])) @ mass)
+
+    # The sum is at least rank·λ / (P λ + κ) for the smallest λ, and at most trace / κ.
+    least = floor or values[mass > 0].min() * (min(rank, 1e300) - samples[solve])
+    bracket = np.log(np.maximum(least / 2, 1e-300)), np.log(2 * (floor + mass.sum()))
+    root = elementwise.find_root(
+        log_sum, bracket, args=(samples[solve],), tolerances={"xatol": 1e-14, "xrtol": 1e-15}
+    )
+    if not root.success.all():
+        raise ValueError("κ is below the range of float64; rescale the kernel, or add a ridge")
+    kappa[solve] = np.exp(root.x)
+    return kappa
+
+
+def tail_is_learned(
+    spectrum: Spectrum, samples: Float[np.ndarray, " P"], kappa: Float[np.ndarray, " P"]
+) -> Bool[np.ndarray, " P"]:
+    """Where P reaches the modes of a sphere's tail, which then no longer acts as a ridge.
+
+    No eigenvalue in the tail exceeds the last ones held, so it adds at most tail·P·λ / κ² to g.
+    """
+    if spectrum.dim is None or spectrum.tail == 0:
+        return np.zeros(len(samples), bool)
+    return spectrum.tail / kappa * (samples * spectrum.eigenvalues[-2:].max() / kappa) > 0.01
+
+
+def few_samples_note(samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
+    """A note if the curve is asked for at very few samples."""
+    if not ((samples > 0) & (samples < FEW_SAMPLES)).any():
+        return ()
+    return (f"Below {FEW_SAMPLES} samples the theory is outside its range, and tends to be high.",)
+
+
+def _range_notes(
+    spectrum: Spectrum, samples: Float[np.ndarray, " P"], kappa: Float[np.ndarray, " P"], ridge: float
+) -> tuple[str, ...]:
+    notes = few_samples_note(samples)
+    if spectrum.dim is not None and spectrum.dim <= LOW_DIM:
+        notes += (
+            f"At dimension {spectrum.dim} the theory is outside its range, and is too low"
+            + ("." if ridge else ": several times so at dimension 2, without a ridge."),
+        )
+    if (late := tail_is_learned(spectrum, samples, kappa)).any():
+        notes += (
+            f"From {samples[late].min():g} samples on, degrees beyond {spectrum.max_degree} may "
+            "be learned, and the spectrum does not hold them; raise max_degree.",
+        )
+    return notes

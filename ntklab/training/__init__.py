@@ -1,0 +1,1 @@
+"""The compiled training loop, its probes and its twins."""

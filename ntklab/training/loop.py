@@ -1,0 +1,190 @@
+"""The compiled training loop.
+
+The state is the change w - w₀, apart from w₀. Added to float32 weights of order 1, the small
+updates of a wide network would be rounded away; added to their own sum, they are not.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ntklab.model import network
+from ntklab.model.mlp import MLP
+from ntklab.model.network import Layer, Params
+from ntklab.training.clock import CAPACITY
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the compiled program depends on, besides the shapes."""
+
+    net: MLP
+    optimizer: str
+    momentum: float
+    hold: int
+    """For how many steps the updates of the hidden-to-hidden weights are held back; 0 for none."""
+
+    def make_optimizer(self, rate: Any) -> optax.GradientTransformation:
+        if self.optimizer == "sgd":
+            return optax.sgd(rate, self.momentum or None)
+        return getattr(optax, self.optimizer)(rate)
+
+
+class Problem(NamedTuple):
+    """The cost ½ Σ (scale·(f(x) - offset) - y)² + ½ decay·|w - w₀|², and the step that descends it."""
+
+    start: Params
+    offset: Float[Array, "*seeds P C"]
+    x: Float[Array, "P dim"]
+    y: Float[Array, "P C"]
+    scale: Float[Array, ""]
+    rate: Float[Array, ""]
+    decay: Float[Array, ""] | None
+
+
+class State(NamedTuple):
+    """w - w₀, and the optimizer's memory."""
+
+    change: Params
+    memory: Any
+
+
+class HeldLayer(NamedTuple):
+    """A layer whose weights are W + UᵀV, with its latest updates kept as thin factors."""
+
+    w: Float[Array, "width width"]
+    b: Float[Array, " width"]
+    u: Float[Array, "rank width"]
+    v: Float[Array, "rank width"]
+
+    def times(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
+        return h @ self.w + _times_transpose(h, self.u) @ self.v
+
+    def times_transpose(self, delta: Float[Array, "B width"]) -> Float[Array, "B width"]:
+        return _times_transpose(delta, self.w) + _times_transpose(delta, self.v) @ self.u
+
+
+def _times_transpose(thin: Float[Array, "B n"], wide: Float[Array, "m n"]) -> Float[Array, "B m"]:
+    # Written so that XLA's CPU product repacks the thin matrix, not the wide one.
+    return lax.optimization_barrier(wide @ lax.optimization_barrier(thin.T)).T
+
+
+def steps_to_hold(net: MLP, width: int, batch: int) -> int:
+    """How long to hold updates back: 0 unless a step's time would go on rewriting the weights.
+
+    A step of B examples changes a weight matrix by rank B. Holding k steps rewrites the matrix k
+    times less often, and adds work in proportion to k·B / width.
+    """
+    steps = min(width // (8 * batch), 32)
+    return steps if net.depth > 1 and width >= 512 and steps > 1 else 0
+
+
+def _factors(
+    net: MLP, problem: Problem, layers: Any, rows: Any
+) -> tuple[Float[Array, ""], list[tuple[Array, Array, Array]]]:
+    """The batch's mean squared error, and each layer's (u, v, ∇b), where ∇W = uᵀv."""
+    seen = network.forward(net, layers, problem.x[rows])
+    residual = problem.scale * (seen.output - problem.offset[rows]) - problem.y[rows]
+    deltas = network.backward(net, layers, seen, problem.scale * residual)
+    factors = []
+    for index, (h, delta) in enumerate(zip(seen.inputs, deltas, strict=True)):
+        a, c = network.gains(net, index, h.shape[1])
+        factors.append((h, a * delta, c * delta.sum(axis=0)))
+    return jnp.sum(residual**2) / len(residual), factors
+
+
+def _advance_one(
+    recipe: Recipe,
+    problem: Problem,
+    state: State,
+    batches: Int[Array, "capacity B"] | None,
+    steps: Int[Array, ""],
+) -> tuple[State, Float[Array, " capacity"]]:
+    net, hold, start = recipe.net, recipe.hold, problem.start
+    optimizer = recipe.make_optimizer(problem.rate)
+    size = len(problem.x) if batches is None else batches.shape[1]
+
+    def rows(t: Array) -> Any:
+        return slice(None) if batches is None else batches[t]
+
+    def plain_step(t: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        (change, memory), losses = carry
+        layers = optax.apply_updates(start, change)
+        loss, factors = _factors(net, problem, layers, rows(t))
+        grads = tuple(Layer(u.T @ v, b) for u, v, b in factors)
+        if problem.decay is not None:
+            grads = jax.tree.map(lambda g, c: g + problem.decay * c, grads, change)
+        updates, memory = optimizer.update(grads, memory, layers)
+        return State(optax.apply_updates(change, updates), memory), losses.at[t].set(loss)
+
+    def held_block(block: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        """Up to `hold` steps of plain SGD, which rewrite the square matrices only at the end."""
+        (change, memory), losses = carry
+        square = range(1, net.depth)
+        frozen = {i: start[i].w + change[i].w for i in square}
+
+        def step(j: Array, carry: tuple[list[Any], Array]) -> tuple[list[Any], Array]:
+            moved, losses = carry  # by layer: its change, or (U, V, the change of b) if square
+            layers = [
+                HeldLayer(frozen[i], start[i].b + part[2], part[0], part[1])
+                if i in square
+                else optax.apply_updates(start[i], part)
+                for i, part in enumerate(moved)
+            ]
+            t = block * hold + j
+            loss, factors = _factors(net, problem, layers, rows(t))
+            grads = [Layer(v if i in square else u.T @ v, b) for i, (u, v, b) in enumerate(factors)]
+            updates, _ = optimizer.update(grads, memory)
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=j * size, axis=0)
+            moved = [
+                (put(part[0], factors[i][0]), put(part[1], update.w), part[2] + update.b)
+                if i in square
+                else optax.apply_updates(part, update)
+                for i, (part, update) in enumerate(zip(moved, updates, strict=True))
+            ]
+            return moved, losses.at[t].set(loss)
+
+        empty = jnp.zeros((hold * size, len(start[0].b)), losses.dtype)
+        moved = [(empty, empty, part.b) if i in square else part for i, part in enumerate(change)]
+        moved, losses = lax.fori_loop(0, jnp.minimum(hold, steps - block * hold), step, (moved, losses))
+        change = tuple(
+            Layer(change[i].w + part[0].T @ part[1], part[2]) if i in square else part
+            for i, part in enumerate(moved)
+        )
+        return State(change, memory), losses
+
+    carry = (state, jnp.zeros(CAPACITY, problem.x.dtype))
+    if hold:
+        return lax.fori_loop(0, (steps + hold - 1) // hold, held_block, carry)
+    return lax.fori_loop(0, steps, plain_step, carry)
+
+
+@partial(jax.jit, static_argnames="recipe", donate_argnames="state")
+def advance(
+    recipe: Recipe,
+    problem: Problem,
+    state: State,
+    batches: Int[Array, "seeds capacity B"] | None,
+    steps: Int[Array, ""],
+) -> tuple[State, Float[Array, "seeds capacity"]]:
+    """Take `steps` steps. Return the new state, and the loss of each step's batch before it.
+
+    The count is not part of the program, so one program serves every stretch between checkpoints.
+    The seeds, stacked along the leading axis, train together.
+    """
+    axes = Problem(0, 0, None, None, None, None, None)  # type: ignore[arg-type]
+    run = jax.vmap(partial(_advance_one, recipe), (axes, 0, 0, None))
+    return run(problem, state, batches, steps)
+
+
+@partial(jax.jit, static_argnames="recipe")
+def at_rest(recipe: Recipe, start: Params) -> State:
+    """The state of the stacked seeds before the first step."""
+    memory = jax.vmap(recipe.make_optimizer(1.0).init)(start)
+    return State(jax.tree.map(jnp.zeros_like, start), memory)
