@@ -125,5 +125,7 @@ def labels(name: str, value: Any, rows: int) -> Float[np.ndarray, "rows outputs"
     """Return labels of shape (rows,) or (rows, outputs) as a matrix."""
     array = finite_array(name, value)
     if array.ndim not in (1, 2) or len(array) != rows or array.size == 0:
-        raise ValueError(f"{name} must have shape ({rows},) or ({rows}, outputs), not {array.shape}")
+        raise ValueError(
+            f"{name} must have shape ({rows},) or ({rows}, outputs), not {array.shape}"
+        )
     return array.reshape(rows, -1)

@@ -51,7 +51,9 @@ def from_arrays(
         )
     rows = len(features)
     if rows < FEWEST_ROWS:
-        raise ValueError(f"{source} has too few rows: {rows}, and at least {FEWEST_ROWS} are needed")
+        raise ValueError(
+            f"{source} has too few rows: {rows}, and at least {FEWEST_ROWS} are needed"
+        )
     features = features.reshape(rows, -1)
     constant = (features == features[0]).all(axis=0)
     if constant.all():

@@ -35,7 +35,8 @@ class SphereTarget:
     def task(self, rng: np.random.Generator, train: int, test: int, noise_var: float = 0.0) -> Task:
         """Draw inputs of length sqrt(dim). Only the training labels get noise."""
         x, x_test = (
-            self.dim**0.5 * sphere.sample_directions(rng, count, self.dim) for count in (train, test)
+            self.dim**0.5 * sphere.sample_directions(rng, count, self.dim)
+            for count in (train, test)
         )
         y = self(x) + noise_var**0.5 * rng.standard_normal(train)
         powers = " and ".join(f"{v:g} in degree {k}" for k, v in enumerate(self.powers) if v)

@@ -112,16 +112,22 @@ def _refuse(path: Path, column: pd.Series, bad: pd.Series, problem: str) -> None
     if bad.any():
         row, others = bad.idxmax(), int(bad.sum()) - 1
         more = f" ({others} more in this column)" if others else ""
-        raise ValueError(f"{path}, row {row}, column {column.name!r}: {column[row]!r} {problem}{more}")
+        raise ValueError(
+            f"{path}, row {row}, column {column.name!r}: {column[row]!r} {problem}{more}"
+        )
 
 
 def _numbers(path: Path, column: pd.Series) -> np.ndarray:
     if not (number := _is_number(column)).all():
-        _refuse(path, column, _is_missing(column), "is a missing value; fill it in or remove the row")
+        _refuse(
+            path, column, _is_missing(column), "is a missing value; fill it in or remove the row"
+        )
         comma = column.str.fullmatch(DECIMAL_COMMA, case=False)
         problem = "has a decimal comma or a thousands separator; write numbers like 1234.5"
         _refuse(path, column, comma, problem)
-        _refuse(path, column, ~number, "is not a number; correct it, or encode or remove the column")
+        _refuse(
+            path, column, ~number, "is not a number; correct it, or encode or remove the column"
+        )
     values = column.astype(float)
     _refuse(path, column, ~np.isfinite(values), "is not finite; correct it or remove the row")
     return values.to_numpy()

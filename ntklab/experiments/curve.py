@@ -1,7 +1,6 @@
 """A learning curve. A cell is one learner on one training set; width ∞ is kernel regression."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +14,13 @@ from ntklab import checks, sphere
 from ntklab.data import sources
 from ntklab.data.examples import Examples, split
 from ntklab.data.task import Task, random_stream, squared_error
-from ntklab.experiments import curve_theory, driver, memory
+from ntklab.experiments import curve_theory, memory
 from ntklab.experiments.config import CurveConfig
 from ntklab.kernels.analytic import analytic_nngp, analytic_ntk
 from ntklab.kernels.regression import ILL_CONDITIONED, kernel_regression
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Axes, Cell
 from ntklab.runs.group import Group
-from ntklab.runs.progress import Progress
 from ntklab.training.advice import advice
 from ntklab.training.converge import Outcome, train_to_convergence
 from ntklab.training.descent import step_flops
@@ -54,9 +52,13 @@ class Curve:
         self.pool_size = None if examples is None else self._pool_size(examples)
         if self.pool_size:  # the theory holds five matrices of this size
             whole = memory.Sizes(self.dim, self.pool_size, 0, 0)
-            memory.check_fits(lambda s: memory.PROCESS + 40 * s.train**2, whole, hardware, "data.train")
+            memory.check_fits(
+                lambda s: memory.PROCESS + 40 * s.train**2, whole, hardware, "data.train"
+            )
         for width in (0, *config.widths[-1:]):
-            memory.check_fits(self._bytes, self._sizes(max(config.samples), width), hardware, "samples")
+            memory.check_fits(
+                self._bytes, self._sizes(max(config.samples), width), hardware, "samples"
+            )
 
         self.pool: Task | None = None
         if examples is None:
@@ -117,7 +119,9 @@ class Curve:
             if self.net.parameterization == "mup":
                 notes.append("muP networks are not lazy, so the theory does not describe them.")
         if self.pool is None and config.data.train:
-            notes.append("data.train plays no part in a curve on the sphere; samples sets the sizes.")
+            notes.append(
+                "data.train plays no part in a curve on the sphere; samples sets the sizes."
+            )
         return theory, notes
 
     @cached_property
@@ -195,17 +199,3 @@ class Curve:
             result["error_in_degree"] = xr.DataArray(power, {"degree": np.arange(top + 1)})
         on_share(1.0)
         return [result]
-
-
-def curve(
-    config: CurveConfig,
-    out: str | os.PathLike[str],
-    *,
-    data: sources.Arrays | None = None,
-    progress: Progress | None = None,
-) -> xr.Dataset:
-    """Measure a learning curve beside its theory, store it in the folder `out`, and return it.
-
-    It resumes, and takes `data`, as `sweep` does.
-    """
-    return driver.run(Curve, config, out, data, progress or Progress())

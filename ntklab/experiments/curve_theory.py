@@ -75,7 +75,10 @@ def on_sphere(config: CurveConfig) -> tuple[xr.Dataset, list[str]]:
     theory = _stored(spectrum, power[:levels], curve, fine).assign(
         theory_error_in_degree=(("samples", "degree"), curve.error_in_degree[:, : top + 1]),
         theory_error_from_degree=(("samples", "degree"), curve.error_from_degree[:, : top + 1]),
-        fine_theory_error_in_degree=(("fine_samples", "degree"), fine.error_in_degree[:, : top + 1]),
+        fine_theory_error_in_degree=(
+            ("fine_samples", "degree"),
+            fine.error_in_degree[:, : top + 1],
+        ),
     )
     return theory.assign_coords(degree=np.arange(top + 1)), list(curve.notes)
 
@@ -102,7 +105,12 @@ def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
     if config.data.source == "sphere":
         spectrum, initial = _sphere_terms(config)
         return samples_needed(
-            spectrum, config.data.powers, error, config.ridge, config.data.noise_var, initial=initial
+            spectrum,
+            config.data.powers,
+            error,
+            config.ridge,
+            config.data.noise_var,
+            initial=initial,
         )
     spectrum = Spectrum(run.log_eigenvalue.values, run.log_degeneracy.values)
     return first_to_reach(

@@ -164,7 +164,9 @@ def run(
         )
         folder.write_common(common)
         if missing:
-            executors.execute(experiment, experiment.groups(missing), folder, config, hardware, progress)
+            executors.execute(
+                experiment, experiment.groups(missing), folder, config, hardware, progress
+            )
 
         results, _ = folder.assemble()
         # In memory first, because HDF5 does not survive a full disk.

@@ -69,7 +69,11 @@ def summarize(run: xr.Dataset) -> pd.DataFrame:
 def findings(run: xr.Dataset) -> list[str]:
     """What went wrong in the cells, and where a learning curve departs from its theory."""
     notes = []
-    subjects = {"diverged": "networks", "linear_diverged": "linear twins", "limit_diverged": "limit twins"}
+    subjects = {
+        "diverged": "networks",
+        "linear_diverged": "linear twins",
+        "limit_diverged": "limit twins",
+    }
     for name, subject in subjects.items():
         if name in run and (count := int(run[name].sum())):
             notes.append(
@@ -100,7 +104,10 @@ def _curve_findings(run: xr.Dataset) -> list[str]:
                 f"{learner} had not converged in {int(late.sum())} trials ({_where(late, 'samples')}), "
                 "which are averaged in as they stood. Raise training.steps."
             )
-        reference, against = kernel.where(errors.notnull()), "kernel regression on the same examples"
+        reference, against = (
+            kernel.where(errors.notnull()),
+            "kernel regression on the same examples",
+        )
         if np.isinf(width):
             learner, reference, against = "Kernel regression", run.theory_error, "the theory"
         gap, error = mean_and_error(errors - reference)

@@ -1,7 +1,6 @@
 """A sweep over the width or the output scale. A cell is one network and its twins."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
@@ -10,12 +9,11 @@ import numpy as np
 import xarray as xr
 
 from ntklab.data import sources
-from ntklab.experiments import driver, memory
+from ntklab.experiments import memory
 from ntklab.experiments.config import SweepConfig
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Axes, Cell
 from ntklab.runs.group import Group
-from ntklab.runs.progress import Progress
 from ntklab.training.advice import advice
 from ntklab.training.descent import step_flops
 from ntklab.training.history import history
@@ -35,7 +33,9 @@ class Sweep:
         self, config: SweepConfig, arrays: sources.Arrays | None, hardware: Hardware
     ) -> None:
         if config.scales and len(config.widths) > 1:
-            raise ValueError("scales are swept at a single width; give widths one value, such as 128")
+            raise ValueError(
+                "scales are swept at a single width; give widths one value, such as 128"
+            )
         if config.scales and config.training.output_scale != 1:
             raise ValueError("scales replaces training.output_scale; remove one of them")
         self.config, self.hardware = config, hardware
@@ -50,7 +50,9 @@ class Sweep:
         self.task = sources.make_task(config.data, examples, config.base_seed)
         self.description = self.task.description
         # Sphere points are rounded first, because their last bit can depend on the machine.
-        read = (self.task.points.astype(np.float32),) if examples is None else (examples.x, examples.y)
+        read = (
+            (self.task.points.astype(np.float32),) if examples is None else (examples.x, examples.y)
+        )
         self.data_hash = sources.fingerprint(*read)
         self._limit: dict[int | None, np.ndarray] = {}
 
@@ -105,18 +107,3 @@ class Sweep:
             lambda steps: on_share(steps / training.steps),
         )
         return [history(trace, self.task) for trace in traces]
-
-
-def sweep(
-    config: SweepConfig,
-    out: str | os.PathLike[str],
-    *,
-    data: sources.Arrays | None = None,
-    progress: Progress | None = None,
-) -> xr.Dataset:
-    """Train across widths or output scales, store the run in the folder `out`, and return it.
-
-    Cells that `out` already holds are not computed again. `data` = (x, y) takes the place of
-    `config.data.source`, and is split and standardized as a file would be.
-    """
-    return driver.run(Sweep, config, out, data, progress or Progress())

@@ -117,7 +117,9 @@ def _advance(
             residual = first_residual + on_training_set.times(a)
         else:
             rows = batches[t]
-            residual = jnp.zeros_like(a).at[rows].add(first_residual[rows] + kernel.rows(rows).times(a))
+            residual = (
+                jnp.zeros_like(a).at[rows].add(first_residual[rows] + kernel.rows(rows).times(a))
+            )
         update, memory = optimizer.update(residual, memory)
         return optax.apply_updates(a, update), memory
 

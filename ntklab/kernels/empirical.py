@@ -37,9 +37,7 @@ def gradient_factors(net: MLP, params: network.Params, seen: network.Pass) -> li
     return [Factor(h, delta) for h, delta in zip(seen.inputs, deltas, strict=True)]
 
 
-def input_grams(
-    net: MLP, left: list[Factor], right: list[Factor]
-) -> list[Float[Array, "P1 P2"]]:
+def input_grams(net: MLP, left: list[Factor], right: list[Factor]) -> list[Float[Array, "P1 P2"]]:
     """a² h · h' + c² for each layer. Call it under `float64()`."""
     grams = []
     for index, (one, two) in enumerate(zip(left, right, strict=True)):
@@ -58,7 +56,9 @@ def contract(
         rows = (lambda d: d.reshape(-1, d.shape[2])) if full else (lambda d: d.reshape(len(d), -1))
         overlap = rows(one.delta).astype(float) @ rows(two.delta).astype(float).T
         if full:
-            kernel += gram[:, None, :, None] * overlap.reshape(len(gram), net.outputs, -1, net.outputs)
+            kernel += gram[:, None, :, None] * overlap.reshape(
+                len(gram), net.outputs, -1, net.outputs
+            )
         else:
             kernel += gram * overlap / net.outputs
     return kernel

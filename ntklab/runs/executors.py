@@ -6,9 +6,9 @@ from typing import Any
 
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import RunFolder, name_some
-from ntklab.runs.group import Group, Job, Unfinished, compute_group
+from ntklab.runs.group import Group, Job, compute_group
 from ntklab.runs.options import Placement
-from ntklab.runs.progress import Progress
+from ntklab.runs.progress import Progress, Unfinished
 from ntklab.runs.slurm import on_slurm
 
 
@@ -64,7 +64,10 @@ def _on_workers(
         while waiting or running:
             while waiting and idle:
                 pool, group = idle.pop(), waiting.pop()
-                running[pool.submit(compute_group, job, group, folder, placement.device)] = pool, group
+                running[pool.submit(compute_group, job, group, folder, placement.device)] = (
+                    pool,
+                    group,
+                )
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 pool, group = running.pop(future)
                 try:

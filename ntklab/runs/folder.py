@@ -144,7 +144,9 @@ class RunFolder:
                     coords[name] = variable.values
                     continue
                 if name not in variables:
-                    blank = np.full(shape + variable.shape, np.nan if variable.dtype != bool else False)
+                    blank = np.full(
+                        shape + variable.shape, np.nan if variable.dtype != bool else False
+                    )
                     variables[name] = ((*axes, *variable.dims), blank)
                 variables[name][1][index] = variable.values
         run = xr.Dataset(variables | {"finished": (tuple(axes), finished)}, coords)

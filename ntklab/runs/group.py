@@ -9,10 +9,7 @@ import xarray as xr
 
 from ntklab.runs.devices import find_devices
 from ntklab.runs.folder import Cell, RunFolder, name_some
-
-
-class Unfinished(RuntimeError):
-    """Some cells could not be computed. Those that were are stored."""
+from ntklab.runs.progress import Unfinished
 
 
 class Job(Protocol):

@@ -1,6 +1,10 @@
 """How a run tells its caller what it is doing."""
 
 
+class Unfinished(RuntimeError):
+    """Some cells could not be computed. Those that were are stored."""
+
+
 class Progress:
     """A listener that ignores everything. The command line's shows it."""
 

@@ -7,9 +7,9 @@ import time
 
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import RunFolder, name_some
-from ntklab.runs.group import Group, Job, Unfinished, compute_group
+from ntklab.runs.group import Group, Job, compute_group
 from ntklab.runs.options import Placement
-from ntklab.runs.progress import Progress
+from ntklab.runs.progress import Progress, Unfinished
 
 
 def check_slurm() -> None:
@@ -17,7 +17,9 @@ def check_slurm() -> None:
     try:
         import submitit  # noqa: F401
     except ImportError:
-        raise ValueError("the slurm executor needs submitit; install ntklab's [slurm] extra") from None
+        raise ValueError(
+            "the slurm executor needs submitit; install ntklab's [slurm] extra"
+        ) from None
     if not shutil.which("sbatch"):
         raise ValueError("executor is slurm, but there is no sbatch here; use a login node")
 

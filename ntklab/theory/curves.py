@@ -93,7 +93,9 @@ def learning_curve(
         error = from_degree.sum(axis=1) + from_noise
         in_degree = bias + np.where(share > 0, share * (error[:, None] + noise), 0.0)
     notes = _range_notes(spectrum, counts, kappa, ridge)
-    return LearningCurve(counts, error, kappa, in_degree, from_degree, from_noise, tail_power, notes)
+    return LearningCurve(
+        counts, error, kappa, in_degree, from_degree, from_noise, tail_power, notes
+    )
 
 
 def _rank(spectrum: Spectrum) -> float:
@@ -146,7 +148,10 @@ def few_samples_note(samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
 
 
 def _range_notes(
-    spectrum: Spectrum, samples: Float[np.ndarray, " P"], kappa: Float[np.ndarray, " P"], ridge: float
+    spectrum: Spectrum,
+    samples: Float[np.ndarray, " P"],
+    kappa: Float[np.ndarray, " P"],
+    ridge: float,
 ) -> tuple[str, ...]:
     notes = few_samples_note(samples)
     if spectrum.dim is not None and spectrum.dim <= LOW_DIM:

@@ -26,7 +26,9 @@ def as_gram(name: str, value: ArrayLike) -> tuple[Float[np.ndarray, "P P"], floa
     for first in range(0, len(gram), 256):
         rows = slice(first, first + 256)
         if abs(gram[rows] - gram[:, rows].T).max() > slack:
-            raise ValueError(f"{name} is not symmetric; pass the kernel of the inputs with themselves")
+            raise ValueError(
+                f"{name} is not symmetric; pass the kernel of the inputs with themselves"
+            )
     single = getattr(value, "dtype", None) == np.float32
     return gram, float(np.finfo(np.float32 if single else np.float64).eps)
 

@@ -35,7 +35,10 @@ def _relative_distance(a: np.ndarray, b: Float[np.ndarray, "rows rows"]) -> Any:
 
 def _scores(f: Float[np.ndarray, "step N C"], task: Task) -> dict[str, Float[np.ndarray, " step"]]:
     train, test = np.split(f, [len(task.x)], axis=1)
-    scores = {"train_loss": squared_error(train, task.y), "test_error": squared_error(test, task.y_test)}
+    scores = {
+        "train_loss": squared_error(train, task.y),
+        "test_error": squared_error(test, task.y_test),
+    }
     if task.classes:
         for part, values, y in ("train", train, task.y), ("test", test, task.y_test):
             scores[f"{part}_accuracy"] = np.mean(values.argmax(-1) == y.argmax(-1), axis=-1)

@@ -152,7 +152,9 @@ def _advance_one(
 
         empty = jnp.zeros((hold * size, len(start[0].b)), losses.dtype)
         moved = [(empty, empty, part.b) if i in square else part for i, part in enumerate(change)]
-        moved, losses = lax.fori_loop(0, jnp.minimum(hold, steps - block * hold), step, (moved, losses))
+        moved, losses = lax.fori_loop(
+            0, jnp.minimum(hold, steps - block * hold), step, (moved, losses)
+        )
         change = tuple(
             Layer(change[i].w + part[0].T @ part[1], part[2]) if i in square else part
             for i, part in enumerate(moved)

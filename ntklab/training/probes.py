@@ -46,7 +46,9 @@ def snapshot(
         seen = network.forward(net, layers, points)
         head = jax.tree.map(lambda leaf: leaf[:rows], seen)
         factors = gradient_factors(net, layers, head) if rows else []
-        return Snapshot(seen.output, head.preactivations[-2], factors, _squares(change), _squares(start))
+        return Snapshot(
+            seen.output, head.preactivations[-2], factors, _squares(change), _squares(start)
+        )
 
     return jax.vmap(of_seed)(start, change)
 

@@ -140,4 +140,6 @@ def train(
     }
     with numerics(training):
         params, start = descent.params(), jax.tree.map(lambda leaf: leaf[0], descent.start)
-    return Trained(history(trace, task), xr.Dataset(predictions, {"step": trace.steps}), params, start)
+    return Trained(
+        history(trace, task), xr.Dataset(predictions, {"step": trace.steps}), params, start
+    )

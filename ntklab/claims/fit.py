@@ -1,0 +1,57 @@
+"""Power laws fitted to several seeds at each size, with bootstrap intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+RESAMPLES = 4000
+
+
+@dataclass(frozen=True, eq=False)
+class PowerLaw:
+    """value ≈ exp(intercept) · size^exponent, for a typical seed (the geometric mean)."""
+
+    exponent: float
+    intercept: float
+    resampled: Float[np.ndarray, "2 resample"]
+    """The exponent and the intercept, fitted again to each bootstrap sample of the seeds."""
+    seeds: int
+
+    def __call__(self, size: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+        return np.exp(self.intercept) * size**self.exponent
+
+    def around(self, estimate: float, resampled: np.ndarray) -> tuple[float, float] | None:
+        """A 95% interval from a statistic's bootstrap values; None with a single seed.
+
+        With n seeds it is ± t_{n-1} · sqrt(n / (n - 1)) · their standard deviation. The plain
+        percentile interval is too narrow for the handful of seeds that a sweep has.
+        """
+        if (n := self.seeds) < 2:
+            return None
+        half = special.stdtrit(n - 1, 0.975) * np.sqrt(n / (n - 1)) * resampled.std()
+        return float(estimate - half), float(estimate + half)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Of the exponent."""
+        return self.around(self.exponent, self.resampled[0])
+
+
+def fit_power_law(
+    sizes: Float[np.ndarray, " size"], values: Float[np.ndarray, "size seed"]
+) -> PowerLaw | None:
+    """Fit a line to the mean logarithm, by least squares. None if there is nothing to fit.
+
+    A seed is resampled whole, with its values at all sizes, which may be correlated. A seed that
+    lacks a value above zero at some size is left out.
+    """
+    whole = (np.isfinite(values) & (values > 0)).all(axis=0)
+    if len(sizes) < 2 or not whole.any():
+        return None
+    by_seed = np.polyfit(np.log(sizes), np.log(values[:, whole]), 1)  # the fit is linear in these
+    seeds = by_seed.shape[1]
+    weights = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES)
+    exponent, intercept = by_seed.mean(axis=1)
+    return PowerLaw(float(exponent), float(intercept), by_seed @ weights.T / seeds, seeds)

@@ -1,0 +1,56 @@
+"""A whole study in one call: compute the run, store it and draw it."""
+
+import os
+from collections.abc import Callable
+
+import xarray as xr
+
+from ntklab.data.sources import Arrays
+from ntklab.experiments import driver
+from ntklab.experiments.config import CurveConfig, RunConfig, SweepConfig
+from ntklab.experiments.curve import Curve
+from ntklab.experiments.sweep import Sweep
+from ntklab.plots.save import draw_run
+from ntklab.runs.folder import RunFolder
+from ntklab.runs.progress import Progress
+
+
+def _run(
+    build: Callable[..., driver.Experiment],
+    config: RunConfig,
+    out: str | os.PathLike[str],
+    data: Arrays | None,
+    progress: Progress | None,
+) -> xr.Dataset:
+    run = driver.run(build, config, out, data, progress or Progress())
+    draw_run(run, RunFolder(out).path)
+    return run
+
+
+def sweep(
+    config: SweepConfig,
+    out: str | os.PathLike[str],
+    *,
+    data: Arrays | None = None,
+    progress: Progress | None = None,
+) -> xr.Dataset:
+    """Train across widths or output scales, store the run in the folder `out`, and return it.
+
+    Cells that `out` already holds are not computed again. `data` = (x, y) takes the place of
+    `config.data.source`, and is split and standardized as a file would be.
+    """
+    return _run(Sweep, config, out, data, progress)
+
+
+def curve(
+    config: CurveConfig,
+    out: str | os.PathLike[str],
+    *,
+    data: Arrays | None = None,
+    progress: Progress | None = None,
+) -> xr.Dataset:
+    """Measure a learning curve beside its theory, store it in the folder `out`, and return it.
+
+    It resumes, and takes `data`, as `sweep` does.
+    """
+    return _run(Curve, config, out, data, progress)
