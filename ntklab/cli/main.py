@@ -1,6 +1,7 @@
 """The `ntklab` command: 0 for success, 1 for a verdict other than "lazy", 2 for refused input."""
 
 import errno
+import gc
 import os
 import sys
 import warnings
@@ -55,7 +56,11 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     """The entry point."""
+    # Imports and tracing make a million small objects that live on. Searching them for cycles at
+    # the usual rate, and once more at exit, takes a tenth of a short run.
+    gc.set_threshold(100_000)
     code = run(sys.argv[1:])
+    gc.freeze()
     if code == INTERRUPTED:  # a normal exit would wait for the computation in flight
         sys.stdout.flush()
         os._exit(code)

@@ -1,7 +1,6 @@
 """A learning curve. A cell is one learner on one training set; width ∞ is kernel regression."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -10,14 +9,14 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from ntklab import checks, sphere
+from ntklab import sphere
 from ntklab.data import sources
 from ntklab.data.examples import Examples, split
 from ntklab.data.task import Task, random_stream, squared_error
 from ntklab.experiments import curve_theory, memory
 from ntklab.experiments.config import CurveConfig
 from ntklab.kernels.analytic import analytic_nngp, analytic_ntk
-from ntklab.kernels.regression import ILL_CONDITIONED, kernel_regression
+from ntklab.kernels.regression import ILL_CONDITIONED, regress
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Axes, Cell
 from ntklab.runs.group import Group
@@ -160,9 +159,7 @@ class Curve:
             covariance[np.diag_indices(len(rows))] += 1e-6 * covariance.diagonal().max()
             rng = random_stream(config.base_seed, INITIAL_FUNCTION, samples, trial)
             f0 = scale * np.linalg.cholesky(covariance) @ rng.standard_normal(f0.shape)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", checks.NTKLabWarning)  # stored, and reported once
-            fit = kernel_regression(rows[:samples], task.y - f0[:samples], rows, config.ridge)
+        fit = regress(rows[:samples], task.y - f0[:samples], rows, config.ridge)
         f = f0 + fit.prediction
         outcome = Outcome(f[samples:], squared_error(f[:samples], task.y), 0, True, False)
         return outcome, fit.condition > ILL_CONDITIONED

@@ -94,8 +94,9 @@ class Sweep:
         width, training = self._width(cells[0]), self.config.training
         training = replace(training, output_scale=cells[0].get("scale", training.output_scale))
         key = width if self.net.parameterization == "standard" else None
-        if key not in self._limit:
-            self._limit = {key: limit_kernel(self.net, self.task, width)}
+        if (limit := self._limit.get(key)) is None:
+            limit = limit_kernel(self.net, self.task, width)
+            self._limit = {key: limit}
         _, traces = train_seeds(
             self.net,
             self.task,
@@ -103,7 +104,7 @@ class Sweep:
             width,
             [int(cell["seed"]) for cell in cells],
             self.config.base_seed,
-            self._limit[key],
+            limit,
             lambda steps: on_share(steps / training.steps),
         )
         return [history(trace, self.task) for trace in traces]

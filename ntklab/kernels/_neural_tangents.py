@@ -8,14 +8,27 @@ without running `__init__`, and `jax` and `sys.modules` are then put back as the
 import importlib
 import importlib.util
 import sys
+import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import ModuleType
 
 import jax
 
 PACKAGE = "neural_tangents"
+
+
+_QUIET = threading.RLock()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the package's warnings. Threads take turns, since the filters are global."""
+    with _QUIET, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _withdraw() -> dict[str, ModuleType]:
@@ -26,8 +39,7 @@ def _withdraw() -> dict[str, ModuleType]:
 @cache
 def load(submodule: str) -> ModuleType:
     """Return `neural_tangents.stax` or `neural_tangents.predict`."""
-    with ExitStack() as undo, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with quietly(), ExitStack() as undo:
         undo.callback(sys.modules.update, _withdraw())
         undo.callback(_withdraw)
         moved = [(jax, "ShapedArray", jax.core.ShapedArray), (jax.random, "KeyArray", jax.Array)]

@@ -1,7 +1,6 @@
 """The infinite-width NTK and NNGP kernels, computed by neural-tangents."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -59,8 +58,7 @@ def stax_network(net: MLP, width: int, tanh_nodes: int = TANH_NODES) -> tuple[Ca
     """neural-tangents' (init, apply, kernel) functions for `net`, without muP's output scale."""
     stax = _neural_tangents.load("stax")
     if net.activation == "tanh":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that it is numerical: _tanh_nodes sees to that
+        with _neural_tangents.quietly():  # it warns of the accuracy, which _tanh_nodes sees to
             phi = stax.ElementwiseNumerical(jnp.tanh, tanh_nodes, lambda z: 1 - jnp.tanh(z) ** 2)
     else:
         phi = {"relu": stax.Relu, "erf": stax.Erf, "gelu": stax.Gelu}[net.activation]()

@@ -18,8 +18,8 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ntklab.kernels.empirical import Factor, contract, input_grams
-from ntklab.kernels.precision import float64, here
+from ntklab.kernels.empirical import Factor, full_kernel, input_grams, mean_kernel
+from ntklab.kernels.precision import AnyArray, current_device, float64
 from ntklab.model.mlp import MLP
 
 MOST_ENTRIES = 2**25  # of a kernel over all pairs of outputs; a larger one is left in factors
@@ -38,7 +38,7 @@ class Segment(NamedTuple):
 class SharedKernel(NamedTuple):
     """One kernel for each of several independent outputs."""
 
-    matrix: Float[Array | np.ndarray, "N P"]
+    matrix: Float[AnyArray, "N P"]
 
     def rows(self, index: Any) -> "SharedKernel":
         return SharedKernel(self.matrix[index])
@@ -50,7 +50,7 @@ class SharedKernel(NamedTuple):
 class FullKernel(NamedTuple):
     """A kernel that couples the outputs, as a finite network's does."""
 
-    tensor: Float[Array, "N C P C"]
+    tensor: Float[AnyArray, "N C P C"]
 
     def rows(self, index: Any) -> "FullKernel":
         return FullKernel(self.tensor[index])
@@ -62,9 +62,9 @@ class FullKernel(NamedTuple):
 class FactoredKernel(NamedTuple):
     """The full kernel Σ_l G_l ⊙ (δ_l δ_lᵀ), applied without being formed."""
 
-    grams: list[Float[Array, "N P"]]
-    row_deltas: list[Float[Array, "N C _fan_out"]]
-    column_deltas: list[Float[Array, "P C _fan_out"]]
+    grams: list[Float[AnyArray, "N P"]]
+    row_deltas: list[Float[AnyArray, "N C _fan_out"]]
+    column_deltas: list[Float[AnyArray, "P C _fan_out"]]
 
     def rows(self, index: Any) -> "FactoredKernel":
         grams, deltas = jax.tree.map(lambda leaf: leaf[index], (self.grams, self.row_deltas))
@@ -85,17 +85,15 @@ def stays_factored(points: int, train: int, outputs: int) -> bool:
     return outputs > 1 and points * train * outputs**2 > MOST_ENTRIES
 
 
-@partial(jax.jit, static_argnames=("net", "train"))
-def tangent_kernel(net: MLP, stacked: list[Factor], seed: Int[Array, ""], train: int) -> Kernel:
-    """The kernel of one seed's linearization, from all seeds' factors. Call under `float64()`."""
-    factors = jax.tree.map(lambda leaf: leaf[seed], stacked)
+def tangent_kernel(net: MLP, factors: list[Factor], train: int) -> Kernel:
+    """The kernel of a network's linearization, from its `widened` factors at every point."""
     columns = jax.tree.map(lambda leaf: leaf[:train], factors)
     if stays_factored(len(factors[0].h), train, net.outputs):
-        deltas = ([layer.delta.astype(float) for layer in side] for side in (factors, columns))
+        deltas = ([layer.delta for layer in side] for side in (factors, columns))
         return FactoredKernel(input_grams(net, factors, columns), *deltas)
     if net.outputs > 1:
-        return FullKernel(contract(net, factors, columns, full=True))
-    return SharedKernel(contract(net, factors, columns))
+        return FullKernel(full_kernel(net, factors, columns))
+    return SharedKernel(mean_kernel(net, factors, columns))
 
 
 @partial(jax.jit, static_argnames="momentum")
@@ -142,7 +140,9 @@ def evolve(
     with float64():
         zeros = np.zeros(y.shape)
         state = (zeros, optax.sgd(learning_rate, momentum or None).init(zeros))
-        kernel, first_residual, state = here((kernel, f0[: len(y)] - y, state))
+        kernel, first_residual, state = jax.device_put(
+            (kernel, f0[: len(y)] - y, state), current_device()
+        )
         changes: list[Any] = [np.zeros(f0.shape)]
         for steps, batches, at_checkpoint in segments:
             state, change = _advance(

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ntklab import checks
-from ntklab.kernels.precision import float64, here
+from ntklab.kernels.precision import AnyArray, float64, widened
 from ntklab.model import network
 from ntklab.model.mlp import MLP
 
@@ -23,8 +23,8 @@ from ntklab.model.mlp import MLP
 class Factor(NamedTuple):
     """One layer's input h and its δ for every output. Their outer product is the gradient."""
 
-    h: Float[Array, "*seeds P fan_in"]
-    delta: Float[Array, "*seeds P outputs fan_out"]
+    h: Float[AnyArray, "*seeds P fan_in"]
+    delta: Float[AnyArray, "*seeds P outputs fan_out"]
 
 
 def gradient_factors(net: MLP, params: network.Params, seen: network.Pass) -> list[Factor]:
@@ -37,30 +37,35 @@ def gradient_factors(net: MLP, params: network.Params, seen: network.Pass) -> li
     return [Factor(h, delta) for h, delta in zip(seen.inputs, deltas, strict=True)]
 
 
-def input_grams(net: MLP, left: list[Factor], right: list[Factor]) -> list[Float[Array, "P1 P2"]]:
-    """a² h · h' + c² for each layer. Call it under `float64()`."""
+def input_grams(
+    net: MLP, left: list[Factor], right: list[Factor]
+) -> list[Float[AnyArray, "P1 P2"]]:
+    """a² h · h' + c² for each layer, from factors that are `widened`."""
     grams = []
     for index, (one, two) in enumerate(zip(left, right, strict=True)):
         a, c = network.gains(net, index, one.h.shape[1])
-        grams.append(a**2 * (one.h.astype(float) @ two.h.astype(float).T) + c**2)
+        grams.append(a**2 * (one.h @ two.h.T) + c**2)
     return grams
 
 
-@partial(jax.jit, static_argnames=("net", "full"))
-def contract(
-    net: MLP, left: list[Factor], right: list[Factor], full: bool = False
-) -> Float[Array, "P1 P2"] | Float[Array, "P1 outputs P2 outputs"]:
-    """The kernel between two sets of factors. Call it under `float64()`."""
+def mean_kernel(net: MLP, left: list[Factor], right: list[Factor]) -> Float[AnyArray, "P1 P2"]:
+    """The kernel between two sets of `widened` factors, averaged over the outputs."""
     kernel: Any = 0.0
     for gram, one, two in zip(input_grams(net, left, right), left, right, strict=True):
-        rows = (lambda d: d.reshape(-1, d.shape[2])) if full else (lambda d: d.reshape(len(d), -1))
-        overlap = rows(one.delta).astype(float) @ rows(two.delta).astype(float).T
-        if full:
-            kernel += gram[:, None, :, None] * overlap.reshape(
-                len(gram), net.outputs, -1, net.outputs
-            )
-        else:
-            kernel += gram * overlap / net.outputs
+        gram *= one.delta.reshape(len(one.h), -1) @ two.delta.reshape(len(two.h), -1).T
+        kernel += gram
+    return kernel / net.outputs
+
+
+def full_kernel(net: MLP, left: list[Factor], right: list[Factor]) -> Float[AnyArray, "P1 C P2 C"]:
+    """The same for every pair of outputs."""
+    kernel: Any = 0.0
+    for gram, one, two in zip(input_grams(net, left, right), left, right, strict=True):
+        units = one.delta.shape[2]
+        overlap = one.delta.reshape(-1, units) @ two.delta.reshape(-1, units).T
+        overlap = overlap.reshape(len(gram), net.outputs, -1, net.outputs)
+        overlap *= gram[:, None, :, None]
+        kernel += overlap
     return kernel
 
 
@@ -93,10 +98,13 @@ def empirical_ntk(
     def factors(name: str, x: ArrayLike) -> list[Factor]:
         points = checks.matrix(name, x).astype(dtype)
         with jax.enable_x64(dtype == np.float64), network.full_precision():
-            return _factors_at(net, network.as_layers(net, params, points.shape), points)
+            found = _factors_at(net, network.as_layers(net, params, points.shape), points)
+        with float64():
+            return widened(found)
 
     left = factors("x1", x1)
     right = left if x2 is None else factors("x2", x2)
     with float64():
-        kernel = np.array(contract(net, here(left), here(right), full))
-    return kernel.transpose(0, 2, 1, 3) if full else kernel
+        if full:
+            return np.array(full_kernel(net, left, right)).transpose(0, 2, 1, 3)
+        return np.array(mean_kernel(net, left, right))

@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 Tree = TypeVar("Tree")
+AnyArray = jax.Array | np.ndarray
 
 
 def current_device() -> Any:
@@ -25,6 +28,10 @@ def float64() -> Iterator[None]:
         yield
 
 
-def here(tree: Tree) -> Tree:
-    """Bring arrays to the current device. Those already there are not copied."""
-    return jax.device_put(tree, current_device())
+def widened(tree: Tree, index: Any = ()) -> Tree:
+    """Each `array[index]` in float64: still on a GPU, or else in NumPy, which compiles nothing.
+
+    Call it, and use the result, under `float64()`.
+    """
+    view: Any = np.asarray if current_device().platform == "cpu" else jnp.asarray
+    return jax.tree.map(lambda array: view(array)[index].astype(float), tree)

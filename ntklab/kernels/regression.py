@@ -42,6 +42,23 @@ def kernel_regression(
         k_test: The rows k(x)ᵀ, of shape (T, P).
         ridge: Absolute: it is not scaled by P or by the size of K.
     """
+    fit = regress(k_train, y, k_test, ridge)
+    if fit.rank < (size := np.shape(y)[0]):
+        checks.caution(
+            f"the kernel matrix is singular or ill-conditioned (rank {fit.rank} of {size}), as "
+            "with repeated inputs or a nearly constant kernel; this is the least-squares fit of "
+            "smallest norm. A ridge would steady it"
+        )
+    elif fit.condition > ILL_CONDITIONED:
+        checks.caution(
+            f"the kernel matrix is ill-conditioned (condition number {fit.condition:.1e}), so "
+            "the predictions are sensitive to rounding. A ridge would steady them"
+        )
+    return fit
+
+
+def regress(k_train: ArrayLike, y: ArrayLike, k_test: ArrayLike, ridge: float) -> Regression:
+    """`kernel_regression` without its warnings, for callers that report the conditioning."""
     ridge = checks.non_negative("ridge", ridge)
     gram, rounding = as_gram("k_train", k_train)
     size = len(gram)
@@ -50,17 +67,6 @@ def kernel_regression(
         raise ValueError(f"k_test must have shape (test points, {size}), not {rows.shape}")
     solved = _by_cholesky(gram, targets, ridge, rounding) if size > LARGE else None
     weights, rank, condition = solved or _by_eigenmodes(gram, targets, ridge, rounding)
-    if rank < size:
-        checks.caution(
-            f"the kernel matrix is singular or ill-conditioned (rank {rank} of {size}), as with "
-            "repeated inputs or a nearly constant kernel; this is the least-squares fit of "
-            "smallest norm. A ridge would steady it"
-        )
-    elif condition > ILL_CONDITIONED:
-        checks.caution(
-            f"the kernel matrix is ill-conditioned (condition number {condition:.1e}), so the "
-            "predictions are sensitive to rounding. A ridge would steady them"
-        )
     prediction = rows @ weights
     return Regression(prediction[:, 0] if np.ndim(y) == 1 else prediction, rank, condition)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ntklab import checks
 from ntklab.model.mlp import MLP, count_parameters, layer_shapes
@@ -46,7 +46,7 @@ class Layer(NamedTuple):
         return h @ self.w
 
     def times_transpose(self, delta: Float[Array, "P fan_out"]) -> Float[Array, "P fan_in"]:
-        return delta @ self.w.T
+        return lax.dot_general(delta, self.w, (((1,), (1,)), ((), ())))
 
 
 Params = tuple[Layer, ...]
@@ -75,18 +75,22 @@ def init(net: MLP, key: Array, input_dim: int, width: int) -> Params:
     `b_std = 0` the biases start at zero.
     """
     input_dim, width = checks.whole("input_dim", input_dim), checks.whole("width", width)
-    return _draw(net, key, input_dim, width)
+    # The generator is slow to compile, and needs several times the memory of what it returns. So
+    # all layers and widths are cut from blocks of two fixed sizes.
+    count = count_parameters(net, input_dim, width)
+    size = 2**17 if count <= 2**23 else 2**23
+    blocks = [_normal_block(key, index, size) for index in range(math.ceil(count / size))]
+    return _cut(net, blocks, input_dim, width)
+
+
+@partial(jax.jit, static_argnames="size")
+def _normal_block(key: Array, index: Int[Array, ""], size: int) -> Float[Array, " size"]:
+    return jax.random.normal(jax.random.fold_in(key, index), (size,), jnp.float32)
 
 
 @partial(jax.jit, static_argnums=(0, 2, 3))
-def _draw(net: MLP, key: Array, input_dim: int, width: int) -> Params:
-    # One draw for all layers, because each further draw takes as long again to compile.
-    # It goes in blocks, because the generator needs several times the memory of what it returns.
-    def block(index: Array) -> Array:
-        return jax.random.normal(jax.random.fold_in(key, index), (2**14,), jnp.float32)
-
-    blocks = math.ceil(count_parameters(net, input_dim, width) / 2**14)
-    normal = lax.map(block, jnp.arange(blocks, dtype=jnp.uint32)).ravel()
+def _cut(net: MLP, blocks: list[Float[Array, " size"]], input_dim: int, width: int) -> Params:
+    normal = jnp.concatenate(blocks)
     layers, used = [], 0
     for fan_in, fan_out in layer_shapes(net, input_dim, width):
         w_end = used + fan_in * fan_out

@@ -63,7 +63,11 @@ def error_by_degree(run: xr.Dataset) -> Figure:
     for axes in grid:
         _log_axes(axes, "Error in degree k" if axes is grid[0] else "")
     style.legend(figure)
-    figure.supxlabel(f"Lines: theory. {ERROR_BARS} Points within two of zero are not shown.", fontsize=13, color=style.GREY)
+    figure.supxlabel(
+        f"Lines: theory. {ERROR_BARS} Points within two of zero are not shown.",
+        fontsize=13,
+        color=style.GREY,
+    )
     return figure
 
 

@@ -1,7 +1,16 @@
 """Compute groups of cells: in this process, in one process per device, or on Slurm."""
 
 import os
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, wait
+import threading
+from collections import deque
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    ThreadPoolExecutor,
+    wait,
+)
+from functools import partial
 from typing import Any
 
 from ntklab.runs.devices import Hardware
@@ -10,6 +19,8 @@ from ntklab.runs.group import Group, Job, compute_group
 from ntklab.runs.options import Placement
 from ntklab.runs.progress import Progress, Unfinished
 from ntklab.runs.slurm import on_slurm
+
+SMALL_GROUP = 0.7e9  # bytes, including what the process needs anyway
 
 
 def execute(
@@ -28,13 +39,54 @@ def execute(
     elif hardware.workers > 1:
         _on_workers(job, groups, folder, placement, hardware, progress)
     else:
-        for group in groups:
+        _in_this_process(job, groups, folder, placement, hardware, progress)
 
-            def on_share(share: float, work: float = group.work) -> None:
-                progress.advance(0, share * work)
 
-            compute_group(job, group, folder, placement.device, on_share)
-            progress.advance(len(group.cells), 0)
+def _in_this_process(
+    job: Job,
+    groups: list[Group],
+    folder: RunFolder,
+    placement: Placement,
+    hardware: Hardware,
+    progress: Progress,
+) -> None:
+    """Work from the costly end, while a second thread takes small groups from the other.
+
+    A small group's time goes on compiling, which leaves the device and most cores idle.
+    """
+    waiting, lock, stop = deque(groups), threading.Lock(), threading.Event()
+    spare = min(SMALL_GROUP, hardware.memory - max(group.memory for group in groups))
+
+    def take(costly: bool) -> Group | None:
+        with lock:
+            if stop.is_set() or not waiting:
+                return None
+            if costly:
+                return waiting.popleft()
+            return waiting.pop() if waiting[-1].memory <= spare else None
+
+    def report(cells: int, work: float) -> None:
+        with lock:
+            progress.advance(cells, work)
+
+    def on_share(group: Group, share: float) -> None:
+        if stop.is_set():
+            raise CancelledError
+        report(0, share * group.work)
+
+    def work(costly: bool) -> None:
+        while group := take(costly):
+            compute_group(job, group, folder, placement.device, partial(on_share, group))
+            report(len(group.cells), 0)
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        helper = pool.submit(work, False)
+        work(True)
+        helper.result()
+    finally:
+        stop.set()
+        pool.shutdown(wait=False)
 
 
 def worker_environments(hardware: Hardware) -> list[dict[str, str]]:

@@ -16,7 +16,7 @@ from ntklab.training import loop, probes
 from ntklab.training.clock import CAPACITY, Clock
 from ntklab.training.options import Training, batch_size
 
-SEGMENT_FLOPS = {"cpu": 3e11}  # a second or two of work, so that progress and Ctrl-C are prompt
+SEGMENT_FLOPS = {"cpu": 1e12}  # a few seconds of work, so that progress and Ctrl-C are prompt
 
 
 @contextmanager

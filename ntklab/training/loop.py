@@ -4,6 +4,7 @@ The state is the change w - w₀, apart from w₀. Added to float32 weights of o
 updates of a wide network would be rounded away; added to their own sum, they are not.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ntklab.model import network
 from ntklab.model.mlp import MLP
 from ntklab.model.network import Layer, Params
 from ntklab.training.clock import CAPACITY
+from ntklab.training.square import Square, padded
 
 
 @dataclass(frozen=True)
@@ -55,26 +57,6 @@ class State(NamedTuple):
     memory: Any
 
 
-class HeldLayer(NamedTuple):
-    """A layer whose weights are W + UᵀV, with its latest updates kept as thin factors."""
-
-    w: Float[Array, "width width"]
-    b: Float[Array, " width"]
-    u: Float[Array, "rank width"]
-    v: Float[Array, "rank width"]
-
-    def times(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
-        return h @ self.w + _times_transpose(h, self.u) @ self.v
-
-    def times_transpose(self, delta: Float[Array, "B width"]) -> Float[Array, "B width"]:
-        return _times_transpose(delta, self.w) + _times_transpose(delta, self.v) @ self.u
-
-
-def _times_transpose(thin: Float[Array, "B n"], wide: Float[Array, "m n"]) -> Float[Array, "B m"]:
-    # Written so that XLA's CPU product repacks the thin matrix, not the wide one.
-    return lax.optimization_barrier(wide @ lax.optimization_barrier(thin.T)).T
-
-
 def steps_to_hold(net: MLP, width: int, batch: int) -> int:
     """How long to hold updates back: 0 unless a step's time would go on rewriting the weights.
 
@@ -82,7 +64,7 @@ def steps_to_hold(net: MLP, width: int, batch: int) -> int:
     times less often, and adds work in proportion to k·B / width.
     """
     steps = min(width // (8 * batch), 32)
-    return steps if net.depth > 1 and width >= 512 and steps > 1 else 0
+    return steps if net.depth > 1 and width >= 512 and steps >= 8 else 0
 
 
 def _factors(
@@ -99,6 +81,13 @@ def _factors(
     return jnp.sum(residual**2) / len(residual), factors
 
 
+def _gradient(
+    u: Float[Array, "rank fan_in"], v: Float[Array, "rank fan_out"]
+) -> Float[Array, "fan_in fan_out"]:
+    """uᵀv. Left to itself, XLA folds the transpose into a CPU product that is ten times slower."""
+    return lax.optimization_barrier(u.T) @ v
+
+
 def _advance_one(
     recipe: Recipe,
     problem: Problem,
@@ -108,6 +97,7 @@ def _advance_one(
 ) -> tuple[State, Float[Array, " capacity"]]:
     net, hold, start = recipe.net, recipe.hold, problem.start
     optimizer = recipe.make_optimizer(problem.rate)
+    square = range(1, net.depth)
     size = len(problem.x) if batches is None else batches.shape[1]
 
     def rows(t: Array) -> Any:
@@ -115,31 +105,37 @@ def _advance_one(
 
     def plain_step(t: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         (change, memory), losses = carry
-        layers = optax.apply_updates(start, change)
+        weights = optax.apply_updates(start, change)
+        layers = [
+            Square(padded(w, size), b) if i in square else Layer(w, b)
+            for i, (w, b) in enumerate(weights)
+        ]
         loss, factors = _factors(net, problem, layers, rows(t))
-        grads = tuple(Layer(u.T @ v, b) for u, v, b in factors)
+        grads = tuple(Layer(_gradient(u, v), b) for u, v, b in factors)
         if problem.decay is not None:
             grads = jax.tree.map(lambda g, c: g + problem.decay * c, grads, change)
-        updates, memory = optimizer.update(grads, memory, layers)
+        updates, memory = optimizer.update(grads, memory, weights)
         return State(optax.apply_updates(change, updates), memory), losses.at[t].set(loss)
 
     def held_block(block: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         """Up to `hold` steps of plain SGD, which rewrite the square matrices only at the end."""
         (change, memory), losses = carry
-        square = range(1, net.depth)
-        frozen = {i: start[i].w + change[i].w for i in square}
+        frozen = {i: padded(start[i].w + change[i].w, size) for i in square}
 
         def step(j: Array, carry: tuple[list[Any], Array]) -> tuple[list[Any], Array]:
             moved, losses = carry  # by layer: its change, or (U, V, the change of b) if square
             layers = [
-                HeldLayer(frozen[i], start[i].b + part[2], part[0], part[1])
+                Square(frozen[i], start[i].b + part[2], held=part[:2])
                 if i in square
                 else optax.apply_updates(start[i], part)
                 for i, part in enumerate(moved)
             ]
             t = block * hold + j
             loss, factors = _factors(net, problem, layers, rows(t))
-            grads = [Layer(v if i in square else u.T @ v, b) for i, (u, v, b) in enumerate(factors)]
+            grads = [
+                Layer(v if i in square else _gradient(u, v), b)
+                for i, (u, v, b) in enumerate(factors)
+            ]
             updates, _ = optimizer.update(grads, memory)
             put = partial(lax.dynamic_update_slice_in_dim, start_index=j * size, axis=0)
             moved = [
@@ -156,7 +152,7 @@ def _advance_one(
             0, jnp.minimum(hold, steps - block * hold), step, (moved, losses)
         )
         change = tuple(
-            Layer(change[i].w + part[0].T @ part[1], part[2]) if i in square else part
+            Layer(change[i].w + _gradient(*part[:2]), part[2]) if i in square else part
             for i, part in enumerate(moved)
         )
         return State(change, memory), losses
@@ -165,6 +161,14 @@ def _advance_one(
     if hold:
         return lax.fori_loop(0, (steps + hold - 1) // hold, held_block, carry)
     return lax.fori_loop(0, steps, plain_step, carry)
+
+
+def over_seeds(function: Callable[..., Any], *stacked: Any) -> Any:
+    """`jax.vmap(function)(*stacked)`. A single seed goes without vmap, which compiles worse."""
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(function)(*stacked)
+    result = function(*jax.tree.map(lambda leaf: leaf[0], stacked))
+    return jax.tree.map(lambda leaf: leaf[None], result)
 
 
 @partial(jax.jit, static_argnames="recipe", donate_argnames="state")
@@ -180,9 +184,13 @@ def advance(
     The count is not part of the program, so one program serves every stretch between checkpoints.
     The seeds, stacked along the leading axis, train together.
     """
-    axes = Problem(0, 0, None, None, None, None, None)  # type: ignore[arg-type]
-    run = jax.vmap(partial(_advance_one, recipe), (axes, 0, 0, None))
-    return run(problem, state, batches, steps)
+
+    def of_seed(start: Params, offset: Array, state: State, batches: Any) -> tuple[State, Array]:
+        return _advance_one(
+            recipe, problem._replace(start=start, offset=offset), state, batches, steps
+        )
+
+    return over_seeds(of_seed, problem.start, problem.offset, state, batches)
 
 
 @partial(jax.jit, static_argnames="recipe")

@@ -1,17 +1,19 @@
 """What is measured at a checkpoint. Every array has a leading axis of seeds."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ntklab.kernels.empirical import Factor, contract, gradient_factors
+from ntklab.kernels.empirical import Factor, gradient_factors, mean_kernel
+from ntklab.kernels.precision import AnyArray, float64, widened
 from ntklab.model import network
 from ntklab.model.mlp import MLP
 from ntklab.model.network import Params
+from ntklab.training.loop import over_seeds
 
 KERNEL_POINTS = 256  # kernels and features are compared on at most so many training points
 
@@ -50,21 +52,22 @@ def snapshot(
             seen.output, head.preactivations[-2], factors, _squares(change), _squares(start)
         )
 
-    return jax.vmap(of_seed)(start, change)
+    return over_seeds(of_seed, start, change)
 
 
-@partial(jax.jit, static_argnames=("net", "rows"))
 def kernel_and_feature_change(
-    net: MLP, now: Snapshot, first_features: Float[Array, "seeds _rows width"], rows: int
-) -> tuple[Float[Array, "seeds rows rows"], Float[Array, " seeds"]]:
-    """The empirical NTK, and |z - z₀| / |z₀|, on the first `rows` points. Call under `float64()`."""
-
-    def of_seed(now: Snapshot, first_features: Array) -> tuple[Array, Array]:
-        factors = jax.tree.map(lambda leaf: leaf[:rows], now.factors)
-        z, z0 = now.features[:rows].astype(float), first_features[:rows].astype(float)
-        return contract(net, factors, factors), jnp.sqrt(jnp.sum((z - z0) ** 2) / jnp.sum(z0**2))
-
-    return jax.vmap(of_seed)(now, first_features)
+    net: MLP, now: Snapshot, first: Snapshot, rows: int
+) -> list[tuple[Float[AnyArray, "rows rows"], Any]]:
+    """For each seed, the empirical NTK and |z - z₀| / |z₀|, on the first `rows` points."""
+    measured = []
+    with float64():
+        for seed in range(len(now.output)):
+            factors, z, z0 = widened(
+                (now.factors, now.features, first.features), (seed, slice(rows))
+            )
+            change = (((z - z0) ** 2).sum() / (z0**2).sum()) ** 0.5
+            measured.append((mean_kernel(net, factors, factors), change))
+    return measured
 
 
 @partial(jax.jit, static_argnames="net")

@@ -13,7 +13,7 @@ from ntklab import checks
 from ntklab.data.task import Task
 from ntklab.kernels import dynamics
 from ntklab.kernels.analytic import analytic_ntk
-from ntklab.kernels.precision import float64, here
+from ntklab.kernels.precision import float64, widened
 from ntklab.model.mlp import MLP
 from ntklab.model.network import Params
 from ntklab.training import probes
@@ -67,7 +67,7 @@ def train_seeds(
     later_rows = len(limit) if len(limit) * net.outputs <= 256 else compared
     batch_seeds = [(base_seed, width, seed) for seed in seeds]
 
-    with numerics(training):
+    with numerics(training), np.errstate(all="ignore"):  # divergence is flagged later
         keys = [cell_key(base_seed, width, seed) for seed in seeds]
         start = initial_weights(net, keys, task.x.shape[1], width)
         first_rows = len(limit) if has_twins else later_rows
@@ -75,10 +75,8 @@ def train_seeds(
         first = descent.first
 
         def measure(now: probes.Snapshot) -> tuple[Any, ...]:
-            with float64():
-                compare = here((now, first.features))
-                kernel, features = probes.kernel_and_feature_change(descent.net, *compare, compared)
-            return now.output, now.moved, kernel, features
+            compare = probes.kernel_and_feature_change(descent.net, now, first, compared)
+            return now.output, now.moved, *zip(*compare, strict=True)
 
         measured = [measure(first)]
         for _ in descent.run(list(steps), batch_seeds, on_steps):
@@ -92,7 +90,7 @@ def train_seeds(
         functions = {"network": values[i]}
         if has_twins:
             with float64():
-                tangent = dynamics.tangent_kernel(descent.net, here(first.factors), i, examples)
+                tangent = dynamics.tangent_kernel(descent.net, widened(first.factors, i), examples)
             for name, kernel in ("linear", tangent), ("limit", dynamics.SharedKernel(limit)):
                 segments = clock.segments(batch_seed)
                 functions[name] = dynamics.evolve(

@@ -1,0 +1,53 @@
+"""A hidden-to-hidden layer in training, where nearly all of a wide network's time goes."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+LARGE_BATCH = 128  # beyond it a product is bound by arithmetic, and the layout does not matter
+
+
+def _with_zeros(a: Float[Array, "rows columns"], count: int) -> Float[Array, "rows _padded"]:
+    return jnp.pad(a, ((0, 0), (0, count)))
+
+
+def padded(w: Float[Array, "width width"], batch: int) -> Float[Array, "width _padded"]:
+    """The weights, followed by a few columns of zeros if that helps at this batch size.
+
+    Rows that lie a power of two apart in memory compete for the same cache sets. At width 2048
+    and batch 32, the padding makes h W almost twice as fast on a CPU.
+    """
+    return _with_zeros(w, 16) if 8 < batch <= LARGE_BATCH else w
+
+
+def _times_transpose(thin: Float[Array, "B n"], wide: Float[Array, "m n"]) -> Float[Array, "B m"]:
+    """thin @ wide.T, written so that XLA's CPU product repacks only the thin matrix."""
+    if len(thin) > LARGE_BATCH:
+        return lax.dot_general(thin, wide, (((1,), (1,)), ((), ())))
+    return lax.optimization_barrier(wide @ lax.optimization_barrier(thin.T)).T
+
+
+class Square(NamedTuple):
+    """A layer with the weights W, or W + UᵀV if its latest updates are held as thin factors."""
+
+    w: Float[Array, "width _padded"]
+    """W, `padded`."""
+    b: Float[Array, " width"]
+    held: tuple[Float[Array, "rank width"], Float[Array, "rank width"]] | None = None
+    """U and V."""
+
+    def times(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
+        product = (h @ self.w)[:, : len(self.b)]
+        if self.held is None:
+            return product
+        u, v = self.held
+        return product + _times_transpose(h, u) @ v
+
+    def times_transpose(self, delta: Float[Array, "B width"]) -> Float[Array, "B width"]:
+        product = _times_transpose(_with_zeros(delta, self.w.shape[1] - len(self.b)), self.w)
+        if self.held is None:
+            return product
+        u, v = self.held
+        return product + _times_transpose(delta, v) @ u
