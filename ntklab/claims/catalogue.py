@@ -19,7 +19,7 @@ class Prediction:
     is_bound: bool = False
     """Whether falling faster than `expected` also bears it out."""
     slowest: float | None = None
-    """An exponent above `expected` that the theory also allows, for this network and these sizes."""
+    """An exponent above `expected` that the theory also allows for this network."""
     layer: int | None = None
 
     def sentence(self, axis: str) -> str:

@@ -110,8 +110,8 @@ def obstacles(run: xr.Dataset) -> list[str]:
     left = (final(run, "train_loss") / run.train_loss.isel(step=0)).to_pandas().median(axis=1)
     if left.max() > HARDLY_TRAINED:
         found.append(
-            f"The network hardly trained: at {axis} {left.idxmax():g}, {left.max():.0%} of the loss "
-            "is left. Raise training.steps or training.learning_rate."
+            f"The network hardly trained: at {axis} {left.idxmax():g}, {left.max():.0%} of the "
+            "loss is left. Raise training.steps or training.learning_rate."
         )
     if rounded := _at_rounding_level(run):
         single = config_of(run)["training"]["dtype"] == "float32"

@@ -127,7 +127,7 @@ class CurveConfig(RunConfig):
 
 def flatten(values: dict[str, Any]) -> dict[str, Any]:
     """{"model": {"depth": 2}} as {"model.depth": 2}, with lists for tuples, as JSON has them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}

@@ -140,8 +140,9 @@ class Curve:
         """The examples of a trial. Every width gets the same ones."""
         if self.pool is None:
             rng = random_stream(self.config.base_seed, sources.SAMPLE, samples, trial)
-            test = self._sizes(samples, 0).test
-            return self.target.task(rng, samples, test, self.config.data.noise_var)
+            return self.target.task(
+                rng, samples, self._sizes(samples, 0).test, self.config.data.noise_var
+            )
         (train, test), pool = self._order(samples, trial), self.pool
         return Task(pool.x[train], pool.y[train], pool.x[test], pool.y[test], pool.classes)
 

@@ -92,8 +92,9 @@ def _curve_findings(run: xr.Dataset) -> list[str]:
     notes = []
     if run.ill_conditioned.any():
         notes.append(
-            f"The kernel matrix was singular or ill-conditioned at {_where(run.ill_conditioned, 'samples')}; "
-            "those fits are least squares of smallest norm. A ridge would steady them."
+            "The kernel matrix was singular or ill-conditioned at "
+            f"{_where(run.ill_conditioned, 'samples')}; those fits are least squares of smallest "
+            "norm. A ridge would steady them."
         )
     unconverged = run.finished & ~run.converged & ~run.diverged
     kernel = run.test_error.sel(width=np.inf, drop=True)
@@ -101,8 +102,9 @@ def _curve_findings(run: xr.Dataset) -> list[str]:
         learner, errors = f"Width {width:.0f}", run.test_error.sel(width=width, drop=True)
         if (late := unconverged.sel(width=width)).any():
             notes.append(
-                f"{learner} had not converged in {int(late.sum())} trials ({_where(late, 'samples')}), "
-                "which are averaged in as they stood. Raise training.steps."
+                f"{learner} had not converged in {int(late.sum())} trials "
+                f"({_where(late, 'samples')}), which are averaged in as they stood. "
+                "Raise training.steps."
             )
         reference, against = (
             kernel.where(errors.notnull()),

@@ -14,7 +14,7 @@ AnyArray = jax.Array | np.ndarray
 
 def current_device() -> Any:
     """The device on which JAX would now place a new array."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
 

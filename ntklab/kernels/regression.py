@@ -20,7 +20,7 @@ LARGE = 1000  # above this many examples, a Cholesky factor is tried before the 
 class Regression:
     """The predictions, and the state of the matrix K + ridge·I that they came from."""
 
-    prediction: Float[np.ndarray, "T *outputs"]
+    prediction: Float[np.ndarray, " T *outputs"]
     """Flat if the labels were flat."""
     rank: int
     """The number of eigenvalues above rounding level."""

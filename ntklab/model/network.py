@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+@runtime_checkable
 class Affine(Protocol):
     """What the two passes need of a layer."""
 
@@ -65,7 +66,7 @@ class Pass(NamedTuple):
 
 def full_precision() -> AbstractContextManager[Any]:
     """Run matrix products at the highest precision, unless the caller has chosen another."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def init(net: MLP, key: Array, input_dim: int, width: int) -> Params:

@@ -1,5 +1,7 @@
 """The plots of a stored learning curve."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -18,7 +20,7 @@ def learner_name(width: float) -> str:
     return "Kernel regression" if np.isinf(width) else f"Network, m = {width:.0f}"
 
 
-def _measured(axes: Axes, values: xr.DataArray, least: float = 0, **look: object) -> None:
+def _measured(axes: Axes, values: xr.DataArray, least: float, **look: Any) -> None:
     """The means that are more than `least` standard errors above zero."""
     mean, error = (part.fillna(0) for part in mean_and_error(values))
     style.points(axes, values.samples.values, mean.where(mean > least * error), error, **look)
@@ -39,10 +41,10 @@ def learning_curve(run: xr.Dataset) -> Figure:
             "label": learner_name(width),
             "markersize": 7 if index else 10,
         }
-        _measured(axes, run.test_error.sel(width=width), **look)
+        _measured(axes, run.test_error.sel(width=width), 0, **look)
     _log_axes(axes, "Generalization error")
     style.legend(figure)
-    figure.supxlabel(ERROR_BARS, fontsize=13, color=style.GREY)
+    style.footnote(figure, ERROR_BARS)
     return figure
 
 
@@ -63,11 +65,7 @@ def error_by_degree(run: xr.Dataset) -> Figure:
     for axes in grid:
         _log_axes(axes, "Error in degree k" if axes is grid[0] else "")
     style.legend(figure)
-    figure.supxlabel(
-        f"Lines: theory. {ERROR_BARS} Points within two of zero are not shown.",
-        fontsize=13,
-        color=style.GREY,
-    )
+    style.footnote(figure, f"Lines: theory. {ERROR_BARS} Points within two of zero are not shown.")
     return figure
 
 

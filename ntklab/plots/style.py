@@ -42,6 +42,7 @@ SETTINGS: dict[Any, Any] = {
     "figure.titlesize": 18,
     "legend.frameon": False,
     "legend.fontsize": 15,
+    "legend.title_fontsize": 13,
     "lines.linewidth": 2.5,
     "lines.markersize": 7,
     "savefig.dpi": 110,
@@ -72,7 +73,12 @@ def new_figure(
     return figure, list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
 
 
-def legend(figure: Figure, columns: int = 0) -> None:
+def footnote(figure: Figure, text: str) -> None:
+    """Say what the points and the bars are."""
+    figure.supxlabel(text, fontsize=13, color="#555555")
+
+
+def legend(figure: Figure, columns: int = 0, title: str | None = None) -> None:
     """One legend for all axes, clear of the data: on the right, or below in so many columns."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
@@ -80,9 +86,11 @@ def legend(figure: Figure, columns: int = 0) -> None:
         entries |= {
             label: h for h, label in zip(handles, labels, strict=True) if label not in entries
         }
-    place = "outside lower center" if columns else "outside right center"
+    place: Any = "outside lower center" if columns else "outside right center"
     if entries:
-        figure.legend(list(entries.values()), list(entries), loc=place, ncols=columns or 1)
+        figure.legend(
+            list(entries.values()), list(entries), loc=place, ncols=columns or 1, title=title
+        )
 
 
 def ordered_colours(count: int) -> list[Any]:
@@ -97,7 +105,7 @@ def series(index: int) -> dict[str, Any]:
 
 def points(axes: Axes, x: Any, y: Any, error: Any = None, **style: Any) -> None:
     """Measurements, with error bars if there are any."""
-    defaults = {"marker": "o", "linestyle": "none", "elinewidth": 1.5, "zorder": 3}
+    defaults: dict[str, Any] = {"marker": "o", "linestyle": "none", "elinewidth": 1.5, "zorder": 3}
     axes.errorbar(x, y, error, **defaults | style)
 
 

@@ -26,7 +26,7 @@ SPREAD = "Points: geometric mean over seeds. Bars: one standard deviation."
 def _footnote(figure: Figure, run: xr.Dataset) -> None:
     diverged = int(run.diverged.sum())
     left_out = f" {diverged} diverged seeds are left out." if diverged else ""
-    figure.supxlabel(SPREAD + left_out, fontsize=13, color=style.GREY)
+    style.footnote(figure, SPREAD + left_out)
 
 
 def _over_steps(axes: Axes, run: xr.Dataset, name: str, label: str) -> None:

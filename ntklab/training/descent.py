@@ -151,5 +151,7 @@ class Descent:
 
 def initial_weights(net: MLP, keys: Sequence[Array], dim: int, width: int) -> Params:
     """`init` for each key, stacked along a leading axis."""
-    stacked = jax.random.wrap_key_data(np.stack([jax.random.key_data(key) for key in keys]))
+    stacked = jax.random.wrap_key_data(
+        jax.device_put(np.stack(list(map(jax.random.key_data, keys))))
+    )
     return jax.block_until_ready(jax.vmap(lambda key: network.init(net, key, dim, width))(stacked))

@@ -39,7 +39,7 @@ class Recipe:
 
 
 class Problem(NamedTuple):
-    """The cost ½ Σ (scale·(f(x) - offset) - y)² + ½ decay·|w - w₀|², and the step that descends it."""
+    """The cost ½ Σ (scale·(f(x) - offset) - y)² + ½ decay·|w - w₀|², and the step size."""
 
     start: Params
     offset: Float[Array, "*seeds P C"]

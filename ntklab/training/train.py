@@ -33,7 +33,7 @@ class Trained:
     predictions: xr.Dataset
     """`network`, `linear` and `limit` on the test inputs, by step, point and output."""
     params: Params
-    """The final weights. The model is `output_scale * (apply(params) - apply(start))` if centred."""
+    """The final weights. Centred, the model is `output_scale * (apply(params) - apply(start))`."""
     start: Params
     """The initial weights."""
 
@@ -82,9 +82,8 @@ def train_seeds(
         for _ in descent.run(list(steps), batch_seeds, on_steps):
             measured.append(measure(descent.snapshot(later_rows)))
 
-    outputs, moved, kernels, features = zip(*measured, strict=True)
-    values = np.stack([descent.model(output) for output in outputs], axis=1)
-    moved, kernels, features = (np.stack(part, axis=1) for part in (moved, kernels, features))
+    values = np.stack([descent.model(output) for output, *_ in measured], axis=1)
+    moved, kernels, features = (np.stack([row[k] for row in measured], axis=1) for k in (1, 2, 3))
     clock, losses, traces = descent.clock(list(steps)), descent.step_losses(), []
     for i, batch_seed in enumerate(batch_seeds):
         functions = {"network": values[i]}

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: sweep test lint figures benchmark
+
+sweep: $(VENV)/installed
+	$(BIN)/ntklab sweep --out runs/sweep
+
+test: $(VENV)/tested
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/tested
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+figures: $(VENV)/installed
+	$(BIN)/python scripts/make_figures.py
+
+benchmark: $(VENV)/installed
+	$(BIN)/python scripts/benchmark.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/tested: $(VENV)/installed
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@

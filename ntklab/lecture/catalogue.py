@@ -1,0 +1,105 @@
+"""The figures, in the lecture's order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ntklab.lecture import (
+    counts,
+    double_descent,
+    linearization,
+    mode_errors,
+    polynomials,
+    regimes,
+    spectra,
+    weights,
+)
+
+
+@dataclass(frozen=True)
+class LectureFigure:
+    """A table of numbers, and a picture that is drawn from that table alone."""
+
+    summary: str
+    compute: Callable[[bool], pd.DataFrame]
+    """Its argument asks for a quick, rough version."""
+    draw: Callable[[pd.DataFrame], Figure]
+    seconds: float = 2
+    """Roughly how long it takes, to estimate the time remaining."""
+    frames: Callable[[pd.DataFrame], Iterator[Figure]] | None = None
+
+
+FIGURES = {
+    "polynomial_fits": LectureFigure(
+        "Degrees 1, 2 and 15 through 16 noisy points", polynomials.fits, polynomials.draw_fits
+    ),
+    "u_curve": LectureFigure(
+        "The classical test error against the degree",
+        polynomials.u_curve,
+        polynomials.draw_u_curve,
+        5,
+    ),
+    "parameters_and_data": LectureFigure(
+        "ResNets and the brain are both overparameterized", counts.counts, counts.draw_counts
+    ),
+    "deep_double_descent": LectureFigure(
+        "Double descent in trained networks, on digits",
+        double_descent.trained_networks,
+        double_descent.draw_trained_networks,
+        110,
+    ),
+    "double_descent": LectureFigure(
+        "The peak at features = P, on random features",
+        double_descent.random_features,
+        double_descent.draw_random_features,
+        15,
+    ),
+    "weight_matrices": LectureFigure(
+        "The weights at m = 10, 100 and 1000 (also a GIF)",
+        weights.matrices,
+        weights.draw_matrices,
+        12,
+        weights.matrix_frames,
+    ),
+    "training_loss": LectureFigure(
+        "The loss at those widths, in two parameterizations",
+        weights.histories,
+        weights.draw_loss,
+        40,
+    ),
+    "weight_change": LectureFigure(
+        "The weights' relative change at those widths", weights.histories, weights.draw_change
+    ),
+    "lazy_and_mup": LectureFigure(
+        "Weight movement does not tell lazy from muP", regimes.regimes, regimes.draw_regimes, 30
+    ),
+    "solution_manifold": LectureFigure(
+        "Descent ends at the nearest solution", linearization.descents, linearization.draw_descents
+    ),
+    "linearization": LectureFigure(
+        "Network, linearization and kernel regression merge (also a GIF)",
+        linearization.fits,
+        linearization.draw_fits,
+        50,
+        linearization.fit_frames,
+    ),
+    "spherical_harmonics": LectureFigure(
+        "The harmonics of degrees 0 to 3", spectra.harmonics, spectra.draw_harmonics
+    ),
+    "spectrum_by_depth": LectureFigure(
+        "The spectrum flattens with depth", spectra.depths, spectra.draw_depths, 20
+    ),
+    "mode_errors": LectureFigure(
+        "Theory, kernel regression and networks, by degree",
+        mode_errors.mode_errors,
+        mode_errors.draw_mode_errors,
+        250,
+    ),
+    "large_d_stages": LectureFigure(
+        "At large dimension, degrees are learned in turn",
+        mode_errors.stages,
+        mode_errors.draw_stages,
+    ),
+}

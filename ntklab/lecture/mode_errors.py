@@ -1,0 +1,118 @@
+"""Simple functions are learned first: at d = 30, and in stages as d grows."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ntklab.data.options import Data
+from ntklab.experiments.config import CurveConfig
+from ntklab.experiments.curve import Curve
+from ntklab.experiments.summary import summarize
+from ntklab.kernels.spectrum import sphere_spectrum
+from ntklab.lecture.tools import run_once
+from ntklab.model.mlp import MLP
+from ntklab.plots import style
+from ntklab.plots.curve import ERROR_BARS, SAMPLES
+from ntklab.theory.curves import learning_curve
+from ntklab.theory.large_d import large_d_curve
+
+NET, DIM, WIDTH = MLP(depth=1, w_std=1.5, b_std=0.0), 30, 10_000
+# Sample counts, and trials of the network at each: large ones are slower, and scatter less.
+PLAN = {(5, 10, 20, 50, 100): 12, (200, 500): 3, (1000,): 2}
+QUICK_PLAN = {(20, 100): 3}
+RATIO = "Eₖ(P) / Eₖ(0)"
+
+
+def mode_errors(quick: bool) -> pd.DataFrame:
+    """Three separate targets, each of power 1 in a single degree. Width ∞ is kernel regression."""
+    spectrum, fine, parts = sphere_spectrum(NET, DIM), np.geomspace(5, 1000, 100), []
+    for degree in (1, 2, 4):
+        powers = tuple(np.eye(degree + 1)[degree])
+        config = CurveConfig(model=NET, data=Data(dim=DIM, powers=powers), tolerance=1e-5)
+        everywhere = sum(PLAN, ())
+        kernel = replace(config, samples=everywhere, widths=(), trials=4 if quick else 20)
+        networks = [
+            replace(config, samples=samples, widths=(WIDTH,), trials=trials)
+            for samples, trials in (QUICK_PLAN if quick else PLAN).items()
+        ]
+        for each in (kernel, *networks):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Below .* samples")  # the gallery says so
+                summary = summarize(run_once(Curve, each))
+            parts.append(
+                summary[np.isfinite(summary.width) == bool(each.widths)].assign(degree=degree)
+            )
+        theory = learning_curve(spectrum, powers, fine).error
+        parts.append(pd.DataFrame({"degree": degree, "samples": fine, "theory_error": theory}))
+    return pd.concat(parts)
+
+
+def draw_mode_errors(table: pd.DataFrame) -> Figure:
+    figure, (axes,) = style.new_figure(
+        size=(13, 6.5), title=f"Low degrees are learned first (d = {DIM})"
+    )
+    looks = {
+        "Kernel regression": (np.inf, {"markerfacecolor": "none", "markersize": 13}),
+        "Network, m = 10⁴": (WIDTH, {"marker": "s", "markersize": 6}),
+    }
+    for index, (degree, part) in enumerate(table.groupby("degree")):
+        colour, theory = style.COLOURS[index], part[part.width.isna()]
+        axes.plot(theory.samples, theory.theory_error, color=colour, label=f"Theory, k = {degree}")
+        for width, look in looks.values():
+            rows = part[part.width == width]
+            style.points(
+                axes, rows.samples, rows.test_error, rows.test_error_sem, color=colour, **look
+            )
+    for label, (_, look) in looks.items():
+        style.points(axes, [], [], color=style.BLACK, label=label, **look)
+    axes.set(xlabel=SAMPLES, ylabel=RATIO)
+    style.log_scale(axes, "x")
+    style.log_scale(axes, "y")
+    style.legend(figure)
+    style.footnote(figure, f"{ERROR_BARS} Nothing is rescaled to fit.")
+    return figure
+
+
+def stages(quick: bool) -> pd.DataFrame:
+    """The theory for degrees 1 to 3, with α = P / N(d, 2). Dimension ∞ is the limit of stage 2."""
+    parts, alpha = [], np.geomspace(1e-4, 1e5, 361)
+    for dim in (10, 30, 100, 1000, np.inf):
+        spectrum = sphere_spectrum(MLP(depth=3, b_std=0.0), int(min(dim, 10**7)), 30)
+        samples = alpha * spectrum.degeneracies[2]
+        if np.isinf(dim):
+            ratio = large_d_curve(spectrum, 2, samples)
+        else:
+            ratio = learning_curve(spectrum, [0, 1, 1, 1], samples).error_from_degree
+        place = {"dim": dim, "alpha": alpha, "samples": np.nan if np.isinf(dim) else samples}
+        parts += [pd.DataFrame(place | {"degree": k, "ratio": ratio[:, k]}) for k in (1, 2, 3)]
+    return pd.concat(parts)
+
+
+def draw_stages(table: pd.DataFrame) -> Figure:
+    figure, (left, right) = style.new_figure(1, 2, (15, 6), sharey=True)
+    for (degree, part), line in zip(
+        table[table.dim == 1000].groupby("degree"), (":", "-", "--"), strict=True
+    ):
+        colour = style.ordered_colours(4)[-1]
+        left.plot(part.samples, part.ratio, line, color=colour)
+        middle = part.samples[part.ratio < 0.5].min()
+        left.text(2.5 * middle, 0.5, f"k = {degree}")
+    second = table[(table.degree == 2) & table.alpha.between(1e-2, 1e3)]
+    for colour, (dim, part) in zip(
+        [*style.ordered_colours(4), None], second.groupby("dim"), strict=True
+    ):
+        if np.isinf(dim):
+            right.plot(
+                part.alpha, part.ratio, ":", color=style.RED, linewidth=4, label="Limit, f(α)"
+            )
+        else:
+            right.plot(part.alpha, part.ratio, color=colour, label=f"d = {dim:.0f}")
+    left.set(title="At d = 1000, the degrees are learned in turn", xlabel=SAMPLES, ylabel=RATIO)
+    right.set(title="Degree 2 approaches its limit as d grows", xlabel="α = P / N(d, 2)")
+    style.log_scale(left, "x")
+    style.log_scale(right, "x")
+    style.legend(figure)
+    return figure

@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ntklab
+from ntklab import MLP, SweepConfig, Training
+from ntklab.claims.catalogue import Prediction
+from ntklab.claims.fit import fit_power_law
+from ntklab.claims.verdict import judge
+
+WIDTHS = 2.0 ** np.arange(5, 11)
+SMALL = SweepConfig(widths=(32, 128, 512))
+
+
+def synthetic(rng, exponent, seeds, spread=0.3):
+    noise = spread * (WIDTHS[:, None] / 32) ** -0.25 * rng.standard_normal((6, seeds))
+    return 2 * WIDTHS[:, None] ** exponent * np.exp(noise)
+
+
+@pytest.mark.parametrize("seeds", [3, 8, 20])
+def test_the_interval_covers_the_truth(seeds):
+    rng, covered = np.random.default_rng(0), []
+    for exponent in rng.uniform(-1, 0, 1000):
+        low, high = fit_power_law(WIDTHS, synthetic(rng, exponent, seeds)).interval
+        covered.append(low <= exponent <= high)
+    print(f"coverage with {seeds} seeds: {np.mean(covered):.1%}")
+    assert 0.92 <= np.mean(covered) <= 0.98
+
+
+@pytest.mark.parametrize(
+    ("exponent", "spread", "bound", "status"),
+    [
+        (-0.5, 0.1, False, "supported"),
+        (-1.0, 0.1, False, "refuted"),
+        (-1.0, 0.1, True, "supported"),
+        (0.0, 0.1, True, "refuted"),
+        (-0.5, 5.0, False, "inconclusive"),
+    ],
+)
+def test_rates_and_bounds(exponent, spread, bound, status):
+    fit = fit_power_law(WIDTHS, synthetic(np.random.default_rng(0), exponent, 8, spread))
+    assert judge(Prediction("x", "X", -0.5, is_bound=bound), fit) == status
+
+
+@pytest.mark.parametrize(
+    ("depth", "activation", "batch"), [(1, "relu", None), (2, "erf", 1), (3, "relu", 1)]
+)
+def test_ntk_is_lazy_and_its_mup_control_is_not(compute, depth, activation, batch):
+    config = replace(SMALL, training=Training(batch_size=batch))
+    ntk, mup = (
+        ntklab.verify(compute(replace(config, model=MLP(depth, activation, parameterization=p))))
+        for p in ("ntk", "mup")
+    )
+    assert (ntk.verdict, mup.verdict) == ("lazy", "not lazy")
+    assert "refuted" not in [claim.status for claim in ntk.claims]
+    if depth > 1:  # the lecture's measure falls under muP too
+        assert mup.claims[0].name == "weight_change" and mup.claims[0].interval[1] < -0.3
+
+
+def test_the_output_scale_makes_a_network_lazy_but_not_wide(compute):
+    run = compute(
+        SweepConfig(widths=(128,), scales=(2, 8, 32), seeds=4, model=MLP(activation="erf"))
+    )
+    verdict = ntklab.verify(run)
+    assert verdict.verdict == "lazy" and {claim.status for claim in verdict.claims} == {"supported"}
+    exponents = {claim.name: claim.exponent for claim in verdict.claims}
+    found = [exponents[name] for name in ("weight_change", "kernel_drift", "limit_gap")]
+    assert found == pytest.approx([-1, -1, 0], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"seeds": 1}, "Too few seeds"),
+        ({"widths": (32, 512)}, "Too few widths"),
+        ({"widths": (32,)}, "Too few widths"),
+        ({"training": Training(learning_rate=1e-12)}, "hardly trained"),
+        ({"training": Training(learning_rate=10.0)}, "diverged"),
+        ({"training": Training(output_scale=1e5)}, "rounding level"),
+    ],
+)
+def test_too_little_evidence_is_inconclusive(compute, change, reason):
+    run = compute(replace(SMALL, **{"seeds": 3} | change))
+    verdict = ntklab.verify(run)
+    assert verdict.verdict == "inconclusive" and reason in " ".join(verdict.reasons)
+    assert {claim.status for claim in verdict.claims} == {"inconclusive"}
+    assert ntklab.width_needed(run, 0.1).width is None
+
+
+def test_the_width_needed_is_borne_out_at_that_width(compute):
+    config = replace(SMALL, model=MLP(depth=1))
+    run = compute(config)
+    inside, outside = (ntklab.width_needed(run, tolerance) for tolerance in (0.08, 0.02))
+    assert not inside.extrapolated and outside.extrapolated and "extrapolation" in outside.statement
+    assert outside.interval[0] < outside.width < outside.interval[1]
+    gaps = compute(replace(config, widths=(round(outside.width),))).limit_gap.isel(step=-1)
+    assert np.exp(np.log(gaps).mean()).item() == pytest.approx(0.02, rel=0.3)

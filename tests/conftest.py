@@ -1,0 +1,57 @@
+import jax
+import pytest
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+# The shapes annotated in the numerical core are enforced. Modules that check users' values are
+# left out, so that tests see the errors that users see.
+install_import_hook(
+    [
+        *("ntklab.model.network", "ntklab.sphere", "ntklab.kernels.empirical"),
+        *("ntklab.kernels.dynamics", "ntklab.theory.series", "ntklab.theory.rodrigues"),
+        *("ntklab.training.loop", "ntklab.training.square", "ntklab.training.probes"),
+        *("ntklab.training.history", "ntklab.claims.fit", "ntklab.data.sphere_task"),
+    ],
+    "helpers.typechecked",
+)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command line in this process. Returns its exit code, output and error output."""
+    from ntklab.cli.main import run
+
+    def call(*arguments):
+        try:
+            code = run([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def compute(tmp_path):
+    """Compute a sweep or a curve without drawing it, by default in a new folder."""
+    from ntklab.experiments import driver
+    from ntklab.experiments.curve import Curve
+    from ntklab.experiments.sweep import Sweep
+    from ntklab.runs.progress import Progress
+
+    def call(config, out=None, data=None):
+        out = out or tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        return driver.run(
+            Sweep if config.command == "sweep" else Curve, config, out, data, Progress()
+        )
+
+    return call

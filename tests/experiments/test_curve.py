@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import ntklab
+from ntklab import CurveConfig, Data, Training
+from ntklab.experiments.curve_theory import examples_needed
+from ntklab.experiments.summary import findings
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"data": Data(dim=10, powers=(0, 0, 1), test=1000)},
+        {"data": Data(dim=20, noise_var=0.2, test=1000), "ridge": 0.5},
+        {"data": Data(dim=10, test=400), "training": Training(center=False, output_scale=2.0)},
+    ],
+)
+def test_kernel_regression_follows_the_theory_in_total_and_by_degree(compute, options):
+    run = compute(CurveConfig(samples=(30, 100), trials=150, widths=(), **options))
+    measured = run.sel(width=np.inf).mean("trial")
+    np.testing.assert_allclose(measured.test_error, run.theory_error, rtol=0.1)
+    large = (run.theory_error_in_degree >= 0.05 * run.theory_error).values
+    by_degree = measured.error_in_degree.values[large]
+    np.testing.assert_allclose(by_degree, run.theory_error_in_degree.values[large], rtol=0.1)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 2.0])
+def test_wide_networks_end_at_kernel_regression(compute, ridge):
+    run = compute(CurveConfig(samples=(40,), trials=3, widths=(10_000,), ridge=ridge))
+    np.testing.assert_allclose(run.test_error[0], run.test_error[1], rtol=0.05)
+    assert run.converged.all()
+
+
+def test_unconverged_and_narrow_networks_are_reported(compute):
+    config = CurveConfig(samples=(200,), trials=3, widths=(32,), training=Training(steps=100))
+    said = " ".join(findings(compute(config)))
+    assert "Width 32 had not converged in 3 trials" in said
+    assert "Width 32 departs from kernel regression" in said
+
+
+def test_on_digits_it_resumes_and_answers_how_many(compute, tmp_path):
+    data, out = Data("digits", train=600), tmp_path / "digits"
+    compute(CurveConfig(samples=(40,), trials=5, widths=(), data=data), out)
+    with pytest.warns(ntklab.NTKLabWarning, match="outside its range"):
+        run = compute(CurveConfig(samples=(100, 400), trials=20, widths=(), data=data), out)
+    assert run.samples.values.tolist() == [40, 100, 400]
+    np.testing.assert_allclose(run.test_error.mean("trial")[0, :2], run.theory_error[:2], rtol=0.1)
+    assert examples_needed(run, run.theory_error[1].item() * 1.000001).samples == 100
+    assert examples_needed(run, 1e-4).samples is None

@@ -1,0 +1,146 @@
+"""What each figure must show, asserted on the numbers that are stored beside it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import TESTS
+from PIL import Image
+
+import ntklab
+from ntklab.lecture.catalogue import FIGURES
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    def make(name):
+        ntklab.make_figures([name], tmp_path, quick=True)
+        assert Image.open(tmp_path / f"{name}.png").width > 1000
+        if FIGURES[name].frames:
+            assert Image.open(tmp_path / f"{name}.gif").n_frames > 10
+        return pd.read_csv(tmp_path / f"{name}.csv")
+
+    return make
+
+
+def test_degree_15_interpolates_and_generalizes_worst(numbers):
+    fits = numbers("polynomial_fits").groupby("degree").first()
+    assert fits.train_error[15] < 1e-12
+    assert (fits.test_error.idxmin(), fits.test_error.idxmax()) == (2, 15)
+
+
+def test_the_u_curve_is_lowest_at_degree_2(numbers):
+    table = numbers("u_curve").set_index("degree")
+    assert table.test_error.idxmin() == 2 and table.train_error.is_monotonic_decreasing
+
+
+def test_networks_and_the_brain_are_overparameterized(numbers):
+    ratio = numbers("parameters_and_data").set_index("learner").ratio
+    assert ratio.min() > 9 and ratio["Human brain"] == 1e5
+
+
+def test_random_features_peak_at_p_and_descend_to_the_kernel(numbers):
+    error = numbers("double_descent").set_index("features").test_error
+    assert error.idxmax() == 100 and error.loc[100:1000].is_monotonic_decreasing
+    assert error[10_000] == pytest.approx(error[np.inf], rel=0.1)
+
+
+def test_trained_networks_descend_twice(numbers):
+    wrong = numbers("deep_double_descent").set_index("width").test_percent_wrong
+    assert wrong[4] > wrong[16] < wrong[64] - 10 and wrong[512] < wrong[16]
+
+
+def test_wide_matrices_hardly_change(numbers):
+    weights = numbers("weight_matrices").pivot(
+        index=["width", "row", "column"], columns="step", values="weight"
+    )
+    change = (weights[1000] - weights[0]).pow(2).groupby("width").mean() ** 0.5
+    assert weights[0].abs().max() <= 1 and change[10] > 3 * change[100] > 9 * change[1000] > 0
+
+
+def test_wider_trains_faster_only_without_forward_scaling(numbers):
+    loss = numbers("training_loss").set_index(["parameterization", "step", "width"]).train_loss
+    assert loss["pytorch", 50, 10] > 2 * loss["pytorch", 50, 100] > 4 * loss["pytorch", 50, 1000]
+    assert loss["ntk", 50, 100] == pytest.approx(loss["ntk", 50, 1000], rel=0.25)
+
+
+def test_the_final_weight_changes_are_the_originals(numbers):
+    end = numbers("weight_change").query("parameterization == 'pytorch' and step == 1000")
+    np.testing.assert_allclose(end.weight_change, [0.305, 0.047, 0.006], rtol=0.3)
+
+
+def test_only_features_and_drift_tell_lazy_from_mup(numbers):
+    slope = numbers("lazy_and_mup").groupby(["parameterization", "quantity"]).exponent.first()
+    assert slope["ntk"].max() < -0.35 and slope["mup", "weight_change"] < -0.35
+    assert slope["mup"][["feature_change", "kernel_drift"]].abs().max() < 0.2
+
+
+def test_descent_ends_at_the_projection(numbers):
+    for _, path in numbers("solution_manifold").groupby(["start", "method"]):
+        start, end = path[["w1", "w2"]].to_numpy()[[0, -1]]
+        np.testing.assert_allclose(
+            end, start + np.array([1, 2]) * (2 - start @ [1, 2]) / 5, atol=1e-6
+        )
+
+
+def test_the_three_curves_merge(numbers):
+    end = numbers("linearization").query("step == 3000")
+    for other in "linear", "kernel_regression":
+        gap = (end.network - end[other]).abs().groupby(end.width).max()
+        assert gap.iloc[-1] < min(0.06, gap.iloc[0] / 3)
+
+
+def test_there_are_2k_plus_1_harmonics(numbers):
+    table = numbers("spherical_harmonics").query("u**2 + v**2 <= 1")
+    assert table.groupby("degree").order.nunique().tolist() == [1, 3, 5, 7]
+    squares = table.value.pow(2).groupby([table.degree, table.u, table.v]).sum()
+    np.testing.assert_allclose(squares, 2 * squares.index.get_level_values("degree") + 1)
+
+
+def test_depth_flattens_the_spectrum(numbers):
+    mass = numbers("spectrum_by_depth").pivot(index="degree", columns="depth", values="mass")
+    np.testing.assert_allclose(mass[25][[1, 10, 100]], [0.798, 0.465, 0.021], atol=6e-4)
+    assert (mass.loc[10] / mass.loc[1]).is_monotonic_increasing
+
+
+def test_networks_and_kernel_regression_follow_the_theory(numbers):
+    table = numbers("mode_errors").dropna(subset="width").query("samples >= 20")
+    assert set(table.width) == {10_000, np.inf}
+    np.testing.assert_allclose(table.ratio_to_theory, 1, atol=0.15)
+    at_100 = table.query("samples == 100 and width == 10000").set_index("degree").test_error
+    assert at_100[1] < 0.2 * at_100[2] < 0.2 * at_100[4]
+
+
+def test_degrees_are_learned_in_turn_and_approach_the_limit(numbers):
+    ratio = numbers("large_d_stages").pivot(
+        index="alpha", columns=["degree", "dim"], values="ratio"
+    )
+    middle = ratio.loc[0.3:10]
+    distance = middle[2].sub(middle[2, np.inf], axis=0).abs().max()
+    assert distance.is_monotonic_decreasing and distance[1000] < 0.01
+    assert middle[1, 1000].max() < 0.01 and middle[3, 1000].min() > 0.9
+
+
+def test_numbers_repeat_and_redrawing_computes_nothing(cli, tmp_path, monkeypatch):
+    for folder in "ab":
+        assert cli("figures", "u_curve", "--quick", "--out", tmp_path / folder)[0] == 0
+    assert (tmp_path / "a/u_curve.csv").read_bytes() == (tmp_path / "b/u_curve.csv").read_bytes()
+    monkeypatch.setitem(
+        FIGURES, "u_curve", replace(FIGURES["u_curve"], compute=lambda quick: 1 / 0)
+    )
+    assert cli("figures", "u_curve", "--redraw", "--format", "svg", "--out", tmp_path / "a")[0] == 0
+    code, _, errors = cli("figures", "u_curve", "parameters_and_data", "--out", tmp_path / "a")
+    assert code == 3 and "u_curve (ZeroDivisionError" in errors
+    assert {"u_curve.svg", "parameters_and_data.png"} < {
+        path.name for path in (tmp_path / "a").iterdir()
+    }
+
+
+def test_names_are_listed_and_in_the_gallery(cli):
+    code, _, errors = cli("figures", "nonesuch")
+    listing, gallery = cli("figures", "--list")[1], TESTS.parent / "figures"
+    assert code == 2
+    for name in FIGURES:
+        assert name in errors and name in listing and (gallery / f"{name}.png").exists()
+        assert f"({name}.png)" in (gallery / "README.md").read_text("utf-8")

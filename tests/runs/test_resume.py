@@ -1,0 +1,158 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import NTKLAB, TESTS, assert_same_results, normal
+
+import ntklab
+from ntklab import Data, SweepConfig, Training
+
+SMALL = SweepConfig(widths=(8, 16), seeds=2, training=Training(steps=20))
+FLAGS = "sweep --widths 8 16 --seeds 2 --training.steps 20 --out".split()  # noqa: SIM905
+MANY = [*FLAGS[:5], "40", *FLAGS[6:]]
+
+
+def stamps(folder):
+    return {path.name: path.stat().st_mtime_ns for path in folder.glob("cells/*=*")}
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_only_missing_cells_are_computed_and_none_are_lost(compute, tmp_path):
+    out = tmp_path / "grown"
+    compute(replace(SMALL, widths=(16,), seeds=1), out)
+    before = stamps(out)
+    grown = compute(replace(SMALL, widths=(8,)), out)
+    assert before.items() < stamps(out).items()
+    assert_same_results(grown, compute(SMALL))
+    assert_same_results(grown, xr.load_dataset(out / "results.nc"))
+
+
+def test_survives_sigkill_at_several_moments(compute, tmp_path):
+    out = tmp_path / "killed"
+    moments = [(out / "run.json").exists, *(lambda n=n: len(stamps(out)) >= n for n in (1, 25, 80))]
+    for moment in moments:
+        with subprocess.Popen([*NTKLAB, *MANY, out], stdout=subprocess.DEVNULL) as process:
+            wait_for(moment, process)
+            process.kill()
+    assert subprocess.run([*NTKLAB, *MANY, out]).returncode == 0
+    assert_same_results(ntklab.open_run(out), compute(replace(SMALL, seeds=40)))
+
+
+def test_two_processes_share_a_folder(compute, tmp_path):
+    both = [subprocess.Popen([*NTKLAB, *FLAGS, tmp_path / "shared"]) for _ in range(2)]
+    assert [process.wait() for process in both] == [0, 0]
+    assert_same_results(ntklab.open_run(tmp_path / "shared"), compute(SMALL))
+
+
+def test_ctrl_c_says_how_to_go_on(tmp_path):
+    command = [
+        *NTKLAB,
+        "sweep",
+        "--widths",
+        "512",
+        "--training.steps",
+        "5000000",
+        "--out",
+        tmp_path,
+    ]
+    as_in_a_terminal = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as process:
+        wait_for((tmp_path / "common.npz").exists, process)
+        time.sleep(3)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=60)[1]
+    assert (
+        process.returncode == 130 and "same command again" in errors and "Traceback" not in errors
+    )
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
+def test_a_damaged_cell_is_named_and_computed_again(compute, cli, tmp_path, damage):
+    out = tmp_path / "run"
+    whole, cell = compute(SMALL, out), out / "cells" / "width=8,seed=1.npz"
+    content = bytearray(cell.read_bytes())
+    content[content.index(whole.test_error.values[0, 1].tobytes()) + 9] ^= 1
+    cell.write_bytes({"cut": content[:999], "flipped": content, "empty": b""}[damage])
+    with pytest.warns(ntklab.NTKLabWarning, match="1 of 4 cells.*width=8,seed=1"):
+        partial = ntklab.open_run(out)
+    assert partial.test_error.isnull().all("step").equals(~partial.finished)
+    assert "incomplete" in ntklab.verify(out).reasons[0]
+    assert "computed again: width=8,seed=1" in cli(*FLAGS, out)[1]
+    assert_same_results(ntklab.open_run(out), whole)
+
+
+def test_a_different_config_or_data_is_refused(compute, tmp_path):
+    out, file = tmp_path / "run", tmp_path / "data.npz"
+    np.savez(file, x=normal(20, 3), y=normal(20))
+    config = replace(SMALL, data=Data(file))
+    first = compute(config, out)
+    assert_same_results(first, compute(SMALL, data=(normal(20, 3), normal(20))))
+    with pytest.raises(ValueError, match=r"training\.steps was 20 and is now 21"):
+        compute(replace(config, training=Training(steps=21)), out)
+    with pytest.raises(ValueError, match="it is a width sweep"):
+        compute(ntklab.CurveConfig(), out)
+    np.savez(file, x=normal(20, 3), y=normal(20, seed=1))
+    with pytest.raises(ValueError, match="data has changed"):
+        compute(config, out)
+    assert_same_results(ntklab.open_run(out), first)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "run.json"])
+def test_other_files_are_never_touched(cli, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    assert cli(*FLAGS, tmp_path)[0] == 2
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_a_full_disk_leaves_finished_cells_whole(compute, cli, tmp_path, monkeypatch):
+    out, savez = tmp_path / "run", np.savez
+    before = compute(replace(SMALL, seeds=1), out)
+
+    def fill_up(file, **arrays):
+        savez(file, **arrays)
+        if file.parent.name == "cells":
+            os.truncate(file, 100)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_up)
+    code, _, errors = cli(*FLAGS, out)
+    assert code == 3 and "disk is full" in errors
+    with pytest.warns(ntklab.NTKLabWarning, match="2 of 4"):
+        assert_same_results(ntklab.open_run(out).sel(seed=[0]), before)
+
+
+@pytest.mark.parametrize("name", ["run-v1", "curve-v1"])
+def test_format_1_opens_whole(cli, tmp_path, name):
+    stored = shutil.copytree(TESTS / "reference" / name, tmp_path / name)
+    xr.testing.assert_equal(ntklab.open_run(stored), xr.load_dataset(stored / "results.nc"))
+    assert cli("plot", stored)[0] == 0
+
+
+def test_format_1_resumes_with_the_same_random_numbers(cli, tmp_path):
+    stored = shutil.copytree(TESTS / "reference" / "run-v1", tmp_path / "run")
+    before = ntklab.open_run(stored)
+    (stored / "cells" / "width=8,seed=1.npz").unlink()
+    assert cli(*FLAGS, stored)[0] == 0
+    xr.testing.assert_allclose(ntklab.open_run(stored), before, rtol=1e-3, atol=1e-5)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(ValueError, match=r"newer.*upgrade ntklab"):
+        ntklab.open_run(tmp_path)
