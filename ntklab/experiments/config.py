@@ -129,7 +129,7 @@ def flatten(values: dict[str, Any]) -> dict[str, Any]:
     """{"model": {"depth": 2}} as {"model.depth": 2}, with lists for tuples, as JSON has them."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
         else:
             flat[key] = list(value) if isinstance(value, tuple) else value
@@ -143,7 +143,7 @@ def with_values(config: T, values: dict[str, Any]) -> T:
         if is_dataclass(getattr(config, key, None)) and not isinstance(value, dict):
             raise ValueError(f"{key} must be a table, written [{key}], not {value!r}")
     for key in flatten(values):
-        if key not in known:
+        if key not in known and not is_dataclass(getattr(config, key, None)):
             same_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
             close = same_name or difflib.get_close_matches(key, known, 1, cutoff=0.7)
             hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
@@ -153,7 +153,6 @@ def with_values(config: T, values: dict[str, Any]) -> T:
         if is_dataclass(getattr(config, key, None))
         else value
         for key, value in values.items()
-        if value != {} or hasattr(config, key)
     }
     return replace(config, **merged)  # type: ignore[type-var]
 

@@ -31,7 +31,7 @@ def mode_errors(quick: bool) -> pd.DataFrame:
     spectrum, fine, parts = sphere_spectrum(NET, DIM), np.geomspace(5, 1000, 100), []
     for degree in (1, 2, 4):
         powers = tuple(np.eye(degree + 1)[degree])
-        config = CurveConfig(model=NET, data=Data(dim=DIM, powers=powers), tolerance=1e-5)
+        config = CurveConfig(model=NET, data=Data(dim=DIM, powers=powers))
         everywhere = sum(PLAN, ())
         kernel = replace(config, samples=everywhere, widths=(), trials=4 if quick else 20)
         networks = [

@@ -11,7 +11,14 @@ from ntklab.kernels.analytic import analytic_ntk
 from ntklab.model.mlp import MLP
 from ntklab.training import probes
 from ntklab.training.clock import choose_learning_rate
-from ntklab.training.descent import Descent, cell_key, has_diverged, initial_weights, numerics
+from ntklab.training.descent import (
+    Descent,
+    allowed_growth,
+    cell_key,
+    has_diverged,
+    initial_weights,
+    numerics,
+)
 from ntklab.training.options import Training
 
 
@@ -59,5 +66,7 @@ def train_to_convergence(
         x_test = task.x_test.astype(training.dtype)
         before, after = probes.before_and_after(descent.net, start, descent.state.change, x_test)
         prediction = np.asarray(after, np.float64) - training.center * np.asarray(before)
-    diverged = has_diverged(first, loss, descent.step_losses().max())
+    diverged = has_diverged(
+        first, loss, allowed_growth(training, len(task.x)), descent.step_losses().max()
+    )
     return Outcome(descent.scale * prediction[0], float(loss), steps, converged, diverged)

@@ -42,13 +42,24 @@ def step_flops(net: MLP, dim: int, width: int, batch: int) -> float:
     return 6.0 * count_parameters(net, dim, width) * max(batch, 16)
 
 
-def has_diverged(first_loss: float, last_loss: float, peak_loss: float = 0.0) -> bool:
-    """Whether the loss ended non-finite or ten times its first value, or peaked at a million times.
+def allowed_growth(training: Training, examples: int) -> float:
+    """By what factor the loss may end above its first value before that counts as divergence.
+
+    Stable gradient descent never ends above it. A few noisy or adaptive steps can.
+    """
+    steady = training.optimizer == "sgd" and batch_size(training, examples) == examples
+    return 1.01 if steady else 3.0
+
+
+def has_diverged(
+    first_loss: float, last_loss: float, growth: float, peak_loss: float = 0.0
+) -> bool:
+    """Whether the loss ended above `growth` times its first value, or peaked at a million times.
 
     The peak counts because a ReLU network can blow up and then die, which brings its loss down.
     """
-    reference = first_loss + 1e-6
-    return not (last_loss <= 10 * reference and peak_loss <= 1e6 * reference)
+    reference = first_loss + 1e-12
+    return not (last_loss <= growth * reference and peak_loss <= 1e6 * reference)
 
 
 class Descent:

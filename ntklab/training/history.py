@@ -17,6 +17,7 @@ class Trace:
 
     steps: Int[np.ndarray, " step"]
     learning_rate: float
+    allowed_growth: float
     functions: dict[str, Float[np.ndarray, "step N C"]]
     """Of the "network", and of its "linear" and "limit" twins if it has them, at every point."""
     step_loss: Float[np.ndarray, " every_step"]
@@ -51,7 +52,7 @@ def history(trace: Trace, task: Task) -> xr.Dataset:
     f, examples = trace.functions["network"], len(task.x)
     scores = _scores(f, task)
     first_loss, last_loss = scores["train_loss"][[0, -1]]
-    diverged = has_diverged(first_loss, last_loss, trace.step_loss.max())
+    diverged = has_diverged(first_loss, last_loss, trace.allowed_growth, trace.step_loss.max())
     measured: dict[str, tuple[Any, Any]] = {
         **{name: ("step", value) for name, value in scores.items()},
         "step_loss": ("every_step", trace.step_loss),
@@ -66,7 +67,7 @@ def history(trace: Trace, task: Task) -> xr.Dataset:
         g = trace.functions[twin]
         scores = {f"{twin}_{name}": value for name, value in _scores(g, task).items()}
         scores[f"{twin}_gap"] = np.sqrt(squared_error(g[:, examples:], f[:, examples:]))
-        lost = has_diverged(first_loss, scores[f"{twin}_train_loss"][-1])
+        lost = has_diverged(first_loss, scores[f"{twin}_train_loss"][-1], trace.allowed_growth)
         measured |= {name: ("step", np.where(lost, np.nan, v)) for name, v in scores.items()}
         flags[f"{twin}_diverged"] = lost
     return xr.Dataset(

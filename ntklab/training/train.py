@@ -19,7 +19,7 @@ from ntklab.model.network import Params
 from ntklab.training import probes
 from ntklab.training.advice import advice
 from ntklab.training.clock import checkpoint_steps, choose_learning_rate
-from ntklab.training.descent import Descent, cell_key, initial_weights, numerics
+from ntklab.training.descent import Descent, allowed_growth, cell_key, initial_weights, numerics
 from ntklab.training.history import Trace, history
 from ntklab.training.options import Training
 
@@ -99,6 +99,7 @@ def train_seeds(
             Trace(
                 steps=steps,
                 learning_rate=learning_rate,
+                allowed_growth=allowed_growth(training, examples),
                 functions=functions,
                 step_loss=losses[i],
                 moved=moved[i].astype(np.float64),

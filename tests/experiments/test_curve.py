@@ -4,7 +4,7 @@ import pytest
 import ntklab
 from ntklab import CurveConfig, Data, Training
 from ntklab.experiments.curve_theory import examples_needed
-from ntklab.experiments.summary import findings
+from ntklab.experiments.summary import findings, mean_and_error
 
 
 @pytest.mark.parametrize(
@@ -16,12 +16,12 @@ from ntklab.experiments.summary import findings
     ],
 )
 def test_kernel_regression_follows_the_theory_in_total_and_by_degree(compute, options):
-    run = compute(CurveConfig(samples=(30, 100), trials=150, widths=(), **options))
-    measured = run.sel(width=np.inf).mean("trial")
-    np.testing.assert_allclose(measured.test_error, run.theory_error, rtol=0.1)
-    large = (run.theory_error_in_degree >= 0.05 * run.theory_error).values
-    by_degree = measured.error_in_degree.values[large]
-    np.testing.assert_allclose(by_degree, run.theory_error_in_degree.values[large], rtol=0.1)
+    """To 10% beyond the noise of 40 trials. theory/test_simulation.py measures without noise."""
+    run = compute(CurveConfig(samples=(30, 100), trials=40, widths=(), **options)).sel(width=np.inf)
+    np.testing.assert_allclose(run.test_error.mean("trial"), run.theory_error, rtol=0.1)
+    (mean, error), theory = mean_and_error(run.error_in_degree), run.theory_error_in_degree
+    large = theory >= 0.05 * run.theory_error
+    assert large.sum() >= 4 and (abs(mean - theory) < 0.1 * theory + 3 * error).values[large].all()
 
 
 @pytest.mark.parametrize("ridge", [0.0, 2.0])

@@ -69,10 +69,9 @@ def test_ctrl_c_says_how_to_go_on(tmp_path):
         "--out",
         tmp_path,
     ]
-    as_in_a_terminal = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
-    ) as process:
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # an ignored one is inherited
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, before)
         wait_for((tmp_path / "common.npz").exists, process)
         time.sleep(3)
         process.send_signal(signal.SIGINT)

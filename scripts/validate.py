@@ -1,0 +1,88 @@
+"""Measure the figures that docs/verify.md and docs/theory.md quote.
+
+    python scripts/validate.py [reliability] [architectures] [simulation] [networks]
+
+The runs are kept under runs/validate, so an interrupted measurement resumes.
+"""
+
+import itertools
+import sys
+from collections import Counter
+
+import numpy as np
+
+import ntklab
+from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
+from ntklab.experiments import driver
+from ntklab.experiments.curve import Curve
+from ntklab.experiments.sweep import Sweep
+from ntklab.runs.progress import Progress
+
+
+def run(name, config):
+    """The run, without its plots."""
+    build = Sweep if isinstance(config, SweepConfig) else Curve
+    return driver.run(build, config, f"runs/validate/{name}", None, Progress())
+
+
+def reliability():
+    """The default sweep and its muP control, from 20 base seeds."""
+    for regime in ("ntk", "mup"):
+        model = MLP(parameterization=regime)
+        verdicts = [
+            ntklab.verify(run(f"{regime}-{seed}", SweepConfig(model=model, base_seed=seed)))
+            for seed in range(20)
+        ]
+        claims = Counter(claim.status for verdict in verdicts for claim in verdict.claims)
+        print(regime, Counter(verdict.verdict for verdict in verdicts), "claims:", claims)
+
+
+def architectures():
+    """Both regimes for relu and erf, depths 1 to 3, GD and SGD, and on digits."""
+    cases = [*itertools.product(["sphere"], ["relu", "erf"], [1, 2, 3], [None, 1])]
+    for source, activation, depth, batch in [*cases, ("digits", "relu", 2, None)]:
+        for regime in ("ntk", "mup"):
+            model = MLP(depth, activation, parameterization=regime)
+            config = SweepConfig(
+                model=model, data=Data(source), training=Training(batch_size=batch)
+            )
+            name = f"{source}-{activation}-{depth}-{'sgd' if batch else 'gd'}-{regime}"
+            verdict = ntklab.verify(run(name, config))
+            exponents = {claim.name: claim.exponent for claim in verdict.claims if not claim.layer}
+            print(name, verdict.verdict, *(f"{k} {v:.2f}" for k, v in exponents.items()))
+
+
+def simulation():
+    """Kernel regression against the theory, in total and in each degree with 5% of the error."""
+    for dim, depth in (10, 1), (10, 3), (30, 2):
+        config = CurveConfig(
+            samples=(30, 100, 300), trials=100, widths=(), model=MLP(depth), data=Data(dim=dim)
+        )
+        curve = run(f"simulation-{dim}-{depth}", config)
+        mean = curve.sel(width=np.inf).mean("trial")
+        large = curve.theory_error_in_degree >= 0.05 * curve.theory_error
+        by_degree = abs(mean.error_in_degree / curve.theory_error_in_degree - 1).where(large)
+        total = (mean.test_error / curve.theory_error - 1).values.round(3)
+        print(f"d {dim}, depth {depth}: total {total}, worst degree {by_degree.max().item():.3f}")
+
+
+def networks():
+    """Trained networks of width 10,000 at d = 30."""
+    for degree, (samples, trials) in itertools.product(
+        (1, 2), [((20, 50, 100), 20), ((200, 500), 4)]
+    ):
+        config = CurveConfig(
+            samples=samples,
+            trials=trials,
+            widths=(10_000,),
+            model=MLP(depth=1, w_std=1.5, b_std=0.0),
+            data=Data(dim=30, powers=(0,) * degree + (1,)),
+        )
+        print(f"degree {degree}")
+        print(ntklab.summarize(run(f"networks-{degree}-{trials}", config)).to_string(index=False))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (reliability, architectures, simulation, networks)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
