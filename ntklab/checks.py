@@ -40,10 +40,12 @@ def _real(name: str, value: Any, allowed: Callable[[float], bool], kind: str) ->
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and math.isfinite(value) and allowed(value)):
         raise ValueError(f"{name} must be {kind}, not {value!r}")
+    if abs(value) > 1e100:  # its square must not overflow
+        raise ValueError(f"{name} must be below 1e100, not {value!r}")
     return float(value)
 
 
-positive = partial(_real, allowed=lambda v: v > 0, kind="a finite number above 0")
+positive = partial(_real, allowed=lambda v: v > 1e-100, kind="a finite number above 0")
 non_negative = partial(_real, allowed=lambda v: v >= 0, kind="a finite number of at least 0")
 fraction = partial(_real, allowed=lambda v: 0 <= v < 1, kind="a number from 0 to below 1")
 

@@ -1,6 +1,6 @@
 """Measure the figures that docs/verify.md and docs/theory.md quote.
 
-    python scripts/validate.py [reliability] [architectures] [simulation] [networks]
+    python scripts/validate.py [reliability] [architectures] [networks]
 
 The runs are kept under runs/validate, so an interrupted measurement resumes.
 """
@@ -8,8 +8,6 @@ The runs are kept under runs/validate, so an interrupted measurement resumes.
 import itertools
 import sys
 from collections import Counter
-
-import numpy as np
 
 import ntklab
 from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
@@ -52,20 +50,6 @@ def architectures():
             print(name, verdict.verdict, *(f"{k} {v:.2f}" for k, v in exponents.items()))
 
 
-def simulation():
-    """Kernel regression against the theory, in total and in each degree with 5% of the error."""
-    for dim, depth in (10, 1), (10, 3), (30, 2):
-        config = CurveConfig(
-            samples=(30, 100, 300), trials=100, widths=(), model=MLP(depth), data=Data(dim=dim)
-        )
-        curve = run(f"simulation-{dim}-{depth}", config)
-        mean = curve.sel(width=np.inf).mean("trial")
-        large = curve.theory_error_in_degree >= 0.05 * curve.theory_error
-        by_degree = abs(mean.error_in_degree / curve.theory_error_in_degree - 1).where(large)
-        total = (mean.test_error / curve.theory_error - 1).values.round(3)
-        print(f"d {dim}, depth {depth}: total {total}, worst degree {by_degree.max().item():.3f}")
-
-
 def networks():
     """Trained networks of width 10,000 at d = 30."""
     for degree, (samples, trials) in itertools.product(
@@ -83,6 +67,6 @@ def networks():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (reliability, architectures, simulation, networks)}
+    parts = {part.__name__: part for part in (reliability, architectures, networks)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
+from scipy.linalg import lapack
 
 from ntklab import sphere
 from ntklab.data import sources
@@ -121,6 +122,10 @@ class Curve:
             notes.append(
                 "data.train plays no part in a curve on the sphere; samples sets the sizes."
             )
+        if self.pool and config.data.test and not config.data.train:
+            notes.append(
+                "data.test plays no part without data.train; all other rows are tested on."
+            )
         return theory, notes
 
     @cached_property
@@ -156,10 +161,12 @@ class Curve:
             rows = self._pool_gram[np.ix_(np.r_[train, test], train)]
         f0 = np.zeros((len(rows), self.net.outputs))
         if scale := curve_theory.initial_scale(config):
-            covariance = analytic_nngp(self.net, task.points)
-            covariance[np.diag_indices(len(rows))] += 1e-6 * covariance.diagonal().max()
+            # Pivoted: the covariance can be singular, and a jitter would act as label noise.
+            root, order, rank, _ = lapack.dpstrf(analytic_nngp(self.net, task.points), lower=True)
             rng = random_stream(config.base_seed, INITIAL_FUNCTION, samples, trial)
-            f0 = scale * np.linalg.cholesky(covariance) @ rng.standard_normal(f0.shape)
+            f0[order - 1] = (
+                scale * np.tril(root)[:, :rank] @ rng.standard_normal((rank, f0.shape[1]))
+            )
         fit = regress(rows[:samples], task.y - f0[:samples], rows, config.ridge)
         f = f0 + fit.prediction
         outcome = Outcome(f[samples:], squared_error(f[:samples], task.y), 0, True, False)

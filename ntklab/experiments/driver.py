@@ -1,5 +1,7 @@
 """The life of a run, for sweeps and curves alike: check, resume, compute what is missing, store."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -57,6 +59,13 @@ def _differences(config: RunConfig, stored: Manifest) -> list[str]:
     ]
 
 
+def _run_id(config: RunConfig, data_hash: str) -> str:
+    """A hash of all that decides a cell's result, besides its coordinates."""
+    record = {k: v for k, v in to_record(config).items() if k not in config.growable}
+    fixed_width = getattr(config, "scales", ()) and getattr(config, "widths", ())
+    return hashlib.sha256(json.dumps([record, fixed_width, data_hash]).encode()).hexdigest()[:16]
+
+
 def _resumed(config: RunConfig, folder: RunFolder) -> tuple[RunConfig, Manifest | None]:
     """`config`, grown to cover every cell that the folder holds; and the folder's manifest."""
     folder.check_is_ours()
@@ -64,6 +73,8 @@ def _resumed(config: RunConfig, folder: RunFolder) -> tuple[RunConfig, Manifest 
         return config, None
     stored = folder.read_manifest()
     done = [cell for cell in cells_of(stored["axes"]) if folder.cell_path(cell).exists()]
+    if not done:  # nothing would be lost, whatever the config was
+        return config, None
     same_kind = (stored["kind"] == "curve") == (config.command == "curve")
     if differences := _differences(config, stored) if same_kind else [f"it is a {stored['kind']}"]:
         raise ValueError(
@@ -134,16 +145,20 @@ def run(
                 f"the data has changed since the run in {folder.path} began: the contents of "
                 f"{config.data.source} differ. Restore it, or choose another folder"
             )
-        # On the CPU, so that this process takes no memory from the workers' devices.
-        with jax.default_device(devices.find_devices("cpu")[0]):
+        # With workers elsewhere, this process must take no memory from their devices.
+        alone = config.executor == "local" and hardware.workers == 1
+        with jax.default_device(devices.find_devices(config.device if alone else "cpu")[0]):
             common, notes = experiment.common()
         for note in notes:
             checks.caution(note)
 
+        folder.run_id = stored["run_id"] if stored else _run_id(config, experiment.data_hash)
         cells = cells_of(experiment.axes())
         missing = [cell for cell in cells if folder.read_cell(cell) is None]
         if damaged := [cell for cell in missing if folder.cell_path(cell).exists()]:
-            progress.say(f"Damaged, and so computed again: {name_some(damaged, len(damaged))}")
+            progress.say(
+                f"Damaged or foreign, so computed again: {name_some(damaged, len(damaged))}"
+            )
         if stored:
             progress.say(f"Resuming: {len(cells) - len(missing)} of {len(cells)} cells are stored.")
         environments = stored["environments"] if stored else []
@@ -151,6 +166,7 @@ def run(
             environments.append(here)
         folder.write_manifest(
             {
+                "run_id": folder.run_id,
                 "kind": experiment.kind,
                 "name": config.name or (stored["name"] if stored else os.fspath(out)),
                 "command": to_command(config, os.fspath(out)),

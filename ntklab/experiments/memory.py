@@ -43,10 +43,13 @@ def sweep_bytes(net: MLP, training: Training, sizes: Sizes, seeds: int = 1) -> f
         if stays_factored(points, sizes.train, net.outputs):
             twins = 2 * (net.depth + 1) * kernel + 3 * 8 * points * per_point
         else:
-            twins = 3 * kernel * net.outputs**2 + 8 * points * per_point
+            twins = 4 * kernel * net.outputs**2 + kernel + 8 * points * per_point
     network = _network_bytes(net, training, sizes)
     weights = 2 * item * count_parameters(net, sizes.dim, sizes.width)
     work = max(seeds * (network + probes), seeds * weights + twins) + seeds * factors
+    # At each checkpoint: a kernel and the values of three predictors, later stacked and compared.
+    record = 3 * 8 * (min(sizes.train, KERNEL_POINTS) ** 2 + 2 * points * net.outputs)
+    work += seeds * record * min(training.checkpoints, training.steps)
     return PROCESS + 4 * 8 * points * sizes.dim + kernel + work
 
 
@@ -70,6 +73,9 @@ def check_fits(
     estimate: Callable[[Sizes], float], sizes: Sizes, hardware: Hardware, train_key: str
 ) -> None:
     """Refuse sizes that cannot fit, and name the largest that would."""
+    if hardware.accelerated:
+        host = Hardware("the host", hardware.host_memory, False, hardware.workers)
+        check_fits(estimate, replace(sizes, width=min(sizes.width, 1)), host, train_key)
     if (needed := estimate(sizes)) <= hardware.memory:
         return
     remedy = "Lower the numbers of examples, features and steps, or use a larger machine"

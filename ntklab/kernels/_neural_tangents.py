@@ -32,14 +32,19 @@ def quietly() -> Iterator[None]:
 
 
 def _withdraw() -> dict[str, ModuleType]:
-    names = [name for name in sys.modules if name.partition(".")[0] == PACKAGE]
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == PACKAGE]
     return {name: sys.modules.pop(name) for name in names}
 
 
-@cache
 def load(submodule: str) -> ModuleType:
     """Return `neural_tangents.stax` or `neural_tangents.predict`."""
-    with quietly(), ExitStack() as undo:
+    with quietly():
+        return _load(submodule)
+
+
+@cache
+def _load(submodule: str) -> ModuleType:
+    with ExitStack() as undo:
         undo.callback(sys.modules.update, _withdraw())
         undo.callback(_withdraw)
         moved = [(jax, "ShapedArray", jax.core.ShapedArray), (jax.random, "KeyArray", jax.Array)]

@@ -26,6 +26,8 @@ class Hardware:
     """In bytes; infinite where it cannot be known in advance."""
     accelerated: bool
     workers: int
+    host_memory: float = float("inf")
+    """Beside an accelerator's: the host holds the analytic kernel."""
 
 
 def find_devices(kind: str) -> list[Any]:
@@ -33,6 +35,10 @@ def find_devices(kind: str) -> list[Any]:
     try:
         return jax.local_devices(backend=None if kind == "auto" else kind)
     except RuntimeError:
+        if kind in ("auto", "cpu"):
+            raise ValueError(
+                f"JAX could not start its {kind} backend; unset JAX_PLATFORMS, or add cpu to it"
+            ) from None
         extra = "tpu" if kind == "tpu" else "cuda"
         raise ValueError(
             f"device is {kind}, but JAX finds no {kind.upper()} here; use --device cpu, or install "
@@ -56,9 +62,10 @@ def find_hardware(placement: Placement) -> Hardware:
         slurm = placement.slurm
         if placement.device == "gpu" and not slurm.gpus:
             raise ValueError("device is gpu, but the Slurm tasks ask for none; set slurm.gpus to 1")
-        memory = float("inf") if slurm.gpus else slurm.memory_gb * 2**30
-        kind = f"{slurm.gpu_type or 'a'} GPU" if slurm.gpus else "CPU"
-        return Hardware(f"Slurm tasks ({kind})", memory, slurm.gpus > 0, placement.workers or 256)
+        host, workers = slurm.memory_gb * 2**30, placement.workers or 256
+        if slurm.gpus:
+            return Hardware("Slurm tasks (GPU)", float("inf"), True, workers, host)
+        return Hardware("Slurm tasks (CPU)", host, False, workers)
     devices = find_devices(placement.device)
     first = devices[0]
     if first.platform == "cpu":
@@ -70,7 +77,8 @@ def find_hardware(placement: Placement) -> Hardware:
     if workers > most:
         raise ValueError(f"workers is {workers}, but each needs its own device; set it to {most}")
     memory = (first.memory_stats() or {}).get("bytes_limit", float("inf"))
-    return Hardware(f"{first.platform.upper()} ({first.device_kind})", memory, True, workers)
+    description = f"{first.platform.upper()} ({first.device_kind})"
+    return Hardware(description, memory, True, workers, host_memory() / workers)
 
 
 def environment(hardware: Hardware) -> dict[str, str]:

@@ -47,6 +47,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.manifest_path = self.path / "run.json"
+        self.run_id = ""  # in the manifest and in every cell, so that no other run's cell counts
 
     @contextmanager
     def locked(self, say: Callable[[str], None]) -> Iterator[None]:
@@ -95,6 +96,7 @@ class RunFolder:
                 f"{self.path} has run format {manifest['format_version']}, which is newer than "
                 f"this ntklab's ({FORMAT}); upgrade ntklab to open it"
             )
+        self.run_id = manifest["run_id"]
         manifest["axes"] = {
             axis: [math.inf if value == "inf" else value for value in values]
             for axis, values in manifest["axes"].items()
@@ -108,18 +110,20 @@ class RunFolder:
         }
         text = json.dumps({"format_version": FORMAT, **manifest, "axes": axes}, indent=2)
         write_atomically(self.manifest_path, lambda file: file.write_text(text + "\n"))
+        self.run_id = manifest["run_id"]
         (self.path / "cells").mkdir(exist_ok=True)
 
     def cell_path(self, cell: Cell) -> Path:
         return self.path / "cells" / f"{cell_name(cell)}.npz"
 
     def write_cell(self, cell: Cell, dataset: xr.Dataset) -> None:
-        save_dataset(self.cell_path(cell), dataset)
+        save_dataset(self.cell_path(cell), dataset.assign(_run_id=self.run_id))
 
     def read_cell(self, cell: Cell) -> xr.Dataset | None:
-        """The cell's variables; None if it is missing or damaged."""
+        """The cell's variables; None if it is missing, damaged or another run's."""
         try:
-            return load_dataset(self.cell_path(cell))
+            stored = load_dataset(self.cell_path(cell))
+            return stored.drop_vars("_run_id") if stored["_run_id"] == self.run_id else None
         except UNREADABLE:
             return None
 

@@ -162,6 +162,7 @@ def _range_notes(
     if (late := tail_is_learned(spectrum, samples, kappa)).any():
         notes += (
             f"From {samples[late].min():g} samples on, degrees beyond {spectrum.max_degree} may "
-            "be learned, and the spectrum does not hold them; raise max_degree.",
+            "be learned, which puts the theory outside its range. For relu and erf, raise "
+            "max_degree.",
         )
     return notes

@@ -38,8 +38,8 @@ def eigenmodes(
 ) -> tuple[Float[np.ndarray, " P"], Float[np.ndarray, "P P"], float]:
     """The eigenvalues, largest first, their eigenvectors, and the level of rounding.
 
-    Eigenvalues at or below that level are returned as 0. A negative one shows how large the
-    rounding really is, and raises the level; one too large for rounding is refused.
+    A negative eigenvalue shows how large the rounding really is. It raises the level, and is
+    returned as 0; one too large for rounding is refused.
     """
     values, vectors = linalg.eigh(gram, check_finite=False)
     values, vectors = values[::-1], np.ascontiguousarray(vectors[:, ::-1])
@@ -50,7 +50,7 @@ def eigenmodes(
             "kernel has none below 0"
         )
     floor = max(2 * np.sqrt(len(gram)) * rounding * top, -10 * values[-1])
-    return np.where(values > floor, values, 0.0), vectors, float(floor)
+    return np.maximum(values, 0.0), vectors, float(floor)
 
 
 def gram_spectrum(
@@ -60,7 +60,8 @@ def gram_spectrum(
     matrix, rounding = as_gram("gram", gram)
     size = len(matrix)
     targets = checks.labels("y", y, size)
-    values, vectors, _ = eigenmodes("gram", matrix, rounding)
+    values, vectors, floor = eigenmodes("gram", matrix, rounding)
+    values[values <= floor] = 0
     power = ((vectors.T @ targets) ** 2).sum(axis=1)
     if initial is not None:
         covariance, _ = as_gram("initial", initial)
@@ -68,6 +69,18 @@ def gram_spectrum(
             raise ValueError(f"initial must have the shape of gram, not {covariance.shape}")
         power += targets.shape[1] * np.maximum((vectors * (covariance @ vectors)).sum(axis=0), 0)
     return Spectrum.from_eigenvalues(values / size, np.ones(size)), power / size
+
+
+def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
+    """The theory takes the eigenvectors to be generic, which those of repeated inputs are not."""
+    zero = np.isinf(spectrum.log_eigenvalues)
+    rank = int((~zero).sum())
+    if rank > 0.95 * len(zero) or samples.max() < rank / 10:
+        return ()
+    return (
+        f"The Gram matrix has rank {rank} of {len(zero)}. If that is because inputs repeat, the "
+        f"theory is outside its range, and can be many times too high near {rank} samples.",
+    )
 
 
 def held_out_curve(
@@ -88,6 +101,7 @@ def held_out_curve(
     shifted = spectrum.eigenvalues + checks.non_negative("ridge", ridge) / size
     curve = learning_curve(Spectrum.from_eigenvalues(shifted, np.ones(size)), power, counts)
     factor, notes = size / (size - counts), curve.notes
+    notes += _singular_note(spectrum, counts)
     if counts.max() > MOST_OF_THE_DATA * size:
         notes += (
             f"Above {int(MOST_OF_THE_DATA * size)} samples, a quarter of the {size} points, the "
@@ -122,4 +136,8 @@ def gram_learning_curve(
         ridge: The absolute ridge.
         initial: For an uncentred network, its NNGP kernel on the same points.
     """
-    return held_out_curve(*gram_spectrum(gram, y, initial), samples, ridge)
+    spectrum, power = gram_spectrum(gram, y, initial)
+    curve = held_out_curve(spectrum, power, samples, ridge)
+    for note in _singular_note(spectrum, curve.samples):
+        checks.caution(note)
+    return curve

@@ -33,6 +33,20 @@ class Outcome:
     diverged: bool
 
 
+def _settled(
+    fits: list[Float[np.ndarray, "P C"]], loss: float, tolerance: float, overdue: bool
+) -> bool:
+    """Whether the last half of training moved the fit by next to nothing.
+
+    Under a penalty, ReLU units go on switching at their kinks for ever. So once every mode is
+    overdue to have decayed, a change that is small beside the residual is accepted too.
+    """
+    change = squared_error(fits[-1], fits[max(len(fits) - 4, 0)])
+    return change <= tolerance * squared_error(fits[-1], fits[0]) or (
+        overdue and change <= 0.01 * loss
+    )
+
+
 def train_to_convergence(
     net: MLP,
     task: Task,
@@ -44,23 +58,26 @@ def train_to_convergence(
 ) -> Outcome:
     """Train for at most `training.steps`, looking at the loss after every 25% more steps.
 
-    It has converged when the loss is `tolerance` times its first value. With a ridge the loss
-    does not go to zero, and it is the training predictions' change over the last half of the
-    steps that must be so small.
+    It has converged when the loss is `tolerance` times its first value. With a ridge the loss does
+    not go to zero, so it has also converged when the fit has `_settled`.
     """
     gram = analytic_ntk(net, task.x, width=width if net.parameterization == "standard" else None)
+    gram[np.diag_indices(len(gram))] += ridge  # the penalty adds to the curvature
     learning_rate = choose_learning_rate(net, training, gram)
     looks = np.unique(np.minimum(np.r_[0, 20 * 1.25 ** np.arange(100)], training.steps).astype(int))
     with numerics(training), np.errstate(all="ignore"):
         start = initial_weights(net, [cell_key(*seed)], task.x.shape[1], width)
         descent = Descent(net, training, start, task.x, task.y, learning_rate, ridge=ridge)
         fits = [descent.model(descent.first.output)[0]]
-        first = squared_error(fits[0], task.y)
-        for steps in descent.run(list(looks), [seed]):  # noqa: B007 (the last one is reported)
+        first, share = squared_error(fits[0], task.y), descent.batch_size / len(task.x)
+        # The time for the slowest mode of the penalized cost to decay by a factor e.
+        slack = 1 - training.momentum
+        slowest = max(slack / (learning_rate * ridge * share), 2 / slack) if ridge else np.inf
+        for steps in descent.run(list(looks), [seed]):
             fits.append(descent.model(descent.snapshot().output)[0])
             loss = squared_error(fits[-1], task.y)
-            left = squared_error(fits[-1], fits[max(len(fits) - 4, 0)]) if ridge else loss
-            converged = bool(left <= tolerance * first)
+            settled = ridge > 0 and _settled(fits, loss, tolerance, overdue=steps > 20 * slowest)
+            converged = bool(loss <= tolerance * first or settled)
             if converged or not np.isfinite(loss):
                 break
         x_test = task.x_test.astype(training.dtype)

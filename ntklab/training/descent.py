@@ -111,7 +111,8 @@ class Descent:
         self.offset = first_output if self.center else np.zeros_like(first_output)
         arrays = (self.offset[:, : len(y)], points[: len(y)], y, self.scale, rate)
         offset, x, labels, scale, rate = (jax.device_put(np.asarray(a, cast)) for a in arrays)
-        decay = jax.device_put(cast(ridge * self.scale**2)) if ridge else None
+        share = self.batch_size / self.examples  # a batch carries its share of the penalty
+        decay = jax.device_put(cast(share * ridge * self.scale**2)) if ridge else None
         self.problem = loop.Problem(start, offset, x, labels, scale, rate, decay)
 
     def clock(self, checkpoints: Sequence[int]) -> Clock:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,14 +12,16 @@ from ntklab.experiments.summary import findings, mean_and_error
 @pytest.mark.parametrize(
     "options",
     [
-        {"data": Data(dim=10, powers=(0, 0, 1), test=1000)},
-        {"data": Data(dim=20, noise_var=0.2, test=1000), "ridge": 0.5},
+        {"data": Data(dim=10, powers=(0, 0, 1), test=500)},
+        {"data": Data(dim=20, noise_var=0.2, test=500), "ridge": 0.5},
         {"data": Data(dim=10, test=400), "training": Training(center=False, output_scale=2.0)},
     ],
 )
 def test_kernel_regression_follows_the_theory_in_total_and_by_degree(compute, options):
-    """To 10% beyond the noise of 40 trials. theory/test_simulation.py measures without noise."""
-    run = compute(CurveConfig(samples=(30, 100), trials=40, widths=(), **options)).sel(width=np.inf)
+    """To 10% beyond the noise of the trials. theory/test_simulation.py measures without noise."""
+    run = compute(CurveConfig(samples=(30, 100), trials=150, widths=(), **options)).sel(
+        width=np.inf
+    )
     np.testing.assert_allclose(run.test_error.mean("trial"), run.theory_error, rtol=0.1)
     (mean, error), theory = mean_and_error(run.error_in_degree), run.theory_error_in_degree
     large = theory >= 0.05 * run.theory_error
@@ -47,3 +51,26 @@ def test_on_digits_it_resumes_and_answers_how_many(compute, tmp_path):
     np.testing.assert_allclose(run.test_error.mean("trial")[0, :2], run.theory_error[:2], rtol=0.1)
     assert examples_needed(run, run.theory_error[1].item() * 1.000001).samples == 100
     assert examples_needed(run, 1e-4).samples is None
+
+
+def test_minibatches_keep_the_ridge_and_narrow_relu_networks_settle(compute):
+    config = CurveConfig(samples=(32,), trials=1, widths=(64,), ridge=1.0)
+    whole = compute(config)
+    noisy = compute(
+        replace(config, training=Training(steps=10_000, batch_size=4, learning_rate=0.005))
+    )
+    assert whole.converged.all() and whole.steps_taken.max() < 10_000
+    np.testing.assert_allclose(noisy.train_loss, whole.train_loss, rtol=0.2)
+    assert compute(replace(config, ridge=1000.0)).converged.all()
+
+
+def test_a_smooth_initial_function_brings_no_noise_with_it(compute):
+    options = {
+        "model": ntklab.MLP(1, "gelu"),
+        "data": Data(dim=3, test=200),
+        "training": Training(center=False),
+    }
+    with pytest.warns(ntklab.NTKLabWarning, match="outside its range"):
+        assert (
+            compute(CurveConfig(samples=(320,), trials=1, widths=(), **options)).test_error < 1e-5
+        )

@@ -78,3 +78,14 @@ def test_large_matrices_get_the_same_answer(monkeypatch, rank, ridge):
     large = regression.regress(kernel, y, kernel, ridge)
     np.testing.assert_allclose(large.prediction, small.prediction, atol=1e-9)
     assert (large.rank, large.condition) == (small.rank, pytest.approx(small.condition, rel=0.02))
+
+
+def test_a_ridge_uses_the_small_eigenvalues_of_a_float32_kernel():
+    kernel, y = (
+        ntklab.analytic_ntk(ntklab.MLP(activation="erf"), normal(500, 3)),
+        normal(500, seed=1),
+    )
+    prediction = ntklab.kernel_regression(kernel.astype("f"), y, kernel, ridge=0.01).prediction
+    np.testing.assert_allclose(
+        prediction, kernel @ np.linalg.solve(kernel + 0.01 * np.eye(500), y), atol=1e-3
+    )

@@ -155,3 +155,16 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(ValueError, match=r"newer.*upgrade ntklab"):
         ntklab.open_run(tmp_path)
+
+
+def test_a_cell_of_another_run_does_not_count(compute, tmp_path):
+    ours = compute(SMALL, tmp_path / "ours")
+    compute(replace(SMALL, base_seed=1), tmp_path / "theirs")
+    shutil.copy(tmp_path / "theirs/cells/width=8,seed=0.npz", tmp_path / "ours/cells")
+    assert_same_results(compute(SMALL, tmp_path / "ours"), ours)
+
+
+def test_a_run_that_stored_nothing_can_be_corrected(compute, tmp_path):
+    with pytest.raises(ValueError, match="use erf"):
+        compute(replace(SMALL, model=ntklab.MLP(activation="tanh", w_std=7.0)), tmp_path / "run")
+    assert compute(SMALL, tmp_path / "run").finished.all()

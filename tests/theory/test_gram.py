@@ -46,3 +46,9 @@ def test_a_kernel_that_generalizes_nothing_keeps_the_whole_error(ridge):
 def test_refuses_to_train_on_every_point():
     with pytest.raises(ValueError, match="below 5"):
         ntklab.gram_learning_curve(np.eye(5), np.ones(5), [5])
+
+
+def test_repeated_inputs_are_flagged():
+    x = np.random.default_rng(0).integers(0, 3, (400, 3))
+    with pytest.warns(ntklab.NTKLabWarning, match="rank 27 of 400"):
+        ntklab.gram_learning_curve(ntklab.analytic_ntk(NET, x), normal(400), [20])

@@ -38,9 +38,7 @@ def test_agrees_in_total_and_in_each_degree_that_matters(
     theory, measured = curve.error_in_degree[0, :7], simulate(net, dim, powers, samples, trials)
     large = theory >= 0.05 * curve.error[0]
     gaps = measured[large] / theory[large] - 1
-    print(
-        f"total {measured.sum() / theory.sum() - 1:+.3f}, degrees {np.flatnonzero(large)} {gaps.round(3)}"
-    )
+    print(f"total {measured.sum() / theory.sum() - 1:+.3f}, degrees", np.flatnonzero(large), gaps)
     assert measured.sum() == pytest.approx(theory.sum(), rel=0.1)
     if (dim, samples) == (10, 100):
         reason = "the theory is 13 to 17% low in degree 1 here; see docs/theory.md"
