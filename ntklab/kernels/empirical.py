@@ -15,7 +15,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ntklab import checks
-from ntklab.kernels.precision import AnyArray, float64, widened
+from ntklab.kernels.precision import AnyArray, current_device, float64
 from ntklab.model import network
 from ntklab.model.mlp import MLP
 
@@ -40,7 +40,7 @@ def gradient_factors(net: MLP, params: network.Params, seen: network.Pass) -> li
 def input_grams(
     net: MLP, left: list[Factor], right: list[Factor]
 ) -> list[Float[AnyArray, "P1 P2"]]:
-    """a² h · h' + c² for each layer, from factors that are `widened`."""
+    """a² h · h' + c² for each layer, from float64 factors."""
     grams = []
     for index, (one, two) in enumerate(zip(left, right, strict=True)):
         a, c = network.gains(net, index, one.h.shape[1])
@@ -49,7 +49,7 @@ def input_grams(
 
 
 def mean_kernel(net: MLP, left: list[Factor], right: list[Factor]) -> Float[AnyArray, "P1 P2"]:
-    """The kernel between two sets of `widened` factors, averaged over the outputs."""
+    """The kernel between two sets of float64 factors, averaged over the outputs."""
     kernel: Any = 0.0
     for gram, one, two in zip(input_grams(net, left, right), left, right, strict=True):
         gram *= one.delta.reshape(len(one.h), -1) @ two.delta.reshape(len(two.h), -1).T
@@ -72,6 +72,25 @@ def full_kernel(net: MLP, left: list[Factor], right: list[Factor]) -> Float[AnyA
 @partial(jax.jit, static_argnums=0)
 def _factors_at(net: MLP, params: network.Params, x: Float[Array, "P dim"]) -> list[Factor]:
     return gradient_factors(net, params, network.forward(net, params, x))
+
+
+@partial(jax.jit, static_argnames=("net", "full"))
+def _kernel(net: MLP, left: list[Factor], right: list[Factor] | None, full: bool) -> Any:
+    """Compiled, unlike a sweep's many small kernels: a large one gains from XLA's own threads."""
+
+    def part(factors: list[Factor], rows: slice = slice(None)) -> list[Factor]:
+        return jax.tree.map(lambda leaf: leaf[rows].astype(float), factors)
+
+    if full:
+        return full_kernel(net, part(left), part(right or left)).transpose(0, 2, 1, 3)
+    if right is not None or len(left[0].h) < 256:
+        return mean_kernel(net, part(left), part(right or left))
+    half = len(left[0].h) // 2  # the matrix is symmetric, so three of its quarters will do
+    top, bottom = part(left, slice(half)), part(left, slice(half, None))
+    corner = mean_kernel(net, top, bottom)
+    return jnp.block(
+        [[mean_kernel(net, top, top), corner], [corner.T, mean_kernel(net, bottom, bottom)]]
+    )
 
 
 def empirical_ntk(
@@ -98,13 +117,8 @@ def empirical_ntk(
     def factors(name: str, x: ArrayLike) -> list[Factor]:
         points = checks.matrix(name, x).astype(dtype)
         with jax.enable_x64(dtype == np.float64), network.full_precision():
-            found = _factors_at(net, network.as_layers(net, params, points.shape), points)
-        with float64():
-            return widened(found)
+            return _factors_at(net, network.as_layers(net, params, points.shape), points)
 
-    left = factors("x1", x1)
-    right = left if x2 is None else factors("x2", x2)
+    both = factors("x1", x1), None if x2 is None else factors("x2", x2)
     with float64():
-        if full:
-            return np.array(full_kernel(net, left, right)).transpose(0, 2, 1, 3)
-        return np.array(mean_kernel(net, left, right))
+        return np.array(_kernel(net, *jax.device_put(both, current_device()), full))

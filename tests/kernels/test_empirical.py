@@ -57,3 +57,9 @@ def test_no_jacobian_is_stored():
     on_host = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert program.temp_size_in_bytes + program.output_size_in_bytes + on_host < 0.1e9  # of 2.1e9
+
+
+def test_a_large_symmetric_matrix_equals_the_general_one(x64):
+    params, x = ntklab.init(ntklab.MLP(), KEY, 3, 8), normal(301, 3)
+    kernels = [ntklab.empirical_ntk(ntklab.MLP(), params, x, x2) for x2 in (None, x)]
+    np.testing.assert_allclose(*kernels, atol=1e-12)
