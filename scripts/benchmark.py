@@ -160,8 +160,8 @@ def kernel(peer: Peer, repeats: int) -> None:
         agree("the kernel", np.linalg.norm(ours - theirs["kernel"]) / np.linalg.norm(ours), 1e-4)
         seconds, their_seconds = np.median(turns, axis=0)
         print(
-            f"  ntklab {seconds * 1e3:.1f} ms; peer {their_seconds * 1e3:.1f} ms "
-            f"({theirs['method']}): {their_seconds / seconds:.1f} times as fast"
+            f"  ntklab {seconds * 1e3:.1f} ms; peer {their_seconds * 1e3:.1f} ms: "
+            f"{their_seconds / seconds:.1f} times as fast"
         )
 
 

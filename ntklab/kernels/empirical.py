@@ -69,9 +69,20 @@ def full_kernel(net: MLP, left: list[Factor], right: list[Factor]) -> Float[AnyA
     return kernel
 
 
-@partial(jax.jit, static_argnums=0)
-def _factors_at(net: MLP, params: network.Params, x: Float[Array, "P dim"]) -> list[Factor]:
-    return gradient_factors(net, params, network.forward(net, params, x))
+@partial(jax.jit, static_argnames=("net", "full"))
+def _factors_at(
+    net: MLP, params: network.Params, x: Float[Array, "P dim"], full: bool = True
+) -> list[Factor]:
+    seen = network.forward(net, params, x)
+    factors = gradient_factors(net, params, seen)
+    if not full and net.outputs > 1:
+        # In the last hidden layer δ is φ'(z) times a readout weight. Summed over the outputs,
+        # δ · δ' is therefore that of one output whose weights are the norms of the readout's rows.
+        norms = jnp.linalg.norm(params[-1].w, axis=1, keepdims=True)
+        merged = (*params[:-1], params[-1]._replace(w=norms))
+        delta = network.backward(net, merged, seen, jnp.ones((len(x), 1), x.dtype))[-2]
+        factors[-2] = factors[-2]._replace(delta=delta[:, None])
+    return factors
 
 
 @partial(jax.jit, static_argnames=("net", "full"))
@@ -117,7 +128,7 @@ def empirical_ntk(
     def factors(name: str, x: ArrayLike) -> list[Factor]:
         points = checks.matrix(name, x).astype(dtype)
         with jax.enable_x64(dtype == np.float64), network.full_precision():
-            return _factors_at(net, network.as_layers(net, params, points.shape), points)
+            return _factors_at(net, network.as_layers(net, params, points.shape), points, full)
 
     both = factors("x1", x1), None if x2 is None else factors("x2", x2)
     with float64():

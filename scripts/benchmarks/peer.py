@@ -25,7 +25,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def with_neural_tangents(width, outputs):
-    """Return (init, apply, linearize, {method: empirical NTK})."""
+    """Return (init, apply, linearize, empirical NTK)."""
     # The experimental package imports TensorFlow, and nothing here uses it.
     sys.modules["neural_tangents.experimental"] = types.ModuleType("experimental")
     import neural_tangents as nt
@@ -35,12 +35,10 @@ def with_neural_tangents(width, outputs):
     init, apply, _ = stax.serial(
         dense(width), stax.Relu(), dense(width), stax.Relu(), dense(outputs)
     )
-    kernels = {
-        method.name: jax.jit(nt.empirical_ntk_fn(apply, vmap_axes=0, implementation=method))
-        for method in nt.NtkImplementation
-        if method.name in ("STRUCTURED_DERIVATIVES", "NTK_VECTOR_PRODUCTS")
-    }
-    return lambda key, dim: init(key, (-1, dim))[1], apply, nt.linearize, kernels
+    # Its fastest method here by far. Vector products take minutes, and the Jacobian 9 GB.
+    method = nt.NtkImplementation.STRUCTURED_DERIVATIVES
+    ntk = jax.jit(nt.empirical_ntk_fn(apply, vmap_axes=0, implementation=method))
+    return lambda key, dim: init(key, (-1, dim))[1], apply, nt.linearize, ntk
 
 
 def with_plain_jax(width, outputs):
@@ -68,15 +66,24 @@ def with_plain_jax(width, outputs):
         return linear
 
     def ntk(x, _, params):
-        out, pull = jax.vjp(lambda p: apply(p, x), params)
+        """Per-example gradients, 16 examples against 16 at a time."""
 
-        def column(cotangent):
-            return jax.jvp(lambda p: apply(p, x), (params,), pull(cotangent))[1]
+        def gradients(block):
+            jacobian = jax.vmap(jax.jacrev(lambda p, one: apply(p, one[None])), (None, 0))
+            return [
+                leaf.reshape(16, -1) for leaf in jax.tree_util.tree_leaves(jacobian(params, block))
+            ]
 
-        full = jax.lax.map(column, jnp.eye(out.size).reshape(-1, *out.shape))
-        return jnp.einsum("pcqc->pq", full.reshape(out.shape * 2)) / outputs
+        def row(block):
+            left = gradients(block)
+            return jax.lax.map(
+                lambda b: sum(u @ v.T for u, v in zip(left, gradients(b), strict=True)), blocks
+            )
 
-    return init, apply, linearize, {"NTK_VECTOR_PRODUCTS": jax.jit(ntk)}
+        blocks = x.reshape(-1, 16, x.shape[1])
+        return jax.lax.map(row, blocks).transpose(0, 2, 1, 3).reshape(len(x), -1) / outputs
+
+    return init, apply, linearize, jax.jit(ntk)
 
 
 def as_stax(layers):
@@ -93,8 +100,7 @@ def norm(tree):
 
 def sweep_width(job, width):
     """Yield (test error, weight change, kernel drift, linear gap) by checkpoint, for each seed."""
-    init, apply, linearize, kernels = build(width, 1)
-    ntk = kernels.get("STRUCTURED_DERIVATIVES") or kernels["NTK_VECTOR_PRODUCTS"]
+    init, apply, linearize, ntk = build(width, 1)
     x, y, x_test, y_test = (jnp.array(job[name]) for name in ("x", "y", "x_test", "y_test"))
     optimizer = optax.sgd(float(job["learning_rate"]))
 
@@ -137,20 +143,14 @@ def sweep(job):
 
 
 def kernel(job):
-    """Time each method of the empirical NTK, compiled, and return the fastest."""
-    params, x = given_weights(job), jnp.array(job["x"])
-    kernels = build(*job["w2"].shape)[3]
-    best = {"seconds": np.inf}
-    for method, ntk in kernels.items():
-        for _ in range(1 + int(job["repeats"])):
-            begun = time.perf_counter()
-            value = np.asarray(ntk(x, None, params))
-            seconds = time.perf_counter() - begun
-            if seconds < best["seconds"]:
-                best = {"seconds": seconds, "method": method, "kernel": value}
-            if seconds > 20 * best["seconds"] + 5:  # hopeless, even allowing for compilation
-                break
-    return best
+    """The empirical NTK, and the shortest of several calls after one that compiles."""
+    params, x, ntk = given_weights(job), jnp.array(job["x"]), build(*job["w2"].shape)[3]
+    seconds = []
+    for _ in range(1 + int(job["repeats"])):
+        begun = time.perf_counter()
+        value = np.asarray(ntk(x, None, params))
+        seconds.append(time.perf_counter() - begun)
+    return {"seconds": min(seconds), "kernel": value}
 
 
 build = with_plain_jax if PLAIN else with_neural_tangents
