@@ -69,10 +69,10 @@ def full_kernel(net: MLP, left: list[Factor], right: list[Factor]) -> Float[AnyA
     return kernel
 
 
-@partial(jax.jit, static_argnames=("net", "full"))
 def _factors_at(
-    net: MLP, params: network.Params, x: Float[Array, "P dim"], full: bool = True
+    net: MLP, params: network.Params, x: Float[Array, "P dim"], full: bool
 ) -> list[Factor]:
+    """The factors at x. Unless `full`, they serve only for `mean_kernel`."""
     seen = network.forward(net, params, x)
     factors = gradient_factors(net, params, seen)
     if not full and net.outputs > 1:
@@ -86,17 +86,25 @@ def _factors_at(
 
 
 @partial(jax.jit, static_argnames=("net", "full"))
-def _kernel(net: MLP, left: list[Factor], right: list[Factor] | None, full: bool) -> Any:
+def _kernel(
+    net: MLP,
+    params: network.Params,
+    x1: Float[Array, "P1 dim"],
+    x2: Float[Array, "P2 dim"] | None,
+    full: bool,
+) -> Array:
     """Compiled, unlike a sweep's many small kernels: a large one gains from XLA's own threads."""
 
     def part(factors: list[Factor], rows: slice = slice(None)) -> list[Factor]:
         return jax.tree.map(lambda leaf: leaf[rows].astype(float), factors)
 
+    left = _factors_at(net, params, x1, full)
+    right = left if x2 is None else _factors_at(net, params, x2, full)
     if full:
-        return full_kernel(net, part(left), part(right or left)).transpose(0, 2, 1, 3)
-    if right is not None or len(left[0].h) < 256:
-        return mean_kernel(net, part(left), part(right or left))
-    half = len(left[0].h) // 2  # the matrix is symmetric, so three of its quarters will do
+        return jnp.transpose(full_kernel(net, part(left), part(right)), (0, 2, 1, 3))
+    if x2 is not None or len(x1) < 256:
+        return jnp.asarray(mean_kernel(net, part(left), part(right)))
+    half = len(x1) // 2  # the matrix is symmetric, so three of its quarters will do
     top, bottom = part(left, slice(half)), part(left, slice(half, None))
     corner = mean_kernel(net, top, bottom)
     return jnp.block(
@@ -124,12 +132,11 @@ def empirical_ntk(
         full: Return K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q) for every pair of outputs.
     """
     dtype = np.result_type(np.float32, *(leaf.dtype for leaf in jax.tree.leaves(params)))
-
-    def factors(name: str, x: ArrayLike) -> list[Factor]:
-        points = checks.matrix(name, x).astype(dtype)
-        with jax.enable_x64(dtype == np.float64), network.full_precision():
-            return _factors_at(net, network.as_layers(net, params, points.shape), points, full)
-
-    both = factors("x1", x1), None if x2 is None else factors("x2", x2)
+    rows = checks.matrix("x1", x1).astype(dtype)
+    columns = None if x2 is None else checks.matrix("x2", x2).astype(dtype)
+    if columns is not None and rows.shape[1] != columns.shape[1]:
+        raise ValueError(f"x1 has {rows.shape[1]} features and x2 has {columns.shape[1]}")
     with float64():
-        return np.array(_kernel(net, *jax.device_put(both, current_device()), full))
+        layers = network.as_layers(net, params, rows.shape)
+        inputs = jax.device_put((layers, rows, columns), current_device())
+        return np.array(_kernel(net, *inputs, full))

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 
 import ntklab
 from ntklab.kernels import empirical
+from ntklab.model import network
 
 KEY = jax.random.key(1)
 
@@ -42,7 +41,8 @@ def test_is_a_kernel_whatever_the_order(seed):
 def test_jax_arrays_give_what_numpy_arrays_give(x64):
     """On a GPU the same algebra runs on JAX's arrays."""
     net = ntklab.MLP(outputs=2)
-    factors = empirical._factors_at(net, ntklab.init(net, KEY, 3, 5), jnp.asarray(normal(4, 3)))
+    params, x = ntklab.init(net, KEY, 3, 5), jnp.asarray(normal(4, 3))
+    factors = empirical.gradient_factors(net, params, network.forward(net, params, x))
     on_host = jax.tree.map(np.asarray, factors)
     for kernel in empirical.mean_kernel, empirical.full_kernel:
         np.testing.assert_allclose(kernel(net, factors, factors), kernel(net, on_host, on_host))
@@ -51,12 +51,9 @@ def test_jax_arrays_give_what_numpy_arrays_give(x64):
 def test_no_jacobian_is_stored():
     net, x = ntklab.MLP(depth=1, outputs=10), normal(64, 784).astype("f")
     params = ntklab.init(net, KEY, 784, 1024)
-    program = empirical._factors_at.lower(net, params, x).compile().memory_analysis()
-    tracemalloc.start()
-    ntklab.empirical_ntk(net, params, x, full=True)
-    on_host = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert program.temp_size_in_bytes + program.output_size_in_bytes + on_host < 0.1e9  # of 2.1e9
+    with jax.enable_x64(True):
+        program = empirical._kernel.lower(net, params, x, None, True).compile().memory_analysis()
+    assert program.temp_size_in_bytes + program.output_size_in_bytes < 0.1e9  # of 2.1e9
 
 
 def test_a_large_symmetric_matrix_equals_the_general_one(x64):
