@@ -19,7 +19,7 @@ from ntklab.model import network
 from ntklab.model.mlp import MLP
 from ntklab.model.network import Layer, Params
 from ntklab.training.clock import CAPACITY
-from ntklab.training.square import Square, padded
+from ntklab.training.square import Held, Square, padded
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,10 @@ def _advance_one(
         frozen = {i: padded(start[i].w + change[i].w, size) for i in square}
 
         def step(j: Array, carry: tuple[list[Any], Array]) -> tuple[list[Any], Array]:
-            moved, losses = carry  # by layer: its change, or (U, V, the change of b) if square
+            moved, losses = carry  # by layer: its change, which is `Held` if it is square
+            held = {i: moved[i].through(j - 1) for i in square}
             layers = [
-                Square(frozen[i], start[i].b + part[2], held=part[:2])
+                Square(frozen[i], start[i].b + part.b, held[i])
                 if i in square
                 else optax.apply_updates(start[i], part)
                 for i, part in enumerate(moved)
@@ -137,22 +138,21 @@ def _advance_one(
                 for i, (u, v, b) in enumerate(factors)
             ]
             updates, _ = optimizer.update(grads, memory)
-            put = partial(lax.dynamic_update_slice_in_dim, start_index=j * size, axis=0)
             moved = [
-                (put(part[0], factors[i][0]), put(part[1], update.w), part[2] + update.b)
+                Held(held[i], (factors[i][0], update.w), part.b + update.b)
                 if i in square
                 else optax.apply_updates(part, update)
                 for i, (part, update) in enumerate(zip(moved, updates, strict=True))
             ]
             return moved, losses.at[t].set(loss)
 
-        empty = jnp.zeros((hold * size, len(start[0].b)), losses.dtype)
-        moved = [(empty, empty, part.b) if i in square else part for i, part in enumerate(change)]
-        moved, losses = lax.fori_loop(
-            0, jnp.minimum(hold, steps - block * hold), step, (moved, losses)
-        )
+        moved = [Held.none(hold, size, c.b) if i in square else c for i, c in enumerate(change)]
+        count = jnp.minimum(hold, steps - block * hold)
+        moved, losses = lax.fori_loop(0, count, step, (moved, losses))
         change = tuple(
-            Layer(change[i].w + _gradient(*part[:2]), part[2]) if i in square else part
+            Layer(change[i].w + _gradient(*part.through(count - 1)), part.b)
+            if i in square
+            else part
             for i, part in enumerate(moved)
         )
         return State(change, memory), losses

@@ -1,12 +1,16 @@
 """A hidden-to-hidden layer in training, where nearly all of a wide network's time goes."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 LARGE_BATCH = 128  # beyond it a product is bound by arithmetic, and the layout does not matter
+
+
+Thin = tuple[Float[Array, "rank width"], Float[Array, "rank width"]]
 
 
 def _with_zeros(a: Float[Array, "rows columns"], count: int) -> Float[Array, "rows _padded"]:
@@ -29,13 +33,38 @@ def _times_transpose(thin: Float[Array, "B n"], wide: Float[Array, "m n"]) -> Fl
     return lax.optimization_barrier(wide @ lax.optimization_barrier(thin.T)).T
 
 
+class Held(NamedTuple):
+    """A square layer's change since its weights were last rewritten: UᵀV, and the biases' own.
+
+    A step's rows enter U and V only when the next step begins. Written by the step that also reads
+    them, they would make XLA copy both matrices twice.
+    """
+
+    earlier: Thin
+    latest: Thin
+    b: Float[Array, " width"]
+
+    @staticmethod
+    def none(steps: int, batch: int, b: Float[Array, " width"]) -> "Held":
+        """Room for so many steps."""
+        room, one = (jnp.zeros((rank, len(b)), b.dtype) for rank in (steps * batch, batch))
+        return Held((room, room), (one, one), b)
+
+    def through(self, step: Int[Array, ""]) -> Thin:
+        """U and V, with the latest rows in the place of this step."""
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=step * len(self.latest[0]))
+        return put(self.earlier[0], self.latest[0], axis=0), put(
+            self.earlier[1], self.latest[1], axis=0
+        )
+
+
 class Square(NamedTuple):
     """A layer with the weights W, or W + UᵀV if its latest updates are held as thin factors."""
 
     w: Float[Array, "width _padded"]
     """W, `padded`."""
     b: Float[Array, " width"]
-    held: tuple[Float[Array, "rank width"], Float[Array, "rank width"]] | None = None
+    held: Thin | None = None
     """U and V."""
 
     def times(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
