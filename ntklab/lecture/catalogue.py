@@ -16,6 +16,7 @@ from ntklab.lecture import (
     spectra,
     weights,
 )
+from ntklab.lecture.tools import Parts
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class LectureFigure:
     """A table of numbers, and a picture that is drawn from that table alone."""
 
     summary: str
-    compute: Callable[[bool], pd.DataFrame]
+    compute: Callable[[bool], pd.DataFrame | Parts]
     """Its argument asks for a quick, rough version."""
     draw: Callable[[pd.DataFrame], Figure]
     seconds: float = 2
@@ -82,7 +83,7 @@ FIGURES = {
         "Network, linearization and kernel regression merge (also a GIF)",
         linearization.fits,
         linearization.draw_fits,
-        50,
+        20,
         linearization.fit_frames,
     ),
     "spherical_harmonics": LectureFigure(
@@ -95,7 +96,7 @@ FIGURES = {
         "Theory, kernel regression and networks, by degree",
         mode_errors.mode_errors,
         mode_errors.draw_mode_errors,
-        250,
+        400,
     ),
     "large_d_stages": LectureFigure(
         "At large dimension, degrees are learned in turn",

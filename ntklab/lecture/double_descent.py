@@ -12,7 +12,7 @@ from ntklab.data.sources import load_task
 from ntklab.data.task import squared_error
 from ntklab.kernels.analytic import analytic_nngp
 from ntklab.kernels.regression import regress
-from ntklab.lecture.tools import quartile_points, quartiles
+from ntklab.lecture.tools import Parts, quartile_points, quartiles
 from ntklab.model import network
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
@@ -57,7 +57,7 @@ def draw_random_features(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def trained_networks(quick: bool) -> pd.DataFrame:
+def trained_networks(quick: bool) -> Parts:
     """Depth-1 networks on 400 digits, of which 15% are given a wrong label."""
     task, rng = load_task(Data("digits", train=400, test=1000)), np.random.default_rng(0)
     digits = task.y.argmax(axis=1)
@@ -67,13 +67,13 @@ def trained_networks(quick: bool) -> pd.DataFrame:
     widths = (
         (4, 16, 64, 512) if quick else (2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
     )
-    draws = []
     for width in widths:
+        draws = []
         for seed in range(1 if quick else 3):
             end = train(MLP(depth=1), task, width, training, seed=seed).history.isel(step=-1)
             wrong = {part: 100 * (1 - end[f"{part}_accuracy"].item()) for part in ("train", "test")}
             draws.append({"width": width, **{f"{k}_percent_wrong": v for k, v in wrong.items()}})
-    return quartiles(pd.DataFrame(draws), ["width"])
+        yield quartiles(pd.DataFrame(draws), ["width"]), width / sum(widths)
 
 
 def draw_trained_networks(table: pd.DataFrame) -> Figure:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ntklab import checks
-from ntklab.lecture.catalogue import FIGURES
+from ntklab.lecture.catalogue import FIGURES, LectureFigure
 from ntklab.plots import style
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.runs.files import write_atomically
@@ -31,14 +31,18 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> Path:
     return path
 
 
-def _make(name: str, out: Path, quick: bool, formats: Sequence[str], redraw: bool) -> list[Path]:
-    entry, numbers = FIGURES[name], out / f"{name}.csv"
-    if not redraw:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "adam is not linear")  # no figure needs its twins
-            table = entry.compute(quick)
-        write_atomically(numbers, lambda file: table.to_csv(file, index=False))
-    table = pd.read_csv(numbers)
+def _compute(entry: LectureFigure, quick: bool, progress: Progress) -> pd.DataFrame:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "adam is not linear")  # no figure needs its twins
+        parts, tables = entry.compute(quick), []
+        for table, share in [(parts, 1.0)] if isinstance(parts, pd.DataFrame) else parts:
+            tables.append(table)
+            progress.advance(0, share * entry.seconds)
+    return pd.concat(tables)
+
+
+def _draw(name: str, out: Path, formats: Sequence[str]) -> list[Path]:
+    entry, table = FIGURES[name], pd.read_csv(out / f"{name}.csv")
     with style.styled():
         figure = entry.draw(table)
         paths = [save_figure(figure, out / f"{name}.{suffix}") for suffix in formats]
@@ -81,10 +85,13 @@ def make_figures(
     for name in chosen:
         progress.say(f"Making {folder / name}")
         try:
-            made += _make(name, folder, quick, formats, redraw)
+            if not redraw:
+                table = _compute(FIGURES[name], quick, progress)
+                write_atomically(folder / f"{name}.csv", partial(table.to_csv, index=False))
+            made += _draw(name, folder, formats)
         except Exception as error:
             failures.append(f"{name} ({type(error).__name__}: {error})")
-        progress.advance(1, FIGURES[name].seconds)
+        progress.advance(1, FIGURES[name].seconds if redraw else 0)
     if failures:
         raise Unfinished(f"these figures failed, and the others were made: {'; '.join(failures)}")
     return made

@@ -12,7 +12,7 @@ from ntklab.experiments.config import CurveConfig
 from ntklab.experiments.curve import Curve
 from ntklab.experiments.summary import summarize
 from ntklab.kernels.spectrum import sphere_spectrum
-from ntklab.lecture.tools import run_once
+from ntklab.lecture.tools import Parts, run_once
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.plots.curve import ERROR_BARS, SAMPLES
@@ -26,10 +26,10 @@ QUICK_PLAN = {(20, 100): 3}
 RATIO = "Eₖ(P) / Eₖ(0)"
 
 
-def mode_errors(quick: bool) -> pd.DataFrame:
+def mode_errors(quick: bool) -> Parts:
     """Three separate targets, each of power 1 in a single degree. Width ∞ is kernel regression."""
-    spectrum, fine, parts = sphere_spectrum(NET, DIM), np.geomspace(5, 1000, 100), []
-    for degree in (1, 2, 4):
+    spectrum, fine, degrees = sphere_spectrum(NET, DIM), np.geomspace(5, 1000, 100), (1, 2, 4)
+    for degree in degrees:
         powers = tuple(np.eye(degree + 1)[degree])
         config = CurveConfig(model=NET, data=Data(dim=DIM, powers=powers))
         everywhere = sum(PLAN, ())
@@ -42,12 +42,10 @@ def mode_errors(quick: bool) -> pd.DataFrame:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Below .* samples")  # the gallery says so
                 summary = summarize(run_once(Curve, each))
-            parts.append(
-                summary[np.isfinite(summary.width) == bool(each.widths)].assign(degree=degree)
-            )
+            rows = summary[np.isfinite(summary.width) == bool(each.widths)].assign(degree=degree)
+            yield rows, len(each.widths) / len(networks) / len(degrees)
         theory = learning_curve(spectrum, powers, fine).error
-        parts.append(pd.DataFrame({"degree": degree, "samples": fine, "theory_error": theory}))
-    return pd.concat(parts)
+        yield pd.DataFrame({"degree": degree, "samples": fine, "theory_error": theory}), 0.0
 
 
 def draw_mode_errors(table: pd.DataFrame) -> Figure:

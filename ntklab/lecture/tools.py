@@ -1,7 +1,7 @@
 """What several of the figures share."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -12,6 +12,9 @@ from ntklab.experiments import driver
 from ntklab.experiments.config import RunConfig
 from ntklab.plots import style
 from ntklab.runs.progress import Progress
+
+Parts = Iterator[tuple[pd.DataFrame, float]]
+"""A slow figure's table, piece by piece, each with its share of the time."""
 
 
 def run_once(build: Callable[..., driver.Experiment], config: RunConfig) -> xr.Dataset:
