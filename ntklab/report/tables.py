@@ -41,8 +41,10 @@ def results_table(run: xr.Dataset) -> Table:
     rows = [
         [str(samples), number(part.theory_error.iloc[0])]
         + [
-            f"{number(row.test_error)} ± {number(row.test_error_sem, '.2g')} "
-            f"({number(row.ratio_to_theory - 1, '+.0%')})" + ("*" if row.not_converged else "")
+            number(row.test_error)
+            + ("" if np.isnan(row.test_error_sem) else f" ± {row.test_error_sem:.2g}")
+            + f" ({number(row.ratio_to_theory - 1, '+.0%')})"
+            + ("*" if row.not_converged else "")
             for row in part[::-1].itertuples()
         ]
         for samples, part in summary.groupby("samples")
