@@ -7,8 +7,9 @@ BIN = $(VENV)/bin
 sweep: $(VENV)/installed
 	$(BIN)/ntklab sweep --out runs/sweep
 
+# With more than one BLAS thread each, the workers spend their time spinning against each other.
 test: $(VENV)/tested
-	$(BIN)/pytest -q -n 2
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/tested
 	$(BIN)/ruff check .
