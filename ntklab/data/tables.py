@@ -125,9 +125,8 @@ def _numbers(path: Path, column: pd.Series) -> np.ndarray:
         comma = column.str.fullmatch(DECIMAL_COMMA, case=False)
         problem = "has a decimal comma or a thousands separator; write numbers like 1234.5"
         _refuse(path, column, comma, problem)
-        _refuse(
-            path, column, ~number, "is not a number; correct it, or encode or remove the column"
-        )
+        remedy = "correct it" if number.any() else "if it is a label, set data.target_column"
+        _refuse(path, column, ~number, f"is not a number; {remedy}, or encode or remove the column")
     values = column.astype(float)
     _refuse(path, column, ~np.isfinite(values), "is not finite; correct it or remove the row")
     return values.to_numpy()
@@ -142,6 +141,8 @@ def _labels(path: Path, column: pd.Series, as_classes: bool) -> np.ndarray:
             return _numbers(path, column)
         except ValueError as error:
             raise ValueError(f"{error}. If these labels are classes, set data.classes") from None
+    # Labels that look the same are the same, whatever kind of space or accent they were typed with.
+    column = column.str.normalize("NFC").str.split().str.join(" ")
     spelling = column.groupby(column.str.casefold()).transform("first")
     problem = "differs from an earlier label only in capitals; spell each class one way"
     _refuse(path, column, column != spelling, problem)

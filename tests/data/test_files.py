@@ -98,7 +98,14 @@ def test_what_is_ambiguous_is_refused_with_its_cause(read, form):
         read(content)
 
 
+def test_labels_that_look_the_same_are_one_class(read):
+    text = CLEAN.replace("dog", "bichon\u00a0frise\u0301", 2).replace("dog", "bichon  frisé", 1)
+    assert read(text.replace("dog", "bichon frisé")).classes == ("bichon frisé", "cat")
+
+
 def test_the_target_is_picked_by_name(read):
+    with pytest.raises(ValueError, match=r"column 'kind'.*set data\.target_column"):
+        read(CLEAN, target_column="a")
     examples = read("\ufeff" + NUMERIC, target_column="a")
     np.testing.assert_array_equal(examples.y[:, 0], X[:, 0])
     with pytest.raises(ValueError, match="one of a, b, kind"):
