@@ -24,7 +24,10 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> Path:
     for figure in frames:
         buffer = io.BytesIO()
         figure.savefig(buffer, format="png", dpi=80)
-        images.append(Image.open(buffer).convert("RGB").quantize(128))
+        images.append(Image.open(buffer).convert("RGB"))
+    # One palette that spans all the colours, or a colour bar would have bands that flicker.
+    palette = images[-1].quantize(method=Image.Quantize.MAXCOVERAGE)
+    images = [image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images]
     durations = [800, *[350] * (len(images) - 2), 2000]
     options = {"save_all": True, "append_images": images[1:], "duration": durations, "loop": 0}
     write_atomically(path, lambda file: images[0].save(file, **options))  # type: ignore[arg-type]
