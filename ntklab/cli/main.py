@@ -59,6 +59,7 @@ def main() -> None:
     # Imports and tracing make a million small objects that live on. Searching them for cycles at
     # the usual rate, and once more at exit, takes a tenth of a short run.
     gc.set_threshold(100_000)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = run(sys.argv[1:])
     gc.freeze()
     if code == INTERRUPTED:  # a normal exit would wait for the computation in flight

@@ -43,7 +43,7 @@ def results_table(run: xr.Dataset) -> Table:
         + [
             number(row.test_error)
             + ("" if np.isnan(row.test_error_sem) else f" ± {row.test_error_sem:.2g}")
-            + f" ({number(row.ratio_to_theory - 1, '+.0%')})"
+            + f" ({number(row.ratio_to_theory - 1, '+z.0%')})"
             + ("*" if row.not_converged else "")
             for row in part[::-1].itertuples()
         ]
@@ -61,8 +61,8 @@ def claim_label(claim: Claim) -> str:
 
 def fitted(claim: Claim) -> str:
     """Such as `-0.51 [-0.55, -0.47]`."""
-    interval = " [{:.2f}, {:.2f}]".format(*claim.interval) if claim.interval else ""
-    return number(claim.exponent, ".2f") + interval
+    interval = " [{:z.2f}, {:z.2f}]".format(*claim.interval) if claim.interval else ""
+    return number(claim.exponent, "z.2f") + interval
 
 
 def claims_table(verdicts: dict[str, Verdict]) -> Table:

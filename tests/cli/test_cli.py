@@ -1,8 +1,11 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
+from helpers import NTKLAB, TESTS
 
 import ntklab
 from ntklab.cli import flags
@@ -25,6 +28,13 @@ def test_sweep_verify_and_plot(cli, tmp_path):
             claim["interval"][0] < claim["exponent"] < claim["interval"][1] < 0 > claim["expected"]
         )
     assert cli("plot", tmp_path, "--format", "pdf")[0] == 0 and (tmp_path / "loss.pdf").exists()
+
+
+def test_a_verdict_is_printed_where_the_output_cannot_hold_its_symbols(tmp_path):
+    run = shutil.copytree(TESTS / "reference" / "run-v1", tmp_path / "run")
+    windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run([*NTKLAB, "verify", run], env=windows, capture_output=True)
+    assert done.returncode == 1 and b"Verdict: inconclusive" in done.stdout
 
 
 def test_verify_without_a_folder_shows_the_control(cli, tmp_path):
