@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -71,6 +72,13 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    """Return `value`, if it is of ntklab's class `kind`."""
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be a ntklab.{kind.__name__}, not {reprlib.repr(value)}")
+    return value
+
+
 def optional(check: Callable[[str, Any], T]) -> Callable[[str, Any], T | None]:
     """A check that also lets None through."""
     return lambda name, value: None if value is None else check(name, value)
@@ -81,7 +89,7 @@ def each(check: Callable[[str, Any], T], least: int = 1) -> Callable[[str, Any],
 
     def check_each(name: str, values: Any) -> tuple[T, ...]:
         if isinstance(values, str | dict) or not isinstance(values, Iterable):
-            raise ValueError(f"{name} must be a list, such as [1, 2], not {values!r}")
+            raise ValueError(f"{name} must be a list, in square brackets, not {values!r}")
         checked = tuple(check(f"each of {name}", value) for value in values)
         if len(checked) < least:
             raise ValueError(f"{name} must hold at least {least} value")
@@ -101,9 +109,16 @@ def check_fields(config: object, prefix: str, **checks: Callable[[str, Any], Any
         object.__setattr__(config, name, check(prefix + name, getattr(config, name)))
 
 
+def unmasked(name: str, value: Any) -> np.ndarray:
+    """Return `value` as an array. NumPy would turn masked entries into ordinary ones."""
+    if np.ma.isMaskedArray(value) and value.mask.any():
+        raise ValueError(f"{name} has masked entries; fill them in or remove their rows")
+    return np.asarray(value)
+
+
 def finite_array(name: str, value: Any) -> Float[np.ndarray, "..."]:
     """Return `value` as a float64 array, if all its entries are finite real numbers."""
-    array = np.asarray(value)
+    array = unmasked(name, value)
     if array.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold real numbers, not values of type {array.dtype}")
     if not np.isfinite(array).all():

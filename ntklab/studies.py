@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import xarray as xr
 
+from ntklab import checks
 from ntklab.data.sources import Arrays
 from ntklab.experiments import driver
 from ntklab.experiments.config import CurveConfig, RunConfig, SweepConfig
 from ntklab.experiments.curve import Curve
 from ntklab.experiments.sweep import Sweep
-from ntklab.plots.save import draw_run
+from ntklab.plots.save import FORMATS, draw_run, plots_of
 from ntklab.runs.folder import RunFolder
 from ntklab.runs.progress import Progress
 
@@ -23,7 +24,10 @@ def _run(
     progress: Progress | None,
 ) -> xr.Dataset:
     run = driver.run(build, config, out, data, progress or Progress())
-    draw_run(run, RunFolder(out).path)
+    folder = RunFolder(out).path
+    for format in FORMATS:  # a PDF drawn earlier must not outlive its numbers
+        if format == "png" or any((folder / f"{name}.{format}").exists() for name in plots_of(run)):
+            draw_run(run, folder, format)
     return run
 
 
@@ -39,7 +43,7 @@ def sweep(
     Cells that `out` already holds are not computed again. `data` = (x, y) takes the place of
     `config.data.source`, and is split and standardized as a file would be.
     """
-    return _run(Sweep, config, out, data, progress)
+    return _run(Sweep, checks.instance("config", config, SweepConfig), out, data, progress)
 
 
 def curve(
@@ -53,4 +57,4 @@ def curve(
 
     It resumes, and takes `data`, as `sweep` does.
     """
-    return _run(Curve, config, out, data, progress)
+    return _run(Curve, checks.instance("config", config, CurveConfig), out, data, progress)

@@ -19,12 +19,6 @@ T = TypeVar("T")
 PLACEMENT_KEYS = tuple(key.name for key in fields(Placement))
 
 
-def _instance(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be a ntklab.{kind.__name__}, not {value!r}")
-    return value
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Placement):
     """What a sweep and a learning curve have in common."""
@@ -49,7 +43,7 @@ class RunConfig(Placement):
             "",
             name=checks.optional(checks.text),
             base_seed=checks.seed,
-            **{name: partial(_instance, kind=kind) for name, kind in sections.items()},
+            **{name: partial(checks.instance, kind=kind) for name, kind in sections.items()},
         )
 
     @classmethod

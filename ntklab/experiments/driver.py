@@ -20,6 +20,7 @@ from ntklab.runs.devices import Hardware
 from ntklab.runs.files import write_atomically
 from ntklab.runs.folder import Axes, Cell, Manifest, RunFolder, cells_of, name_some
 from ntklab.runs.group import Group, Job
+from ntklab.runs.options import Slurm
 from ntklab.runs.progress import Progress
 
 PLURALS = {"width": "widths", "scale": "scales", "samples": "samples"}
@@ -133,6 +134,8 @@ def run(
         config = replace(config, data=replace(config.data, source=ARRAYS))
     if config.executor == "slurm":
         slurm.check_slurm()
+    elif config.slurm != Slurm():
+        checks.caution("this runs on this machine: the slurm keys apply only with executor slurm")
     folder = RunFolder(out)
     planned, _ = _resumed(config, folder)
     experiment, hardware = _prepare(build, planned, arrays, progress)  # before anything is written
@@ -180,6 +183,9 @@ def run(
         )
         folder.write_common(common)
         if missing:
+            if stored and folder.report_path.exists():
+                folder.report_path.unlink()
+                progress.say(f"Removed {folder.report_path}, which the new cells make out of date.")
             executors.execute(
                 experiment, experiment.groups(missing), folder, config, hardware, progress
             )

@@ -72,6 +72,6 @@ def write_report(path: str | os.PathLike[str], tolerance: float | None = None) -
     it, or the number of examples at which a learning curve's error does.
     """
     folder = RunFolder(path)
-    html, target = render(folder.assemble()[0], tolerance), folder.path / "report.html"
-    write_atomically(target, lambda file: file.write_text(html, encoding="utf-8"))
-    return target
+    html = render(folder.assemble()[0], tolerance)
+    write_atomically(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
+    return folder.report_path

@@ -113,6 +113,10 @@ class RunFolder:
         self.run_id = manifest["run_id"]
         (self.path / "cells").mkdir(exist_ok=True)
 
+    @property
+    def report_path(self) -> Path:
+        return self.path / "report.html"
+
     def cell_path(self, cell: Cell) -> Path:
         return self.path / "cells" / f"{cell_name(cell)}.npz"
 

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -39,6 +40,16 @@ def test_only_missing_cells_are_computed_and_none_are_lost(compute, tmp_path):
     assert before.items() < stamps(out).items()
     assert_same_results(grown, compute(SMALL))
     assert_same_results(grown, xr.load_dataset(out / "results.nc"))
+
+
+def test_added_cells_leave_no_picture_or_report_out_of_date(cli, tmp_path):
+    run = shutil.copytree(TESTS / "reference" / "run-v1", tmp_path / "run")
+    pdf = ntklab.plot_run(run, "pdf")[0]
+    before, report = pdf.read_bytes(), run / "report.html"
+    report.write_text("Verdict: lazy")
+    command = shlex.split(ntklab.open_run(run).attrs["command"])[1:-1]
+    assert "Removed" in cli(*command, run, "--seeds", 3)[1]
+    assert not report.exists() and pdf.read_bytes() != before
 
 
 def test_survives_sigkill_at_several_moments(compute, tmp_path):
