@@ -43,7 +43,7 @@ def from_arrays(
     target: str = "y",
 ) -> Examples:
     """Flatten each example, leave out constant features, and turn classes into one-hot labels."""
-    features, y = checks.finite_array(f"x in {source}", x), np.asarray(y)
+    features, y = checks.finite_array(f"x in {source}", x), checks.unmasked(f"y in {source}", y)
     if features.ndim == 0 or y.ndim not in (1, 2) or len(y) != len(features):
         raise ValueError(
             f"{source}: x has shape {features.shape} and y has shape {y.shape}; they need the "

@@ -40,6 +40,8 @@ def read_examples(data: Data, arrays: Arrays | None = None) -> Examples | None:
 
         x, y = load_digits(return_X_y=True)
         return from_arrays(x, y, "scikit-learn's digits", True, True, target="digit")
+    if data.source == ARRAYS:
+        raise ValueError("this run's data are arrays; pass them from Python, as data=(x, y)")
     path = Path(data.source).expanduser()
     if not is_table and suffix != ".npz":
         raise ValueError(
@@ -103,6 +105,7 @@ def make_task(data: Data, examples: Examples | None, base_seed: int) -> Task:
 
 def load_task(data: Data, base_seed: int = 0) -> Task:
     """The task that a sweep with this `data` and `base_seed` trains on."""
+    data = checks.instance("data", data, Data)
     return make_task(data, read_examples(data), checks.seed("base_seed", base_seed))
 
 

@@ -11,7 +11,7 @@ from ntklab.data.task import Task
 from ntklab.experiments.config import CurveConfig, with_values
 from ntklab.kernels.analytic import analytic_nngp
 from ntklab.kernels.spectrum import sphere_spectrum
-from ntklab.theory.curves import LearningCurve, learning_curve
+from ntklab.theory.curves import LearningCurve, learning_curve, low_dim_note
 from ntklab.theory.gram import gram_spectrum, held_out_curve
 from ntklab.theory.sample_size import SampleSize, first_to_reach, samples_needed
 from ntklab.theory.spectrum import Spectrum
@@ -94,7 +94,8 @@ def on_pool(
         held_out_curve(spectrum, power, samples, config.ridge)
         for samples in (config.samples, _fine_samples(config))
     )
-    return _stored(spectrum, power, curve, fine), list(curve.notes)
+    notes = curve.notes + low_dim_note(pool.x.shape[1], config.ridge)
+    return _stored(spectrum, power, curve, fine), list(notes)
 
 
 def examples_needed(run: xr.Dataset, error: float) -> SampleSize:

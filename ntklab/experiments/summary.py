@@ -1,6 +1,7 @@
 """A stored run, reduced over its seeds or trials, and what stands out in it."""
 
 import json
+import os
 import warnings
 from typing import Any
 
@@ -8,7 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ntklab.runs.folder import open_run
+
 NOTABLE_GAP = 0.1
+FEW_TRIALS = 5  # below it, a standard error is itself too uncertain to judge a gap by
 
 
 def config_of(run: xr.Dataset) -> dict[str, Any]:
@@ -40,8 +44,9 @@ def mean_and_error(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     return mean, deviation / np.sqrt(count)
 
 
-def summarize(run: xr.Dataset) -> pd.DataFrame:
+def summarize(run: xr.Dataset | str | os.PathLike[str]) -> pd.DataFrame:
     """A row for each width or scale of a sweep, or for each learner and size of a curve."""
+    run = run if isinstance(run, xr.Dataset) else open_run(run)
     columns: dict[str, xr.DataArray] = {}
     if run.attrs["kind"] == "curve":
         mean, error = mean_and_error(run.test_error)
@@ -77,8 +82,8 @@ def findings(run: xr.Dataset) -> list[str]:
     for name, subject in subjects.items():
         if name in run and (count := int(run[name].sum())):
             notes.append(
-                f"{count} {subject} diverged ({_where(run[name], axis_of(run))}), and are left out "
-                "of every average. Lower training.learning_rate."
+                f"{count} of the {subject} diverged ({_where(run[name], axis_of(run))}). "
+                "No average includes them. Lower training.learning_rate."
             )
     return notes + (_curve_findings(run) if run.attrs["kind"] == "curve" else [])
 
@@ -119,5 +124,7 @@ def _curve_findings(run: xr.Dataset) -> list[str]:
             gaps = ", ".join(
                 f"{float(r):+.0%} at {int(r.samples)} samples" for r in relative[notable.values]
             )
-            notes.append(f"{learner} departs from {against}: {gaps}.")
+            few = errors.count("trial")[notable.values].min() < FEW_TRIALS
+            doubt = " With so few trials, that may be chance: raise trials." if few else ""
+            notes.append(f"{learner} departs from {against}: {gaps}.{doubt}")
     return notes

@@ -59,6 +59,7 @@ def learning_curve(
         initial: For an uncentred network, the spectrum of its NNGP kernel. The initial function
             has to be unlearned, so its power adds to v_k.
     """
+    checks.instance("spectrum", spectrum, Spectrum)
     counts = non_negative_vector("samples", samples)
     ridge, noise = checks.non_negative("ridge", ridge), checks.non_negative("noise_var", noise_var)
     powers = [non_negative_vector("target_power", target_power)]
@@ -147,6 +148,16 @@ def few_samples_note(samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
     return (f"Below {FEW_SAMPLES} samples the theory is outside its range, and tends to be high.",)
 
 
+def low_dim_note(dim: int, ridge: float) -> tuple[str, ...]:
+    """A note if the inputs have very few dimensions."""
+    if dim > LOW_DIM:
+        return ()
+    return (
+        f"At dimension {dim} the theory is outside its range, and is too low"
+        + ("." if ridge else ": several times so at dimension 2, without a ridge."),
+    )
+
+
 def _range_notes(
     spectrum: Spectrum,
     samples: Float[np.ndarray, " P"],
@@ -154,11 +165,8 @@ def _range_notes(
     ridge: float,
 ) -> tuple[str, ...]:
     notes = few_samples_note(samples)
-    if spectrum.dim is not None and spectrum.dim <= LOW_DIM:
-        notes += (
-            f"At dimension {spectrum.dim} the theory is outside its range, and is too low"
-            + ("." if ridge else ": several times so at dimension 2, without a ridge."),
-        )
+    if spectrum.dim is not None:
+        notes += low_dim_note(spectrum.dim, ridge)
     if (late := tail_is_learned(spectrum, samples, kappa)).any():
         notes += (
             f"From {samples[late].min():g} samples on, degrees beyond {spectrum.max_degree} may "

@@ -21,6 +21,7 @@ def large_d_curve(
     above l are not learned, and add variance: 1 / (1 - g). So do degrees whose eigenvalue is 0.
     E_k is the error that the target's degree k causes, `LearningCurve.error_from_degree`.
     """
+    checks.instance("spectrum", spectrum, Spectrum)
     stage, mass = checks.whole("stage", stage, 0), spectrum.mass
     if stage > spectrum.max_degree or mass[stage] == 0:
         raise ValueError(f"the spectrum has no eigenvalue above 0 at degree {stage}")

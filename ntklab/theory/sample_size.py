@@ -72,6 +72,7 @@ def samples_needed(
     def curve_at(samples: np.ndarray) -> LearningCurve:
         return learning_curve(spectrum, target_power, samples, ridge, noise_var, initial=initial)
 
+    checks.instance("spectrum", spectrum, Spectrum)
     power = non_negative_vector("target_power", target_power)[: spectrum.max_degree + 1]
     unlearnable = power[np.isinf(spectrum.log_eigenvalues[: len(power)])].sum()
     if unlearnable > checks.positive("the target error", error):

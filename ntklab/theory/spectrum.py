@@ -1,6 +1,7 @@
 """A kernel's eigenvalues, each with its multiplicity."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 from jaxtyping import Float
@@ -72,7 +73,7 @@ class Spectrum:
 def non_negative_vector(name: str, values: ArrayLike) -> Float[np.ndarray, " n"]:
     """Return a number or a list of numbers as a vector, if none is negative."""
     array = np.atleast_1d(values)
-    if array.dtype == object:  # Python integers too large for int64
+    if array.dtype == object and all(isinstance(v, Real) for v in array.flat):  # beyond int64
         array = array.astype(float)
     vector = checks.finite_array(name, array)
     if vector.ndim != 1 or vector.size == 0:

@@ -125,7 +125,9 @@ def train(
 
     The task sets the number of outputs. Divergence is reported in `history.diverged`.
     """
-    training, net = training or Training(), replace(net, outputs=task.y.shape[1])
+    net, task = checks.instance("net", net, MLP), checks.instance("task", task, Task)
+    training = checks.instance("training", training or Training(), Training)
+    net = replace(net, outputs=task.y.shape[1])
     width, seed = checks.whole("width", width), checks.seed("seed", seed)
     for note in advice(net, task, training):
         checks.caution(note)

@@ -39,7 +39,13 @@ def test_unconverged_and_narrow_networks_are_reported(compute):
     config = CurveConfig(samples=(200,), trials=3, widths=(32,), training=Training(steps=100))
     said = " ".join(findings(compute(config)))
     assert "Width 32 had not converged in 3 trials" in said
-    assert "Width 32 departs from kernel regression" in said
+    assert "Width 32 departs from kernel regression" in said and "may be chance" in said
+
+
+def test_few_features_are_outside_the_theorys_range(compute):
+    x = np.random.default_rng(0).standard_normal((80, 3))
+    with pytest.warns(ntklab.NTKLabWarning, match="At dimension 3"):
+        compute(CurveConfig(samples=(10,), trials=1, widths=()), data=(x, x[:, 0]))
 
 
 def test_on_digits_it_resumes_and_answers_how_many(compute, tmp_path):

@@ -36,6 +36,6 @@ def test_the_page_is_self_contained_and_a_name_stays_text(compute, tmp_path):
 def test_a_run_in_which_everything_diverged_is_still_reported(compute, tmp_path):
     training = ntklab.Training(steps=20, learning_rate=100.0)
     compute(ntklab.SweepConfig(widths=(8, 16), seeds=2, training=training), tmp_path / "run")
-    assert "4 networks diverged" in ntklab.write_report(tmp_path / "run").read_text(
+    assert "4 of the networks diverged" in ntklab.write_report(tmp_path / "run").read_text(
         encoding="utf-8"
     )
