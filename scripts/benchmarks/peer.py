@@ -150,6 +150,8 @@ def kernel(job):
         begun = time.perf_counter()
         value = np.asarray(ntk(x, None, params))
         seconds.append(time.perf_counter() - begun)
+        if len(seconds) > 1 and sum(seconds) > 60:  # plain JAX on a CPU takes minutes a call
+            break
     return {"seconds": min(seconds), "kernel": value}
 
 
