@@ -138,6 +138,17 @@ def matrix(name: str, value: Any) -> Float[np.ndarray, "rows columns"]:
     return array
 
 
+def kernel_inputs(
+    x1: Any, x2: Any
+) -> tuple[Float[np.ndarray, "P1 dim"], Float[np.ndarray, "P2 dim"]]:
+    """Return a kernel's two sets of inputs as matrices. With `x2` None, both are `x1`."""
+    rows = matrix("x1", x1)
+    columns = rows if x2 is None else matrix("x2", x2)
+    if rows.shape[1] != columns.shape[1]:
+        raise ValueError(f"x1 has {rows.shape[1]} features and x2 has {columns.shape[1]}")
+    return rows, columns
+
+
 def labels(name: str, value: Any, rows: int) -> Float[np.ndarray, "rows outputs"]:
     """Return labels of shape (rows,) or (rows, outputs) as a matrix."""
     array = finite_array(name, value)

@@ -1,6 +1,5 @@
 """The theory that a learning-curve run stores beside its measurements."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from jaxtyping import Float
 
 from ntklab.data.task import Task
 from ntklab.experiments.config import CurveConfig, with_values
+from ntklab.experiments.summary import config_of
 from ntklab.kernels.analytic import analytic_nngp
 from ntklab.kernels.spectrum import sphere_spectrum
 from ntklab.theory.curves import LearningCurve, learning_curve, low_dim_note
@@ -102,7 +102,7 @@ def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
     """How many examples the theory of a stored learning curve needs to reach `error`."""
     if run.attrs["kind"] != "curve":
         raise ValueError(f"this run is a {run.attrs['kind']}; the answer needs a learning curve")
-    config = with_values(CurveConfig(), json.loads(run.attrs["config"]))
+    config = with_values(CurveConfig(), config_of(run))
     if config.data.source == "sphere":
         spectrum, initial = _sphere_terms(config)
         return samples_needed(

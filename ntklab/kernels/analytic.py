@@ -87,10 +87,7 @@ def analytic_kernel(
 ) -> Float[np.ndarray, "P1 P2"]:
     """The "ntk" or "nngp" kernel. `refinement` multiplies the nodes of tanh's quadrature."""
     width, block_size = kernel_width(net, width, kind), checks.whole("block_size", block_size)
-    rows = checks.matrix("x1", x1)
-    columns = rows if x2 is None else checks.matrix("x2", x2)
-    if rows.shape[1] != columns.shape[1]:
-        raise ValueError(f"x1 has {rows.shape[1]} features and x2 has {columns.shape[1]}")
+    rows, columns = checks.kernel_inputs(x1, x2)
     nodes = 0
     if net.activation == "tanh":
         nodes = refinement * _tanh_nodes(net, np.concatenate([rows, columns]))

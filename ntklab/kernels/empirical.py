@@ -132,11 +132,9 @@ def empirical_ntk(
         full: Return K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q) for every pair of outputs.
     """
     dtype = np.result_type(np.float32, *(leaf.dtype for leaf in jax.tree.leaves(params)))
-    rows = checks.matrix("x1", x1).astype(dtype)
-    columns = None if x2 is None else checks.matrix("x2", x2).astype(dtype)
-    if columns is not None and rows.shape[1] != columns.shape[1]:
-        raise ValueError(f"x1 has {rows.shape[1]} features and x2 has {columns.shape[1]}")
+    rows, columns = checks.kernel_inputs(x1, x2)
+    points = rows.astype(dtype), None if x2 is None else columns.astype(dtype)
     with float64():
         layers = network.as_layers(net, params, rows.shape)
-        inputs = jax.device_put((layers, rows, columns), current_device())
+        inputs = jax.device_put((layers, *points), current_device())
         return np.array(_kernel(net, *inputs, full))

@@ -51,7 +51,10 @@ class Held(NamedTuple):
         return Held((room, room), (one, one), b)
 
     def through(self, step: Int[Array, ""]) -> Thin:
-        """U and V, with the latest rows in the place of this step."""
+        """U and V, with the latest rows in the place of this step.
+
+        Before the first step it is -1, which harmlessly writes zeros into the last place.
+        """
         put = partial(lax.dynamic_update_slice_in_dim, start_index=step * len(self.latest[0]))
         return put(self.earlier[0], self.latest[0], axis=0), put(
             self.earlier[1], self.latest[1], axis=0
