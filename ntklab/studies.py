@@ -1,7 +1,8 @@
 """A whole study in one call: compute the run, store it and draw it."""
 
 import os
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from ntklab import checks
 from ntklab.data.sources import Given
@@ -9,20 +10,29 @@ from ntklab.experiments import driver
 from ntklab.experiments.config import CurveConfig, RunConfig, SweepConfig
 from ntklab.experiments.curve import Curve
 from ntklab.experiments.sweep import Sweep
+from ntklab.runs.folder import RunFolder
 from ntklab.runs.progress import Progress
 
 if TYPE_CHECKING:
     import xarray as xr
 
-Style = str | os.PathLike[str] | None
+    from ntklab.plots.style import Style
 
 
-class Painter(Protocol):
-    """Something that draws a run's plots elsewhere, while its files are finished here."""
+def completed(
+    config: RunConfig,
+    out: str | os.PathLike[str],
+    data: Given | None,
+    progress: Progress | None,
+    look: dict[str, Any],
+) -> AbstractContextManager[RunFolder]:
+    """`driver.completed`, for a sweep or a curve that is to be drawn as `look` says."""
+    if any(value is not None for value in look.values()):
+        from ntklab.plots.style import settings
 
-    def begin(self, folder: str, look: dict[str, Any]) -> None: ...
-
-    def succeeded(self) -> bool: ...
+        settings(**look)  # refused now, and not after the training
+    build = Sweep if config.command == "sweep" else Curve
+    return driver.completed(build, config, out, data, progress or Progress())
 
 
 def study(
@@ -31,24 +41,14 @@ def study(
     data: Given | None,
     progress: Progress | None,
     look: dict[str, Any],
-    painter: Painter | None = None,
 ) -> "xr.Dataset":
     """A sweep or a curve, drawn with the style and the dpi in `look`."""
-    if any(value is not None for value in look.values()):
-        from ntklab.plots.style import settings
+    with completed(config, out, data, progress, look) as folder:
+        from ntklab.plots.save import files_of
 
-        settings(**look)  # refused now, and not after the training
-
-    def when_stored() -> None:
-        if painter:
-            painter.begin(os.fspath(out), look)
-
-    build = Sweep if config.command == "sweep" else Curve
-    run = driver.run(build, config, out, data, progress or Progress(), when_stored)
-    if not (painter and painter.succeeded()):
-        from ntklab.plots.save import draw_folder
-
-        draw_folder(out, **look)
+        run, _ = folder.assemble()
+        for write in files_of(run, folder.path, **look):
+            write()
     return run
 
 
@@ -58,7 +58,7 @@ def sweep(
     *,
     data: Given | None = None,
     progress: Progress | None = None,
-    style: Style = None,
+    style: "Style" = None,
     dpi: float | None = None,
 ) -> "xr.Dataset":
     """Train across widths or output scales, store the run in the folder `out`, and return it.
@@ -88,7 +88,7 @@ def curve(
     *,
     data: Given | None = None,
     progress: Progress | None = None,
-    style: Style = None,
+    style: "Style" = None,
     dpi: float | None = None,
 ) -> "xr.Dataset":
     """Measure a learning curve beside its theory, store it in the folder `out`, and return it.

@@ -70,7 +70,7 @@ def programs(config, width, cards):
             "training": loop.advance.lower(
                 setup.recipe, engine, whole(*task.y.shape), rates, state, segment
             ).compile(),
-            "probes": measure.look.lower(
+            "probes": measure.look.__wrapped__.lower(
                 network, start, start, points, setup.head, len(setup.points)
             ).compile(),
         }

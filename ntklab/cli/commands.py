@@ -1,9 +1,12 @@
 """What each command calls, and what it prints. Each imports only what it needs."""
 
+import gc
 import json
 import shlex
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ import ntklab
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.cli import flags
-from ntklab.cli.painter import Painter
+from ntklab.cli.finisher import Finisher, Step
 from ntklab.cli.terminal import TerminalProgress, say, show, warn
 
 
@@ -31,44 +34,60 @@ def _list_cells(command: flags.Sweep | flags.Curve) -> None:
     show(Table(f"{len(cells)} cells", list(cells.columns), rows))
 
 
-def _run(command: flags.Sweep | flags.Curve) -> Any:
-    """Compute a run and print its results, or list its cells and return None."""
-    if command.dry_run:
-        return _list_cells(command)
-    if not command.out:
-        raise Refusal("say where the run goes, with --out FOLDER")
-    painter = Painter() if Painter.is_possible() else None
+def _warm_up() -> None:
+    import ntklab.report.tables  # noqa: F401
+    from ntklab.plots.save import warm_up
 
-    from ntklab.studies import study
+    warm_up()
 
-    run = study(command.settings, command.out, None, TerminalProgress(), _look(command), painter)
 
+def _finish(command: flags.Sweep | flags.Curve, take: Callable[[Sequence[Step]], None]) -> None:
+    """Write the files of a run whose cells are all stored, and print its results."""
     from ntklab.experiments.findings import findings
+    from ntklab.plots.save import files_of
     from ntklab.report.tables import results_tables
+    from ntklab.runs.folder import RunFolder
 
+    out, target = str(command.out), getattr(command, "target_error", None)
+    run, _ = (folder := RunFolder(out)).assemble()
+    steps = files_of(run, folder.path, **_look(command))
+    further = f". To judge them: ntklab verify {shlex.quote(out)}"
+    if isinstance(command, flags.Curve):
+        from ntklab.report.page import report_on
+
+        steps.insert(1, partial(report_on, run, folder, target, command.style))
+        further = f". The report is {folder.report_path}"
+    take(steps)
     show(*results_tables(run))
     for finding in findings(run):
         say(f"Note: {finding}")
-    return run
+    if target is not None:
+        from ntklab.experiments.curve_theory import examples_needed
+
+        say(examples_needed(run, target).statement)
+    say(f"Results and plots are in {out}{further}")
 
 
-def sweep(command: flags.Sweep) -> int:
-    if _run(command) is not None:
-        out = str(command.out)
-        say(f"Results and plots are in {out}. To judge them: ntklab verify {shlex.quote(out)}")
+def sweep(command: flags.Sweep | flags.Curve) -> int:
+    if command.dry_run:
+        _list_cells(command)
+        return 0
+    if not command.out:
+        raise Refusal("say where the run goes, with --out FOLDER")
+    finisher = Finisher(_warm_up, partial(_finish, command))
+    gc.disable()  # searching all that JAX imports for cycles would take a tenth of a second
+    from ntklab.studies import completed
+
+    gc.freeze()
+    gc.enable()
+    with completed(command.settings, command.out, None, TerminalProgress(), _look(command)):
+        finisher.run()
     return 0
 
 
 def curve(command: flags.Curve) -> int:
     checks.optional(checks.positive)("target_error", command.target_error)
-    if (run := _run(command)) is not None:
-        if command.target_error is not None:
-            from ntklab.experiments.curve_theory import examples_needed
-
-            say(examples_needed(run, command.target_error).statement)
-        report = ntklab.write_report(str(command.out), command.target_error, style=command.style)
-        say(f"Results and plots are in {command.out}. The report is {report}")
-    return 0
+    return sweep(command)
 
 
 def predict(command: flags.Predict) -> int:

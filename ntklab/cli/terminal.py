@@ -5,10 +5,6 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table as RichTable
-
 from ntklab.runs.progress import Progress
 
 if TYPE_CHECKING:
@@ -32,6 +28,10 @@ def warn(message: object, *details: Any, **more: Any) -> None:
 
 def show(*tables: "Table") -> None:
     """Print tables whole, however narrow the terminal."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table as RichTable
+
     for table in tables:
         drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, heading in enumerate(table.header):

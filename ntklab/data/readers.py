@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +21,10 @@ OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
 
 
 def _digits(data: Data) -> Rows:
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
+    """The file that `load_digits` reads. Importing scikit-learn would take most of a second."""
+    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(path), delimiter=",")
+    x, y = rows[:, :-1], rows[:, -1].astype(int)
     source = "scikit-learn's digits"
     return Rows(x.reshape(-1, 8, 8), y, source, target="digit", as_classes=True, keep_constant=True)
 

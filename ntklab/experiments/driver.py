@@ -1,7 +1,8 @@
 """The life of a run, for sweeps and curves alike: check, resume, compute what is missing, store."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -15,7 +16,6 @@ from ntklab.experiments.command import to_command
 from ntklab.experiments.config import RunConfig, to_record
 from ntklab.runs import devices, executors, slurm
 from ntklab.runs.devices import Hardware
-from ntklab.runs.files import write_atomically
 from ntklab.runs.folder import Axes, Cell, RunFolder, cells_of, name_some
 from ntklab.runs.group import Group, Job
 from ntklab.runs.options import Slurm
@@ -165,15 +165,15 @@ def _begin(
     return missing
 
 
-def run(
+@contextmanager
+def completed(
     build: Build,
     config: RunConfig,
     out: str | os.PathLike[str],
     given: Given | None,
     progress: Progress,
-    when_stored: Callable[[], None] = lambda: None,
-) -> "xr.Dataset":
-    """Compute the cells that the folder `out` lacks, and return the whole run."""
+) -> Iterator[RunFolder]:
+    """Compute the cells that the folder `out` lacks. Inside this, it is whole and still locked."""
     if given is not None:
         config = replace(config, data=replace(config.data, source=source_name(given)))
     if config.executor == "slurm":
@@ -195,19 +195,20 @@ def run(
         work = executors.Work(experiment, folder, now.config, hardware, progress)
         if missing := _begin(experiment, common, now, work, os.fspath(out)):
             executors.execute(work, experiment.groups(missing))
-        when_stored()
+        yield folder
 
-        from ntklab.experiments.summary import summarize  # pandas need not delay the first cell
+
+def run(
+    build: Build,
+    config: RunConfig,
+    out: str | os.PathLike[str],
+    given: Given | None,
+    progress: Progress,
+) -> "xr.Dataset":
+    """Complete the run in the folder `out`, export it, and return it."""
+    with completed(build, config, out, given, progress) as folder:
+        from ntklab.experiments.exports import export  # pandas need not delay the first cell
 
         results, _ = folder.assemble()
-        # In memory first, because HDF5 does not survive a full disk.
-        netcdf = results.to_netcdf(engine="h5netcdf")
-        write_atomically(folder.path / "results.nc", lambda file: file.write_bytes(netcdf))
-        table = summarize(results).map(_as_text)
-        write_atomically(folder.path / "summary.csv", lambda file: table.to_csv(file, index=False))
+        export(results, folder.path)
     return results
-
-
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@")) else value

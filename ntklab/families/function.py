@@ -18,8 +18,9 @@ from ntklab.checks import Refusal
 from ntklab.families import stax_models, vetting
 from ntklab.families.network import Layout, Leaf, Network, Params, chosen_layers, sharding_of
 from ntklab.kernels.analytic import Limit, StaxLimit
+from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.empirical import Factor, FactorShape
-from ntklab.kernels.precision import over_seeds, quick_jit
+from ntklab.kernels.precision import over_seeds
 from ntklab.kernels.tracing import Backward
 from ntklab.model.custom import Model
 
@@ -139,8 +140,9 @@ class FunctionNetwork(Network):
     def start(self, keys: Sequence[Array], x: Float[Any, "P ..."], mesh: Mesh | None) -> Params:
         shardings = mesh and jax.tree.map(lambda leaf: sharding_of(leaf.shape, mesh), self.shapes)
         data: Any = np.stack([jax.random.key_data(key) for key in keys])
-        start = quick_jit(FunctionNetwork._init_each, out_shardings=shardings)
-        return start(self, jax.random.wrap_key_data(data), x)
+        # A random number takes as long as several ordinary ones.
+        brief = brief_jit(lambda *_: 3 * len(keys) * self.layout.count(), out_shardings=shardings)
+        return brief(FunctionNetwork._init_each)(self, jax.random.wrap_key_data(data), x)
 
     def factors(self, params: Params, x: Float[Array, "P ..."], full: bool) -> list[Factor]:
         return self.backward.factors(jax.tree.leaves(params), x, full)

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Shaped
 
 from ntklab.checks import Refusal
-from ntklab.kernels.precision import quick_jit
+from ntklab.kernels.compiling import brief_jit
 
 MIXES = (
     "{} mixes the examples of a batch, as batch statistics do, so it is not a function of one "
@@ -76,7 +76,7 @@ def check_separate(
             return array
         return 0.1 * rng.standard_normal(array.shape).astype(array.dtype)
 
-    @quick_jit
+    @brief_jit(lambda weights, batch: sum(map(np.size, weights)))
     def both(weights: list[Array], batch: Array) -> tuple[Array, Array]:
         return f(weights, batch), jax.vmap(lambda one: f(weights, one[None])[0])(batch)
 

@@ -13,16 +13,6 @@ from jax.extend.core import get_opaque_trace_state
 AnyArray = jax.Array | np.ndarray
 
 
-# Before JAX 0.11, XLA's older code generator for the CPU compiles a third faster, and its programs
-# run as fast. A program with options cannot be called from inside another.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-
-
-def quick_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, for the programs that each width compiles anew."""
-    return jax.jit(function, compiler_options=_OPTIONS, **options)
-
-
 def static(**options: Any) -> Any:
     """A dataclass field that is part of a compiled program, and not one of its arguments."""
     return field(metadata={"static": True}, **options)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from ntklab import checks
 from ntklab.checks import Refusal
+from ntklab.experiments.exports import export
 from ntklab.experiments.summary import grid_dims
 from ntklab.plots import curve, grid, sweep
 from ntklab.plots.style import Style, styled
@@ -75,28 +76,31 @@ def draw_run(
         ]
 
 
-def draw_folder(
-    path: str | os.PathLike[str],
-    style: Style = None,
-    dpi: float | None = None,
-    share: slice = slice(None),
-) -> None:
-    """Draw a run's plots, or a `share` of them, as PNG and in any format that is already there."""
-    folder = RunFolder(path)
-    run, _ = folder.assemble()
+def files_of(
+    run: xr.Dataset, folder: Path, style: Style = None, dpi: float | None = None
+) -> list[Callable[[], object]]:
+    """A function to write each file of a finished run. They can be called in any order.
+
+    Its plots are PNG, and also in any format that is already there: a PDF drawn earlier must not
+    outlive its numbers.
+    """
     names = list(plots_of(run))
-    for format in FORMATS:  # a PDF drawn earlier must not outlive its numbers
-        if format == "png" or any((folder.path / f"{name}.{format}").exists() for name in names):
-            draw_run(run, folder.path, format, style, dpi, names[share])
+    formats = [
+        format
+        for format in FORMATS
+        if format == "png" or any((folder / f"{name}.{format}").exists() for name in names)
+    ]
+    plots = [partial(draw_run, run, folder, f, style, dpi, [n]) for f in formats for n in names]
+    return [partial(export, run, folder), *plots]
 
 
 def warm_up() -> None:
-    """Load the fonts and the rest of what a first plot waits for."""
+    """Load the fonts and the rest of what the first of those files waits for."""
     with styled():
         figure = Figure((2, 1))
         figure.subplots().set(yscale="log", title="m")
         figure.savefig(io.BytesIO())
-    xr.Dataset(coords={"step": [0]}).merge({"a": 1})
+    xr.Dataset(coords={"step": [0]}).merge({"a": 1}).to_netcdf(engine="h5netcdf")
 
 
 def plot_run(

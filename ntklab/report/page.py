@@ -18,11 +18,10 @@ from ntklab.claims.width import width_needed
 from ntklab.data.readers import keys_of
 from ntklab.experiments import grid
 from ntklab.experiments.config import flatten
-from ntklab.experiments.curve_theory import examples_needed
 from ntklab.experiments.findings import findings
 from ntklab.experiments.summary import config_of, settings_of, slices
 from ntklab.plots.claims import claim_plot
-from ntklab.plots.save import plots_of
+from ntklab.plots.save import OPTIONS, plots_of
 from ntklab.plots.style import Style, styled
 from ntklab.plots.words import title_of, what_was_trained
 from ntklab.report import tables
@@ -40,7 +39,7 @@ TEMPLATES = jinja2.Environment(
 
 def _embedded(figure: Figure, pixels: int) -> str:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=pixels / figure.get_figwidth())
+    figure.savefig(buffer, format="png", dpi=pixels / figure.get_figwidth(), **OPTIONS[".png"])
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -95,6 +94,8 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         )
         page["slices"] = [(grid.words(part.at), part) for part in verdict.slices]
     if tolerance is not None:
+        from ntklab.experiments.curve_theory import examples_needed  # which imports JAX
+
         page["answer"] = (width_needed if verdict else examples_needed)(run, tolerance)
     return TEMPLATES.get_template("page.html").render(
         **page,
@@ -125,11 +126,16 @@ def write_report(
     last one.
     """
     folder = RunFolder(path)
+    return report_on(folder.assemble()[0], folder, tolerance, style)
+
+
+def report_on(run: xr.Dataset, folder: RunFolder, tolerance: float | None, style: Style) -> Path:
+    """`write_report`, for a run that is already open."""
     remembered = folder.path / "report.json"
     if tolerance is None:
         with suppress(*UNREADABLE):
             tolerance = json.loads(remembered.read_text())["tolerance"]
-    html = render(folder.assemble()[0], tolerance, style)
+    html = render(run, tolerance, style)
     write_atomically(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
     if tolerance is not None:
         write_atomically(

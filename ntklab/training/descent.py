@@ -13,8 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from ntklab.families.network import Params, sharding_of, trained_part
+from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.empirical import most_rows
-from ntklab.kernels.precision import current_device, float64, quick_jit
+from ntklab.kernels.precision import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import engines, loop, measure, twins
 from ntklab.training.autodiff import Autodiff, Linearized, Start

@@ -17,7 +17,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ntklab import references
-from ntklab.kernels.precision import over_seeds, quick_jit
+from ntklab.kernels.compiling import quick_jit
+from ntklab.kernels.precision import over_seeds
 from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.losses import LOSSES
 

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from ntklab.checks import Refusal
 from ntklab.data.task import Task
 from ntklab.families.network import Network, Params, moved
-from ntklab.kernels.precision import quick_jit, seed_of
+from ntklab.kernels.compiling import quick_jit
+from ntklab.kernels.precision import seed_of
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change
