@@ -107,30 +107,65 @@ def _pair_sums(
     return sums
 
 
+@cache
+def _monomial_counts(dim: int, order: int) -> list[Float[np.ndarray, "_left _right"]]:
+    """How often each monomial occurs in x^⊗order, in the blocks that `_moments` forms."""
+
+    def count(left: tuple[int, ...], right: tuple[int, ...]) -> float:
+        repeats = Counter(left + right).values()
+        return math.factorial(order) / math.prod(map(math.factorial, repeats))
+
+    picks, counts = itertools.combinations_with_replacement, []
+    for j in range(dim):
+        lefts = [(j, *rest) for rest in picks(range(j, -1, -1), order // 2 - 1)]
+        rights = list(picks(range(j, dim), order - order // 2))
+        counts.append(np.array([[count(left, right) for right in rights] for left in lefts]))
+    return counts
+
+
+def _moments(
+    unit: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], orders: int
+) -> list[float]:
+    """Σ_ij g_i g_j (x_i · x_j)ⁿ = |Σ_i g_i x_i^⊗n|², from that tensor's distinct monomials.
+
+    A monomial's coordinates are sorted and cut in the middle. The lower halves that end in
+    coordinate j then pair with all the upper halves that have none below j: one matrix product.
+    """
+    dim, x = unit.shape[1], np.ascontiguousarray(unit.T)
+
+    def grown(halves: list[np.ndarray], rows: np.ndarray) -> None:
+        """Add the next order: each coordinate, times the monomials that have none before it."""
+        order, last = len(halves), halves[-1]
+        sizes = [math.comb(dim - j + order - 2, order - 1) for j in range(dim)]
+        halves.append(np.empty((sum(sizes), len(unit))))
+        for row, size, end in zip(rows, sizes, itertools.accumulate(sizes), strict=True):
+            np.multiply(row, last[-size:], out=halves[-1][end - size : end])
+
+    lower, upper, moments = [values[None]], [np.ones((1, len(unit)))], []
+    for n in range(orders):
+        if n:
+            grown(*((upper, x) if n % 2 else (lower, x[::-1])))
+        if n <= 2:  # the whole tensor is one small product
+            moments.append(np.sum((lower[-1] @ upper[-1].T) ** 2))
+            continue
+        total, end = 0.0, len(lower[-1])
+        for counts in _monomial_counts(dim, n):
+            start = end - len(counts)
+            total += np.vdot(counts, (lower[-1][start:end] @ upper[-1][-counts.shape[1] :].T) ** 2)
+            end = start
+        moments.append(total)
+    return moments
+
+
 def _pair_sums_by_moments(
     unit: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], degrees: int
 ) -> Float[np.ndarray, " degree"]:
-    """The same without pairs, from Σ_ij g_i g_j (x_i · x_j)ⁿ = |Σ_i g_i x_i^⊗n|².
-
-    Each half of that tensor is held as its distinct monomials, with the root of their count.
-    """
-    dim, columns = unit.shape[1], np.ascontiguousarray(unit.T)
-    halves = []
-    for order in range(degrees // 2 + 1):
-        picks = list(itertools.combinations_with_replacement(range(dim), order))
-        repeats = [math.prod(map(math.factorial, Counter(pick).values())) for pick in picks]
-        monomials = np.sqrt(math.factorial(order) / np.array(repeats))[:, None] * np.ones(len(unit))
-        for factor in zip(*picks, strict=True):
-            monomials *= columns[list(factor)]
-        halves.append(monomials)
-    moments = [
-        np.sum((halves[n // 2] * values @ halves[(n + 1) // 2].T) ** 2) for n in range(degrees)
-    ]
+    """The same as `_pair_sums`, without pairs."""
     nodes = np.cos(np.linspace(0, np.pi, degrees))
     in_powers = np.linalg.solve(
-        np.vander(nodes, increasing=True), gegenbauer(dim, degrees - 1, nodes).T
+        np.vander(nodes, increasing=True), gegenbauer(unit.shape[1], degrees - 1, nodes).T
     )
-    return moments @ in_powers
+    return _moments(unit, values, degrees) @ in_powers
 
 
 def power_by_degree(

@@ -3,10 +3,23 @@
 import os
 import warnings
 from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
 
 import platformdirs
 
-MOST_BYTES = 200_000_000  # the programs used longest ago make room
+MOST_BYTES = 200_000_000
+
+
+def _prune(folder: Path, most: int) -> None:
+    """Remove the programs used longest ago, until the rest fit.
+
+    JAX can do this too, but then it reads the whole folder again for each program that it stores.
+    """
+    files = sorted(os.scandir(folder), key=lambda file: -file.stat().st_atime)
+    for file, total in zip(files, accumulate(f.stat().st_size for f in files), strict=True):
+        if total > most:
+            os.remove(file)
 
 
 def keep_compiled_programs() -> None:
@@ -31,5 +44,7 @@ def keep_compiled_programs() -> None:
             and "JAX_COMPILATION_CACHE_DIR" not in os.environ
         ):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_BYTES))
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+            most = int(os.environ.pop("JAX_COMPILATION_CACHE_MAX_SIZE", MOST_BYTES))
+            if most >= 0:  # JAX's -1 means no limit
+                _prune(folder, most)

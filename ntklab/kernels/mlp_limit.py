@@ -101,8 +101,8 @@ class MLPLimit(Limit):
         columns_of: dict[bytes, list[int]] = {}
         for j, point in enumerate(x2):
             columns_of.setdefault((point + 0.0).tobytes(), []).append(j)  # -0.0 becomes 0.0
-        for i, point in enumerate(x1):
-            if columns := columns_of.get((point + 0.0).tobytes()):
+        for i in np.flatnonzero(np.isin(x1.max(axis=1), x2.max(axis=1))):
+            if columns := columns_of.get((x1[i] + 0.0).tobytes()):
                 kernel[i, columns] = diagonal[i]
         return kernel
 

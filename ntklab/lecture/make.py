@@ -6,9 +6,9 @@ import os
 import shutil
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from ntklab.lecture.catalogue import FIGURES, LectureFigure
 from ntklab.lecture.tools import Options
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.plots.style import RED, Style, styled
+from ntklab.runs.executors import sharing_blas
 from ntklab.runs.files import UNREADABLE, write_atomically
 from ntklab.runs.progress import Progress, Unfinished
 
@@ -35,6 +36,7 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / "figures.json"
+        self.lock = threading.Lock()
         self.made: dict[str, dict[str, Any]] = {}
         with suppress(*UNREADABLE):
             self.made = json.loads(self.path.read_text())
@@ -45,14 +47,27 @@ class Ledger:
     def store(self, name: str, table: pd.DataFrame, options: dict[str, Any]) -> None:
         write = partial(table.to_csv, index=False, float_format="%.8g")
         write_atomically(self.folder / f"{name}.csv", write)
-        self.made[name] = options
-        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in self.made.items())
-        write_atomically(self.path, lambda file: file.write_text(f"{{\n{lines}\n}}\n"))
+        with self.lock:
+            self.made[name] = options
+            lines = ",\n".join(f'  "{k}": {json.dumps(v)}' for k, v in sorted(self.made.items()))
+            write_atomically(self.path, lambda file: file.write_text(f"{{\n{lines}\n}}\n"))
+
+
+def _laid_out_alike(frames: Iterable[Figure]) -> Iterator[Figure]:
+    """Each frame takes the layout that the first got when it was drawn. So nothing jitters."""
+    yield (first := next(frames := iter(frames)))
+    for figure in frames:
+        figure.set_layout_engine(None)
+        for axes, model in zip(figure.axes, first.axes, strict=True):
+            axes.set_position(model.get_position(original=True))
+        for text, like in zip(figure.texts, first.texts, strict=True):
+            text.set_position(like.get_position())
+        yield figure
 
 
 def _save_gif(frames: Iterable[Figure], path: Path) -> Path:
     images = []
-    for figure in frames:
+    for figure in _laid_out_alike(frames):
         buffer = io.BytesIO()
         figure.savefig(
             buffer, format="png", dpi=1000 / figure.get_figwidth(), pil_kwargs={"compress_level": 0}
@@ -70,15 +85,27 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> Path:
 def _compute(
     entry: LectureFigure, options: Options, progress: Progress, stop: threading.Event
 ) -> pd.DataFrame:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "adam is not linear")  # no figure needs its limit twin
-        parts, tables = entry.compute(options), []
-        for table, share in [(parts, 1.0)] if isinstance(parts, pd.DataFrame) else parts:
-            if stop.is_set():
-                raise CancelledError
-            tables.append(table)
-            progress.advance(0, share * entry.seconds)
+    parts, tables = entry.compute(options), []
+    for table, share in [(parts, 1.0)] if isinstance(parts, pd.DataFrame) else parts:
+        if stop.is_set():
+            raise CancelledError
+        tables.append(table)
+        progress.advance(0, share * entry.seconds)
     return pd.concat(tables)
+
+
+@contextmanager
+def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
+    """Two threads that compute while this one draws, and the event that stops them."""
+    pool, stop = ThreadPoolExecutor(2), threading.Event()
+    with warnings.catch_warnings(), sharing_blas():
+        warnings.filterwarnings("ignore", "adam is not linear")  # no figure needs its limit twin
+        warnings.filterwarnings("ignore", "Below .* samples")  # the gallery says so
+        try:
+            yield pool, stop
+        finally:
+            stop.set()
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _draw(name: str, out: Path, formats: Sequence[str], is_rough: bool) -> list[Path]:
@@ -149,13 +176,13 @@ def make_figures(
         stale = [name for name in chosen if not (redraw or ledger.holds(name, asked))]
         progress, made, failures = progress or Progress(), [], []
         progress.begin(len(chosen), len(chosen) + sum(FIGURES[name].seconds for name in stale))
-        stop, ahead = threading.Event(), ThreadPoolExecutor(1)  # it computes while this one draws
 
         def compute(name: str) -> None:
             ledger.store(name, _compute(FIGURES[name], options, progress, stop), asked)
 
-        try:
-            computed = {name: ahead.submit(compute, name) for name in stale}
+        with _ahead() as (pool, stop):
+            longest = sorted(stale, key=lambda name: FIGURES[name].seconds)[-1:]
+            computed = {name: pool.submit(compute, name) for name in dict.fromkeys(longest + stale)}
             for name in chosen:
                 progress.say(
                     f"Making {folder / name}" + " from its stored numbers" * (name not in stale)
@@ -169,9 +196,6 @@ def make_figures(
                 except Exception as error:
                     failures.append(f"{name} ({type(error).__name__}: {error})")
                 progress.advance(1, 1)
-        finally:
-            stop.set()
-            ahead.shutdown(wait=False, cancel_futures=True)
     if failures:
         raise Unfinished(f"these figures failed, and the others were made: {'; '.join(failures)}")
     return made

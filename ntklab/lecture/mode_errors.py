@@ -1,6 +1,5 @@
 """Simple functions are learned first: at d = 30, and in stages as d grows."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -43,9 +42,7 @@ def mode_errors(options: Options) -> Parts:
             for samples, trials in (QUICK_PLAN if options.quick else PLAN).items()
         ]
         for each in (kernel, *networks):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Below .* samples")  # the gallery says so
-                summary = summarize(run_once(each))
+            summary = summarize(run_once(each))
             rows = summary[np.isfinite(summary.width) == bool(each.widths)].assign(degree=degree)
             yield rows, len(each.widths) / len(networks) / len(degrees)
         theory = learning_curve(spectrum, powers, fine).error

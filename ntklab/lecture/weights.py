@@ -1,5 +1,6 @@
 """Wide networks hardly move: the two-point experiment of Rajat V D's post on the NTK."""
 
+import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -30,6 +31,7 @@ WIDTHS, STEPS, CORNER = (
 TITLES = {"pytorch": "PyTorch's default initialization", "ntk": "NTK parameterization"}
 # Over two points, the mean squared error equals our cost, half the sum. So the step carries over.
 LEARNING_RATE = 1e-3
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def _pytorch_weights(net: MLP, width: int, seed: int) -> tuple[Layer, ...]:
@@ -68,8 +70,14 @@ def _loss_and_change(moment: Moment, seed: int) -> dict[str, Any]:
     return {"train_loss": loss, "weight_change": np.sqrt(moved / size)}
 
 
-@cache
 def histories(options: Options) -> pd.DataFrame:
+    """The table of two figures. Whichever thread asks first computes it."""
+    with _ONE_AT_A_TIME:
+        return _histories(options)
+
+
+@cache
+def _histories(options: Options) -> pd.DataFrame:
     draws = []
     for parameterization in TITLES:
         for width in options.widths_or(WIDTHS):

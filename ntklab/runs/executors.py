@@ -11,6 +11,7 @@ from concurrent.futures import (
     ThreadPoolExecutor,
     wait,
 )
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -59,6 +60,11 @@ def execute(work: Work, groups: list[Group]) -> None:
             (_on_workers if hardware.workers > 1 else _in_this_process)(work, queue.waiting)
 
 
+def sharing_blas() -> AbstractContextManager[Any]:
+    """Give BLAS half the cores. Two threads that each want all make it several times slower."""
+    return threadpool_limits(max((os.cpu_count() or 1) // 2, 1), "blas")
+
+
 def _in_this_process(work: Work, groups: list[Group]) -> None:
     """Work from the costly end, while a second thread takes small groups from the other.
 
@@ -92,8 +98,7 @@ def _in_this_process(work: Work, groups: list[Group]) -> None:
 
     def help_out() -> None:
         if len(groups) > 1 and groups[-1].memory <= spare:
-            # Two callers that each want every core make BLAS several times slower.
-            with threadpool_limits(max((os.cpu_count() or 1) // 2, 1), "blas"):
+            with sharing_blas():
                 compute(False)
 
     pool = ThreadPoolExecutor(1)

@@ -179,7 +179,13 @@ def test_the_cache_is_private_can_be_turned_off_and_yields_to_the_user(tmp_path,
         return os.environ.get("JAX_COMPILATION_CACHE_DIR")
 
     own = tmp_path / "ntklab" / "compiled"
-    assert folder_with() == str(own) and int(os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"]) > 0
+    assert folder_with() == str(own)
+    for name, used in ("old", 1e9), ("new", 3e9), ("middle", 2e9):
+        (own / name).write_bytes(bytes(100))
+        os.utime(own / name, (used, 1e9))
+    assert folder_with(JAX_COMPILATION_CACHE_MAX_SIZE="-1") and len(os.listdir(own)) == 3
+    assert folder_with(JAX_COMPILATION_CACHE_MAX_SIZE="250") == str(own)
+    assert sorted(os.listdir(own)) == ["middle", "new"]
     assert folder_with(JAX_ENABLE_COMPILATION_CACHE="false") is None
     assert folder_with(JAX_COMPILATION_CACHE_DIR="mine") == "mine"
     own.chmod(0o777)
