@@ -67,12 +67,12 @@ def programs(config, width, cards):
     segment = Segment(whole(dtype="int32"), None, None)
     with numerics(config.training):
         return {
-            "training": loop.advance.lower(
-                setup.recipe, engine, whole(*task.y.shape), rates, state, segment
-            ).compile(),
-            "probes": measure.look.__wrapped__.lower(
-                network, start, start, points, setup.head, len(setup.points)
-            ).compile(),
+            "training": loop.advance.at["most"]
+            .lower(setup.recipe, engine, whole(*task.y.shape), rates, state, segment)
+            .compile(),
+            "probes": measure.look.at["most"]
+            .lower(network, start, start, points, setup.head, len(setup.points))
+            .compile(),
         }
 
 

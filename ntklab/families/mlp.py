@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from ntklab.families.network import Layout, Leaf, Network, chosen_layers, sharding_of
+from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.mlp_limit import MLPLimit
 from ntklab.kernels.precision import AnyArray, static
@@ -62,7 +63,6 @@ class Pass(NamedTuple):
         return self.preactivations[-1]
 
 
-@partial(jax.jit, static_argnames="size")
 def _normal_block(key: Array, index: Int[Array, ""], size: int) -> Float[Array, " size"]:
     return jax.random.normal(jax.random.fold_in(key, index), (size,), jnp.float32)
 
@@ -74,7 +74,8 @@ def _normal_stream(key: Array, count: int, xp: Any) -> Callable[[int, int], Any]
     all layers and widths are cut from blocks of two fixed sizes.
     """
     size = 2**17 if count <= 2**23 else 2**23
-    block = lru_cache(2)(lambda index: xp.asarray(_normal_block(key, index, size)))
+    draw = (quick_jit if xp is np else jax.jit)(_normal_block, static_argnames="size")
+    block = lru_cache(2)(lambda index: xp.asarray(draw(key, index, size)))
 
     def stretch(first: int, end: int) -> Any:
         indices = range(first // size, math.ceil(end / size))

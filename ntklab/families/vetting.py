@@ -76,7 +76,7 @@ def check_separate(
             return array
         return 0.1 * rng.standard_normal(array.shape).astype(array.dtype)
 
-    @brief_jit(lambda weights, batch: sum(map(np.size, weights)))
+    @brief_jit()
     def both(weights: list[Array], batch: Array) -> tuple[Array, Array]:
         return f(weights, batch), jax.vmap(lambda one: f(weights, one[None])[0])(batch)
 

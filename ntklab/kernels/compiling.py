@@ -1,49 +1,71 @@
 """How hard XLA works on a program. In a short run on a CPU, compiling is half of the time."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from ntklab.kernels.precision import current_device
 
-# Before JAX 0.11, XLA's older code generator for the CPU compiles a third faster, and its programs
-# run as fast. They are too small to gain from being compiled in parts, which costs a third more.
-_OPTIONS: dict[str, Any] = (
+Effort = Literal["least", "some", "most"]
+
+# Before JAX 0.11, XLA has an older code generator for the CPU. It compiles in less than half the
+# time, but a loop that rewrites a large array in place runs up to four times slower.
+_OLDER: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
     if jax.__version_info__ < (0, 11)
     else {}
 )
+# Without optimization it compiles four times faster again. Matrix products lose nothing by either.
+OPTIONS: dict[Effort, dict[str, Any] | None] = {
+    "least": _OLDER | {"xla_backend_optimization_level": 0},
+    "some": _OLDER or None,
+    "most": None,
+}
 FEW_NUMBERS = 1.5e6  # over so many, unoptimized loops lose a few milliseconds in each call
 
 
-def quick_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, for the programs that each width compiles anew.
+class Program:
+    """`jax.jit(function, **options)`, at the effort that each call is worth.
 
-    Such a program cannot be called from inside another.
-    """
-    return jax.jit(function, compiler_options=_OPTIONS or None, **options)
-
-
-def brief_jit(numbers: Callable[..., float], **options: Any) -> Callable[..., Any]:
-    """A decorator like `quick_jit`, for a program that runs tens of times and not thousands.
-
-    `numbers` takes the program's arguments, and says how many numbers it works on. If they are
-    few, a CPU's machine code is left unoptimized: it compiles four times as fast, and the matrix
-    products lose nothing. The choice depends on shapes alone, so a run repeats to the last bit.
+    `effort` takes the function's arguments. It must go by shapes and settings alone, so that a run
+    repeats to the last bit. A program cannot be called from inside another.
     """
 
-    def decorate(function: Callable[..., Any]) -> Any:
-        optimized, level = quick_jit(function, **options), {"xla_backend_optimization_level": 0}
-        rough = jax.jit(function, compiler_options=_OPTIONS | level, **options)
+    def __init__(
+        self, function: Callable[..., Any], effort: Callable[..., Effort], **options: Any
+    ) -> None:
+        self.effort = effort
+        self.at: dict[Effort, Any] = {
+            name: jax.jit(function, compiler_options=chosen, **options)
+            for name, chosen in OPTIONS.items()
+        }
 
-        @wraps(optimized)
-        def program(*arguments: Any, **named: Any) -> Any:
-            is_small = numbers(*arguments, **named) <= FEW_NUMBERS
-            chosen = rough if is_small and current_device().platform == "cpu" else optimized
-            return chosen(*arguments, **named)
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        is_cpu = current_device().platform == "cpu"
+        return self.at[self.effort(*arguments, **named) if is_cpu else "most"](*arguments, **named)
 
-        return program
 
-    return decorate
+def quick_jit(function: Callable[..., Any], **options: Any) -> Program:
+    """For a program that each width compiles anew."""
+    return Program(function, lambda *_, **__: "some", **options)
+
+
+def numbers_in(*trees: Any) -> int:
+    """How many numbers these trees of arrays hold."""
+    return sum(map(np.size, jax.tree.leaves(trees)))
+
+
+def brief_jit(
+    numbers: Callable[..., float] = numbers_in, **options: Any
+) -> Callable[[Callable[..., Any]], Program]:
+    """A decorator, for a program that runs tens of times and not thousands.
+
+    `numbers` takes the program's arguments, and says how many numbers a call works on.
+    """
+
+    def effort(*arguments: Any, **named: Any) -> Effort:
+        return "least" if numbers(*arguments, **named) <= FEW_NUMBERS else "some"
+
+    return lambda function: Program(function, effort, **options)

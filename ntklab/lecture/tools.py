@@ -52,10 +52,12 @@ class Options:
 
 def run_once(config: RunConfig) -> xr.Dataset:
     """The results of a run whose folder is not kept."""
-    with tempfile.TemporaryDirectory() as folder:
-        return driver.run(
-            Sweep if config.command == "sweep" else Curve, config, folder, None, Progress()
-        )
+    build = Sweep if config.command == "sweep" else Curve
+    with (
+        tempfile.TemporaryDirectory() as out,
+        driver.completed(build, config, out, None, Progress()) as folder,
+    ):
+        return folder.assemble()[0]
 
 
 def quartiles(draws: pd.DataFrame, by: list[str]) -> pd.DataFrame:

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ntklab.families.network import Params, sharding_of, trained_part
-from ntklab.kernels.compiling import quick_jit
+from ntklab.kernels.compiling import brief_jit, quick_jit
 from ntklab.kernels.empirical import most_rows
 from ntklab.kernels.precision import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
@@ -26,14 +26,18 @@ from ntklab.training.measure import Look
 from ntklab.training.setup import Setup, limit_twin, linear_twin_space
 
 SEGMENT_FLOPS = {"cpu": 3e11}  # a few seconds of work, so that progress and signals are prompt
+LONG_RUN = 3e8  # numbers that a network's steps rewrite in all
+
+
+@brief_jit()
+def _folded(numbers: Int[np.ndarray, " n"]) -> Array:
+    first = jax.random.key(numbers[0])
+    return lax.scan(lambda key, n: (jax.random.fold_in(key, n), None), first, numbers[1:])[0]
 
 
 def cell_key(base_seed: int, *coordinates: int) -> Array:
     """A key that depends on a cell's coordinates, and not on which other cells there are."""
-    key = jax.random.key(np.uint32(base_seed))
-    for coordinate in coordinates:
-        key = jax.random.fold_in(key, np.uint32(coordinate))
-    return key
+    return _folded(np.array([base_seed, *coordinates], np.uint32))
 
 
 @dataclass
@@ -48,11 +52,14 @@ class Runner:
     values: Any = None
     """A twin's, at every point."""
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    is_long: bool = False
+    """Whether its steps repay the compiler's best effort."""
 
     def advance(self, segment: Segment) -> Float[Array, "seeds capacity"]:
         """Start on a segment, and return its losses without waiting for them."""
+        program = loop.advance.at["most"] if self.is_long else loop.advance
         with self.precision():
-            self.state, losses, self.values = loop.advance(
+            self.state, losses, self.values = program(
                 self.recipe, self.learner, self.y, self.rates, self.state, segment
             )
         return losses
@@ -214,15 +221,17 @@ class Descent:
         return Runner(learner, recipe, rates, y, State(change, memory), self.first_values)
 
     def _in_weight_space(self, learner: Autodiff, change: Change) -> Runner:
-        return self._runner(
-            learner, self.setup.recipe, change, self.setup.gradient_factor, self.dtype
-        )
+        setup, layout = self.setup, self.setup.network.layout
+        runner = self._runner(learner, setup.recipe, change, setup.gradient_factor, self.dtype)
+        rewritten = layout.count(trained_only=True) / (getattr(learner, "hold", 0) or 1)
+        numbers = setup.training.steps * (rewritten + setup.batch * layout.activations)
+        return replace(runner, is_long=numbers > LONG_RUN)
 
     def _in_function_space(self, learner: Learner, change: Change) -> Runner:
         with float64():
             learner, change = jax.device_put((learner, change), current_device())
             runner = self._runner(learner, self.setup.recipe, change, 1.0, np.float64)
-        return replace(runner, precision=float64)
+        return replace(runner, precision=float64, is_long=isinstance(learner, twins.Streamed))
 
     def _linear_twin(self, tangent: Float[np.ndarray, "seeds N K P K"] | None) -> Runner:
         if tangent is not None:

@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from ntklab.families.network import Network, Params, moved, trained_part
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks
-from ntklab.kernels.compiling import brief_jit, quick_jit
+from ntklab.kernels.compiling import brief_jit, numbers_in, quick_jit
 from ntklab.kernels.empirical import Factor, full_kernel, mean_kernel, most_rows
 from ntklab.kernels.precision import by_seed, over_seeds
 from ntklab.training.autodiff import Autodiff, at_points
@@ -46,15 +46,15 @@ def _squares(network: Network, tree: Any, trained_only: bool) -> Float[Array, " 
     return jnp.array(totals)
 
 
-def _numbers(
+def numbers_of_pass(
     network: Network, start: Params, change: Change, x: Any, *more: Any, **named: Any
-) -> int:
+) -> float:
     """The weights and the activations of a pass over x."""
-    seeds, layout = len(jax.tree.leaves(start)[0]), network.layout
-    return seeds * (layout.count() + len(x) * layout.activations)
+    layout = network.layout
+    return numbers_in(start) * (1 + len(x) * layout.activations / layout.count())
 
 
-@brief_jit(_numbers, static_argnames=("rows", "factor_rows"))
+@brief_jit(numbers_of_pass, static_argnames=("rows", "factor_rows"))
 def look(
     network: Network,
     start: Params,
@@ -80,7 +80,7 @@ def look(
     return over_seeds(of_seed, start, change)
 
 
-@brief_jit(_numbers, static_argnames="full")
+@brief_jit(numbers_of_pass, static_argnames="full")
 def _factors(network: Network, start: Params, change: Change, x: Array, full: bool) -> list[Factor]:
     return over_seeds(lambda *both: network.factors(moved(*both), x, full), start, change)
 

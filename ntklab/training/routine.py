@@ -10,7 +10,6 @@ from jaxtyping import Float
 
 from ntklab.checks import Refusal
 from ntklab.families.network import Params
-from ntklab.kernels.precision import seed_of
 from ntklab.training.descent import Descent
 from ntklab.training.probes import Probe, relative_distance
 from ntklab.training.setup import Setup, numerics
@@ -65,9 +64,7 @@ class Outcome:
     descent: Descent
 
     def fitted(self, seed: int = 0) -> Fitted:
-        descent = self.descent
-        with numerics(descent.setup.training):
-            return Fitted(descent.setup, *seed_of((descent.start, descent.change), seed))
+        return Fitted.of(self.descent, seed)
 
 
 def _constants(descent: Descent, seed: int) -> dict[str, float]:

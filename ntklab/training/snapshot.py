@@ -12,20 +12,23 @@ from numpy.typing import ArrayLike
 from ntklab.checks import Refusal
 from ntklab.data.task import Task
 from ntklab.families.network import Network, Params, moved
-from ntklab.kernels.compiling import quick_jit
+from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.precision import seed_of
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change
 from ntklab.training.setup import Setup, numerics
 
+# One program each, where JAX would compile one for every array.
+_of_seed, _moved = map(brief_jit(), (seed_of, moved))
 
-@quick_jit
+
+@brief_jit(measure.numbers_of_pass)
 def _hidden(network: Network, start: Params, change: Change, x: jax.Array) -> list[jax.Array]:
     return network.preactivations(moved(start, change), x)[:-1]
 
 
-@quick_jit
+@brief_jit(measure.numbers_of_pass)
 def _output(network: Network, start: Params, change: Change, x: jax.Array) -> jax.Array:
     return measure.at_points(network, partial(network.apply, moved(start, change)), x)
 
@@ -38,10 +41,16 @@ class Fitted:
     initial: Params
     change: Change
 
+    @classmethod
+    def of(cls, descent: Descent, seed: int) -> "Fitted":
+        """A descent's network with this index, as it is now."""
+        with numerics(descent.setup.training):
+            return cls(descent.setup, *_of_seed((descent.start, descent.change), seed))
+
     def params(self, moved_too: bool = True) -> Any:
         """w, or w₀, as the model's own functions take them."""
         with numerics(self.setup.training):
-            params = moved(self.initial, self.change) if moved_too else self.initial
+            params = _moved(self.initial, self.change) if moved_too else self.initial
             return self.setup.network.as_given(params)
 
     def _at(self, function: Any, x: ArrayLike, change: Change) -> Any:
@@ -134,8 +143,7 @@ class Snapshot:
 
     @cached_property
     def _fitted(self) -> Fitted:
-        descent = self._moment.descent
-        return Fitted(descent.setup, *seed_of((descent.start, descent.change), self._seed))
+        return Fitted.of(self._moment.descent, self._seed)
 
     @property
     def params(self) -> Any:

@@ -29,6 +29,8 @@ def _product(
     u: Float[Array, "rank fan_in"], v: Float[Array, "rank fan_out"]
 ) -> Float[Array, "fan_in fan_out"]:
     """uᵀv. Left to itself, XLA folds the transpose into a CPU product that is ten times slower."""
+    if v.shape[1] < u.shape[1]:  # a transpose is slow too, so it falls to the smaller
+        return lax.optimization_barrier(_product(v, u)).T
     return lax.optimization_barrier(u.T) @ v
 
 
@@ -53,10 +55,11 @@ class Tuned(Autodiff):
         def gradients(cotangent: Array) -> list[Gradient]:
             deltas = self.network.backward(layers, seen, self.scale * cotangent)
             gains = self.network.gains.astype(cotangent.dtype)
-            return [
-                Gradient(jnp.asarray(h), a * delta, c * delta.sum(axis=0))
-                for (a, c), h, delta in zip(gains, seen.inputs, deltas, strict=True)
-            ]
+            found = []
+            for (a, c), h, delta in zip(gains, seen.inputs, deltas, strict=True):
+                u, v = (a * h, delta) if h.size < delta.size else (jnp.asarray(h), a * delta)
+                found.append(Gradient(u, v, c * delta.sum(axis=0)))
+            return found
 
         return self.scale * (seen.output - self.own.offset[rows]), gradients
 
