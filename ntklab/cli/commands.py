@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,14 @@ def _list_cells(command: flags.Sweep | flags.Curve) -> None:
     show(Table(f"{len(cells)} cells", list(cells.columns), rows))
 
 
-def _warm_up() -> None:
-    import ntklab.report.tables  # noqa: F401
+def _warm_up(command: flags.Sweep | flags.Curve) -> None:
+    """Load what `_finish` will need."""
     from ntklab.plots.save import warm_up
 
     warm_up()
+    for_curves = ["ntklab.report.page", "scipy.special"] * isinstance(command, flags.Curve)
+    for name in "ntklab.report.tables", "ntklab.experiments.findings", "rich.table", *for_curves:
+        import_module(name)
 
 
 def _finish(command: flags.Sweep | flags.Curve, take: Callable[[Sequence[Step]], None]) -> None:
@@ -74,7 +78,7 @@ def sweep(command: flags.Sweep | flags.Curve) -> int:
         return 0
     if not command.out:
         raise Refusal("say where the run goes, with --out FOLDER")
-    finisher = Finisher(_warm_up, partial(_finish, command))
+    finisher = Finisher(partial(_warm_up, command), partial(_finish, command))
     gc.disable()  # searching all that JAX imports for cycles would take a tenth of a second
     from ntklab.studies import completed
 

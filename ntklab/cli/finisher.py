@@ -71,6 +71,7 @@ class Finisher:
     def _serve(self, orders: Connection) -> None:
         self.orders.close()  # so that the pipe ends with the command, however that ends
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.environ["JAX_PLATFORMS"] = "cpu"  # the command holds the accelerator's memory
         gc.disable()  # its life is short
         self.warm_up()
         orders.recv()

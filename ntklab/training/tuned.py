@@ -57,8 +57,8 @@ class Tuned(Autodiff):
             gains = self.network.gains.astype(cotangent.dtype)
             found = []
             for (a, c), h, delta in zip(gains, seen.inputs, deltas, strict=True):
-                u, v = (a * h, delta) if h.size < delta.size else (jnp.asarray(h), a * delta)
-                found.append(Gradient(u, v, c * delta.sum(axis=0)))
+                u, v = (a * h, delta) if h.size < delta.size else (h, a * delta)
+                found.append(Gradient(jnp.asarray(u), jnp.asarray(v), c * delta.sum(axis=0)))
             return found
 
         return self.scale * (seen.output - self.own.offset[rows]), gradients

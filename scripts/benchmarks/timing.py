@@ -40,6 +40,7 @@ def time_ntklab(line: str, checkout: Path = ROOT, warm: bool = False) -> list[tu
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "ntklab", *line.split(), "--out"]
         own = os.environ | {"XDG_CACHE_HOME": folder, "MPLCONFIGDIR": matplotlib.get_cachedir()}
+        own.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         return [timed([*command, f"{folder}/{n}"], cwd=checkout, env=own) for n in range(1 + warm)]
 
 

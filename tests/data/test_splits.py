@@ -24,6 +24,16 @@ def test_the_split_is_shuffled_and_standardized_on_the_training_rows(save):
     assert abs(task.x_test.mean(0)).min() > 1e-4
 
 
+def test_the_digits_are_those_of_scikit_learn():
+    from sklearn.datasets import load_digits
+
+    from ntklab.data.readers import _digits
+
+    ours, theirs = _digits(Data("digits")), load_digits()
+    np.testing.assert_array_equal(ours.x, theirs.images, strict=True)
+    np.testing.assert_array_equal(ours.y, theirs.target, strict=True)
+
+
 def test_digits_and_the_sphere():
     digits = ntklab.load_task(Data("digits"))
     assert digits.y.shape == (64, 10) and (digits.y.sum(1) == 1).all()

@@ -42,7 +42,7 @@ def test_it_grows_by_a_value_and_numbers_share_a_compilation(compute, cli, tmp_p
         replace(SMALL, grid={"training.relative_rate": [0.5], "model.w_std": [1]}),
     )
     compute(config, out)
-    before, programs = stamps(out), loop.advance._cache_size()
+    before, programs = stamps(out), loop.advance.at["some"]._cache_size()
     assert (
         cli(
             "sweep",
@@ -57,7 +57,10 @@ def test_it_grows_by_a_value_and_numbers_share_a_compilation(compute, cli, tmp_p
         )[0]
         == 0
     )
-    assert before.items() < stamps(out).items() and loop.advance._cache_size() == programs
+    assert (
+        before.items() < stamps(out).items()
+        and loop.advance.at["some"]._cache_size() == programs > 0
+    )
     whole = replace(SMALL, grid={"model.w_std": [1, 1.2], "training.relative_rate": [0.5, 0.25]})
     assert_same_results(ntklab.open_run(out), compute(whole).transpose("relative_rate", ...))
     assert_same_results(compute(whole, out), ntklab.open_run(out))
