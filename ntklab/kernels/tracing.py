@@ -7,7 +7,7 @@ looked up in a table, or used inside a loop.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from ntklab.kernels.empirical import Factor, FactorShape
 
 Function = Callable[[list[Array], Array], Array]
 """f(weights, x), with values of shape (examples, outputs)."""
+Scalars = tuple[tuple[Any, bool], ...]
+"""What multiplies an array (True) or divides it (False) on its way to the gradient."""
 
 # If they keep the size, these at most reorder the entries, which changes no inner product.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
@@ -37,8 +39,7 @@ class Cut(NamedTuple):
     product: core.JaxprEqn | None = None
     side: int = 0
     """Which of the product's operands is the dependent one."""
-    scalars: tuple[tuple[Any, bool], ...] = ()
-    """What multiplies the product (True) or divides it (False) on its way to the gradient."""
+    scalars: Scalars = ()
 
     @property
     def variables(self) -> list[Any]:
@@ -86,7 +87,7 @@ def _patches(image: Array, window: list[int], product: core.JaxprEqn) -> Array:
 
 def _places(product: core.JaxprEqn) -> int | None:
     """Over how many places the equation sums, if it is a plain product or convolution."""
-    p, right = product.params, _shape(product.invars[-1])
+    p, right = product.params, _shape(product.invars[-1]) if product.invars else ()
     if product.primitive.name == "dot_general":
         (_, summed), (_, batched) = p["dimension_numbers"]
         return None if any(right[a] > 1 for a in batched) else math.prod(right[a] for a in summed)
@@ -133,21 +134,12 @@ class Backward:
                 self.dependent.update(eqn.outvars)
         self.flops, self.activations = _cost(forward.jaxpr)
 
-    def _factored(self, gradient: Any) -> Cut | None:
-        """Follow a gradient back through reorderings and scalings, to a product."""
+    def _origin(self, gradient: Any, through: Collection[str]) -> tuple[Any, Scalars]:
+        """Follow a gradient back through scalings, and through these reorderings."""
         scalars: list[tuple[Any, bool]] = []
         while isinstance(gradient, core.Var) and (eqn := self.makers.get(gradient)):
             name, sizes = eqn.primitive.name, [_size(variable) for variable in eqn.invars]
-            if (places := _places(eqn)) is not None:
-                sides = [isinstance(v, core.Var) and v in self.dependent for v in eqn.invars]
-                if sum(sides) != 1:
-                    return None
-                side = sides.index(True)
-                right = sizes[1] // places
-                columns = (_size(gradient) // right, right)
-                shape = FactorShape(places, columns[1 - side], self.outputs, columns[side])
-                return Cut(shape, eqn.invars[side], eqn, side, tuple(scalars))
-            if name in (*REORDERING, "convert_element_type") and sizes == [_size(gradient)]:
+            if name in through and sizes == [_size(gradient)]:
                 gradient = eqn.invars[0]
             elif name in ("mul", "div") and sizes[1] == 1:
                 scalars.append((eqn.invars[1], name == "mul"))
@@ -157,13 +149,28 @@ class Backward:
                 gradient = eqn.invars[1]
             else:
                 break
-        return None
+        return gradient, tuple(scalars)
+
+    def _factored(self, gradient: Any) -> Cut | None:
+        """The cut at the product that a gradient comes from, if it comes from one."""
+        gradient, scalars = self._origin(gradient, {*REORDERING, "convert_element_type"})
+        eqn = self.makers.get(gradient) if isinstance(gradient, core.Var) else None
+        if eqn is None or (places := _places(eqn)) is None:
+            return None
+        sides = [isinstance(v, core.Var) and v in self.dependent for v in eqn.invars]
+        if sum(sides) != 1:
+            return None
+        side, right = sides.index(True), _size(eqn.invars[1]) // places
+        columns = (_size(gradient) // right, right)
+        shape = FactorShape(places, columns[1 - side], self.outputs, columns[side])
+        return Cut(shape, eqn.invars[side], eqn, side, scalars)
 
     def cuts(self, full: bool) -> list[Cut]:
         """For each array of weights, whichever of its two forms takes fewer operations."""
         chosen = []
         for gradient in self.program.jaxpr.outvars:
-            plain = Cut(FactorShape(1, 1, self.outputs, _size(gradient)), gradient)
+            origin, scalars = self._origin(gradient, REORDERING)  # a transpose would cost a copy
+            plain = Cut(FactorShape(1, 1, self.outputs, _size(gradient)), origin, scalars=scalars)
             if cut := self._factored(gradient):
                 forming = (2 * cut.shape.places + 100) * plain.shape.numbers / TYPICAL_COLUMNS
                 if cut.shape.pair_flops(full) < plain.shape.pair_flops(full) + forming:
