@@ -19,8 +19,8 @@ from ntklab.training.setup import Setup
 
 @pytest.mark.slow
 def test_held_updates_equal_plain_ones_with_padding_too(monkeypatch):
-    training = Training(steps=20, dtype="float64", checkpoints=2)
-    assert engines.steps_to_hold(1024, 16) == 8
+    training = Training(steps=23, dtype="float64", checkpoints=2)
+    assert 1 < engines.steps_to_hold(1024, 16) < 23  # a prime: the last block needs padding
     held = ntklab.train(MLP(), SPHERE, 1024, training)
     monkeypatch.setattr(engines, "steps_to_hold", lambda *sizes: 0)
     plain = ntklab.train(MLP(), SPHERE, 1024, training)
