@@ -11,6 +11,9 @@ os.environ |= {"MPLCONFIGDIR": matplotlib.get_cachedir(), "XDG_CACHE_HOME": CACH
 
 import jax
 import pytest
+
+# Its import resets logging. Within `capsys`, that makes absl close pytest's own standard error.
+import submitit  # noqa: F401
 from hypothesis import Phase, settings
 from jaxtyping import install_import_hook
 

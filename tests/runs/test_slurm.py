@@ -89,7 +89,8 @@ def test_a_grid_beyond_the_largest_array_survives_a_hang_up(cluster, compute, cl
         "--out",
         out,
     ]
-    with subprocess.Popen([*NTKLAB, *line], stdout=subprocess.PIPE, text=True) as process:
+    command = ["env", "--default-signal=HUP", *NTKLAB, *line]  # the tests may run under nohup
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         submitted = (said for said in process.stdout if said.startswith("Submitted"))
         assert "3 tasks" in next(submitted) and "1 tasks" in next(submitted)
         process.send_signal(signal.SIGHUP)
