@@ -257,6 +257,7 @@ class Sweep:
             ):
                 keeper.saved = ()
         outcome = train_seeds(setup, seeds, probes_of(config.training.probes), keeper)
+        outcome.descent.end()  # before the theory measures at w₀
         tables = [history(setup, record) for record in outcome.records]
         if cells[0]["seed"] == 0 and not sweep_theory.left_out(config, plain.drawn.pool):
             steps, drawn = outcome.records[0].steps, plain.drawn

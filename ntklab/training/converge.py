@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab.data.task import squared_error
+from ntklab.training import measure
+from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
 from ntklab.training.routine import Keeper, Record, train_seeds
-from ntklab.training.setup import Setup
+from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Moment
 
 
@@ -51,6 +53,22 @@ def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
     )
 
 
+def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
+    """End a descent, with its values at the test inputs. `Fitted` would copy all its weights."""
+    setup, network, start = descent.setup, descent.setup.network, descent.start
+    x = setup.inputs(setup.task.x_test).astype(descent.dtype)
+
+    def f(change: Any) -> Float[np.ndarray, "T C"]:
+        return np.array(measure.look(network, start, change, x, 0, 0).output, float)[0]
+
+    with numerics(setup.training):
+        values = f(descent.change)
+        descent.end()
+        if setup.training.center:
+            values -= f(measure.at_rest(network, start))
+    return setup.scale * values
+
+
 def train_to_convergence(
     setup: Setup, seed: Sequence[int], tolerance: float, keeper: Keeper
 ) -> Ending:
@@ -66,7 +84,7 @@ def train_to_convergence(
         )
 
     outcome = train_seeds(setup, [seed], [_fit], keeper, is_over)
-    (record,), prediction = outcome.records, outcome.fitted().predict(setup.task.x_test)
+    (record,), prediction = outcome.records, _last_prediction(outcome.descent)
     losses, peak = np.array(record.series["loss"]), np.concatenate(record.batch_losses).max()
     with np.errstate(all="ignore"):
         converged, diverged = (

@@ -280,6 +280,10 @@ class Descent:
             self.step += segment.steps
             yield np.asarray(losses[0])[:, : segment.steps].astype(np.float64)
 
+    def end(self) -> None:
+        """Free all but w₀. A measurement at w₀ takes as much memory as w - w₀ did."""
+        self.runners.clear()
+
     def saved(self, seed: int) -> dict[str, np.ndarray]:
         """One seed's state, twins and optimizers included, as plain arrays."""
         states = {name: runner.state for name, runner in self.runners.items()}

@@ -77,6 +77,7 @@ def train(
     outcome = train_seeds(setup, seeds, probes_of([*training.probes, "predictions"]))
     (record,), fitted = outcome.records, outcome.fitted()
     names = {name: f"{prefix(name)}prediction" for name in outcome.descent.runners}
+    outcome.descent.end()
     take = record.series.get if "predictions" in training.probes else record.series.pop
     predictions = {name: (variables.POINTS, np.array(take(key))) for name, key in names.items()}
     return Trained(

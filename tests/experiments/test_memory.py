@@ -10,7 +10,7 @@ import xarray as xr
 from helpers import NTKLAB
 
 import ntklab
-from ntklab import Data, SweepConfig, Training
+from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
 from ntklab.experiments import memory
 from ntklab.experiments.sweep import Sweep
 from ntklab.runs.devices import Hardware
@@ -30,25 +30,26 @@ def peak_of(*arguments):
     )
 
 
-def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("line", "config", "need", "most"),
+    [
+        ("sweep --seeds 1 --training.checkpoints 1", SweepConfig(), memory.sweep_need, 1),
+        (
+            "curve --trials 1 --samples 16 --model.depth 2",
+            CurveConfig(model=MLP()),
+            memory.curve_need,
+            1.1,
+        ),
+    ],
+    ids=["sweep", "curve"],
+)
+def test_the_estimate_is_near_the_measured_peak(line, config, need, most, tmp_path, monkeypatch):
+    """At this width, one more copy of the weights would exceed the bound."""
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
-    peak = peak_of(
-        "sweep",
-        "--widths",
-        8192,
-        "--seeds",
-        1,
-        "--training.steps",
-        2,
-        "--training.checkpoints",
-        1,
-        "--device",
-        "cpu",
-        "--out",
-        tmp_path,
-    )
-    estimate = sum(memory.sweep_need(SweepConfig(), memory.Sizes(8, 16, 128, 8192, 2))[:2])
-    assert 0.75 * estimate < peak < 1.1 * estimate
+    line += " --widths 8192 --training.steps 2 --data.dim 8 --data.test 128 --device cpu"
+    peak = peak_of(*line.split(), "--out", tmp_path)
+    estimate = sum(need(config, memory.Sizes(8, 16, 128, 8192, 2))[:2])
+    assert 0.75 * estimate < peak < most * estimate
 
 
 @pytest.mark.parametrize(
