@@ -10,11 +10,11 @@ from .claims.verdict import verify as verify
 from .claims.width import WidthNeeded as WidthNeeded
 from .claims.width import width_needed as width_needed
 from .data.options import Data as Data
-from .data.sources import load_task as load_task
+from .data.population import load_task as load_task
 from .data.task import Task as Task
 from .experiments.config import CurveConfig as CurveConfig
 from .experiments.config import SweepConfig as SweepConfig
-from .experiments.forecast import predict as predict
+from .experiments.prediction import predict as predict
 from .experiments.summary import summarize as summarize
 from .families.ensemble import Ensemble as Ensemble
 from .families.ensemble import ensemble as ensemble

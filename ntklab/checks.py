@@ -156,7 +156,7 @@ def unmasked(name: str, value: Any) -> np.ndarray:
 def finite_array(name: str, value: Any) -> Float[np.ndarray, "..."]:
     """Return `value` as a float64 array, if all its entries are finite real numbers."""
     array = unmasked(name, value)
-    if array.dtype.kind not in "fiub":
+    if not np.can_cast(array.dtype, np.longdouble):  # bfloat16 can, though its kind is not "f"
         raise Refusal(f"{name} must hold real numbers, not values of type {array.dtype}")
     if not np.isfinite(array).all():
         where = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])

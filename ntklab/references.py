@@ -1,24 +1,21 @@
 """Users' code: a model, an optimizer, a schedule or a probe.
 
 It is named by a reference, `file.py:name` or `package.module:name`, or given from Python as the
-object itself. A run stores its name and its `fingerprint`. Only `load` runs any of it.
+object itself. Naming it runs nothing. A `Loader` turns it into `Code`, for one call of ntklab.
 """
 
-import hashlib
-import importlib
-import importlib.util
-import re
+import inspect
+import pickle
 import reprlib
-import sys
+import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
+from ntklab import user_files
 from ntklab.checks import Refusal
 
 FROM_PYTHON = "<python>"  # stands in a stored reference where the file would
@@ -31,7 +28,7 @@ def check(key: str, value: Any, built_in: Collection[str]) -> Any:
         place, _, name = value.rpartition(":")
         if value in built_in or (place and name.isidentifier()):
             return value
-    elif callable(value) or callable(getattr(value, "update", None)):
+    elif isinstance(value, Code) or callable(value) or callable(getattr(value, "update", None)):
         return value
     raise Refusal(
         f"{key} must be one of {', '.join(built_in)}, or name your own as file.py:name or "
@@ -45,11 +42,18 @@ def is_code(value: Any) -> bool:
 
 
 def name_of(code: Any) -> str:
-    """The text that stands for it in a stored config."""
+    """The text that stands for a value that `check` accepted, in a stored config."""
     if isinstance(code, str):
         return code
+    if isinstance(code, Code):
+        return code.name
     name = getattr(getattr(code, "func", code), "__name__", type(code).__name__)
     return f"{FROM_PYTHON}:{name.strip('<>')}"
+
+
+def short_name(code: Any) -> str:
+    """`name_of`, without the folders of a file."""
+    return PurePath(name_of(code)).name
 
 
 @contextmanager
@@ -63,116 +67,127 @@ def users_code() -> Iterator[None]:
         raise
 
 
-def _file_of(reference: str) -> Path:
-    place = reference.rpartition(":")[0]
-    if place == FROM_PYTHON:
-        raise Refusal(
-            f"{reference} was given from Python, and a run stores only its name; pass it again "
-            "from Python, or put it in a file and use file.py:name in a new run"
-        )
-    if place.endswith(".py"):
-        if not (path := Path(place).expanduser()).is_file():
-            raise Refusal(f"{reference}: there is no file {path.absolute()}")
-        return path.resolve()
-    try:
-        spec = importlib.util.find_spec(place)
-    except ImportError:
-        spec = None
-    if spec is None or not spec.has_location:
-        raise Refusal(f"{reference}: there is no module {place}; a file's name must end in .py")
-    return Path(str(spec.origin))
+@dataclass(eq=False)
+class Code:
+    """One of the user's functions, for the length of one call of ntklab.
 
+    No two are equal, except for the copies that workers get. Networks and compiled programs are
+    cached by their `Code`, so a later call never gets what was traced for an earlier one. It could
+    be out of date, since a function's globals, closure and files can all change.
 
-@cache
-def _run_file(path: Path, source: bytes) -> ModuleType:
-    """Cached by the contents, so that a file that was edited runs again."""
-    module = ModuleType(f"_ntklab_{hashlib.sha256(source).hexdigest()[:12]}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    if str(path.parent) not in sys.path:  # it may import its neighbours
-        sys.path.append(str(path.parent))
-    exec(compile(source, path, "exec"), vars(module))
-    return module
-
-
-def load(code: Any) -> Any:
-    """The object that a reference names. Anything else is returned as it is."""
-    if not isinstance(code, str):
-        return code
-    path, (place, _, name) = _file_of(code), code.rpartition(":")
-    with users_code():
-        is_file = place.endswith(".py")
-        module = _run_file(path, path.read_bytes()) if is_file else importlib.import_module(place)
-    if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if _is_from(value, module.__name__)]
-        raise Refusal(f"{place} has nothing named {name}; it defines {', '.join(own) or 'nothing'}")
-    return getattr(module, name)
-
-
-def fingerprint(code: Any) -> str:
-    """A hash that changes when the code does: of a reference's file, or of an object's parts."""
-    if isinstance(code, str):  # line endings change when a file travels
-        return hashlib.sha256(_file_of(code).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    home = getattr(getattr(code, "func", code), "__module__", "")
-    return hashlib.sha256(repr(_parts(code, home, set())).encode()).hexdigest()
-
-
-def _is_from(value: Any, module: str) -> bool:
-    return isinstance(value, FunctionType | type) and value.__module__ == module
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*inner)
-
-
-def _parts(value: Any, home: str, seen: set[int]) -> Any:
-    """What decides how `value` behaves: its closure, and the code and globals of the module `home`.
-
-    A library's code is left out, as its version is.
+    Attributes:
+        name: The reference, or `<python>:name`.
+        loader: What loads a reference. Each worker loads it again.
+        given: The object, if it came from Python.
     """
 
-    def of(*values: Any) -> list[Any]:
-        return [_parts(part, home, seen) for part in values]
+    name: str
+    loader: "Loader" = field(repr=False)
+    given: Any = field(default=None, repr=False)
+    token: uuid.UUID = field(default_factory=uuid.uuid4, repr=False)
 
-    if isinstance(value, FunctionType | type | ModuleType):
-        if id(value) in seen or isinstance(value, ModuleType):
-            return value.__name__
-        seen.add(id(value))
-    match value:
-        case FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-            parts = of(value.__defaults__, value.__kwdefaults__, *cells)
-            if value.__globals__.get("__name__") != home:
-                return value.__name__, parts
-            used = sorted(_names_in(value.__code__) & value.__globals__.keys())
-            return parts + of(value.__code__, *(value.__globals__[name] for name in used))
-        case type():
-            own = vars(value).values() if value.__module__ == home else ()
-            return value.__name__, of(
-                *(v for v in own if isinstance(v, FunctionType | float | int))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and other.token == self.token
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker gets a function from Python by value. If it imported the function's module, it
+        would miss what this process has since done to that module's globals."""
+        import cloudpickle
+
+        module = inspect.getmodule(getattr(self.given, "func", self.given))
+        is_own = module and user_files.is_users_module(module)
+        if is_own:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            return vars(self) | {"given": cloudpickle.dumps(self.given)}
+        finally:
+            if is_own:
+                cloudpickle.unregister_pickle_by_value(module)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, given=pickle.loads(state["given"]))
+
+    def __hash__(self) -> int:
+        return hash(self.token)
+
+    @property
+    def is_from_python(self) -> bool:
+        return self.given is not None
+
+    @property
+    def value(self) -> Any:
+        """The function itself, or the optax transformation."""
+        if self.is_from_python:
+            return self.given
+        place, _, name = self.name.rpartition(":")
+        module = self.loader.module(place)
+        if not hasattr(module, name):
+            defined = [key for key, value in vars(module).items() if _is_from(value, module)]
+            raise Refusal(
+                f"{place} has nothing named {name}; it defines {', '.join(defined) or 'nothing'}"
             )
-        case CodeType():
-            return value.co_code, value.co_names, of(*value.co_consts)
-        case MethodType():
-            return of(value.__func__, value.__self__)
-        case partial():
-            return of(value.func, value.args, value.keywords)
-        case dict():
-            return of(*value.items())
-        case tuple() | list():
-            return of(*value)
-        case set() | frozenset():
-            return sorted(map(repr, value))
-    if hasattr(value, "__wrapped__"):  # as by jax.jit
-        return of(value.__wrapped__)
-    if isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "tobytes"):
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    if type(value).__module__ == home and hasattr(value, "__dict__"):  # a repr may hide its state
-        is_new = id(value) not in seen
-        seen.add(id(value))
-        return of(type(value), vars(value)) if is_new else type(value).__name__
-    return of(type(value)), re.sub(r" at 0x\w+", "", repr(value))
+        return getattr(module, name)
+
+    @property
+    def file_hashes(self) -> dict[str, str]:
+        """The hash of a reference's file, under "", and of each of the user's modules that it
+        imports, under the module's name."""
+        files = self.loader.files[self.name.rpartition(":")[0]]
+        return {name: self.loader.hashes[path] for name, path in files.items()}
 
 
-def _is_filled(cell: Any) -> bool:
-    return cell != type(cell)()
+def _is_from(value: Any, module: ModuleType) -> bool:
+    return isinstance(value, FunctionType | type) and value.__module__ == module.__name__
+
+
+class Loader:
+    """Loads the user's code for one call of ntklab. Each file is run once, and afresh.
+
+    Attributes:
+        files: For each file or module that a reference names: its own path under "", and those of
+            the user's modules that it imports.
+        hashes: Of each of those files, when it was loaded.
+    """
+
+    def __init__(self) -> None:
+        self.token = uuid.uuid4()
+        self.codes: dict[Any, Code] = {}
+        self.files: dict[str, dict[str, Path]] = {}
+        self.hashes: dict[Path, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"codes": {}}
+
+    def load(self, value: Any) -> Any:
+        """The `Code` of a reference or a function. A built-in name comes back as it is."""
+        if isinstance(value, Code) or not is_code(value):
+            return value
+        key = value if isinstance(value, str) else id(value)
+        if key not in self.codes:
+            code = Code(name_of(value), self, None if isinstance(value, str) else value)
+            if not (callable(code.value) or hasattr(code.value, "update")):
+                raise Refusal(f"{code.name} must be a function, or an optax transformation")
+            self.codes[key] = code
+        return self.codes[key]
+
+    def module(self, place: str) -> ModuleType:
+        """The module of a file or of an importable name."""
+        if place == FROM_PYTHON:
+            raise Refusal(
+                "this run's code was given from Python, and a run stores only its name; pass it "
+                "again from Python, or put it in a file and use file.py:name in a new run"
+            )
+        path = self.files[place][""] if place in self.files else user_files.file_of(place)
+        with users_code():
+            module = user_files.imported(place, path, self.token)
+        if place not in self.files:
+            others = {name: file for each in self.files.values() for name, file in each.items()}
+            self.files[place] = {"": path} | user_files.imports_of(module, others)
+            self.hashes |= {file: user_files.digest(file) for file in self.files[place].values()}
+        return module
+
+    def check_unchanged(self) -> None:
+        """Refuse files that were edited after they were loaded. A worker reads them again."""
+        for path, before in self.hashes.items():
+            if not path.is_file() or user_files.digest(path) != before:
+                raise Refusal(f"the code of {path} has changed since this run began; restore it")

@@ -1,5 +1,7 @@
 """Every variable of a run, declared once. Datasets, summaries, plots and the docs read this."""
 
+import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ class Variable(NamedTuple):
 
 STEP, LAYER, POINTS = ("step",), ("step", "layer"), ("step", "point", "output")
 WEIGHT_CHANGE, RMS = "‖w − w₀‖ / ‖w₀‖", "RMS difference"
+EPSILONS = 10  # a difference below so many machine epsilons is at the level of rounding
 TWINS = {"linear": "the linear twin", "limit": "the limit twin"}
 
 SCORES = {
@@ -107,6 +110,12 @@ OF_SWEEPS = {
     "top_eigenvalue": Variable(
         (), "Top eigenvalue", "λ_max of the kernel that sets the default step"
     ),
+    "initial_kernel_norm": Variable(
+        (), "Initial kernel's norm", "‖K₀‖, which tells whether the seeds are different networks"
+    ),
+    "rounding": Variable(
+        (), "Rounding level", "The RMS difference of outputs that rounding could account for"
+    ),
     "weight_decay": Variable((), "Weight decay", "The decay in use, if there is one"),
     "theory_test_error": Variable(
         STEP,
@@ -117,10 +126,16 @@ OF_SWEEPS = {
     "theory_train_loss": Variable(
         STEP, "Predicted training loss", "The theory's training loss", shared=True
     ),
+    "theory_simulated": Variable(
+        STEP,
+        "Simulated",
+        "Whether that test error is a simulation's, since the formula was off",
+        shared=True,
+    ),
     "sharpness": Variable(
         STEP,
         "Sharpness",
-        "The top eigenvalue of the cost's Hessian, over α²: descent is stable below 2/η",
+        "The top eigenvalue of the cost's Hessian, over α²: full-batch descent is stable below 2/η",
         probe="sharpness",
     ),
     "kernel_eigenvalue": Variable(
@@ -143,6 +158,7 @@ OF_SWEEPS = {
         probe="weights",
     ),
     "input_dim": Variable((), "Features", "The number of input features", shared=True),
+    "examples": Variable((), "Examples", "The number of training examples", shared=True),
     "outputs": Variable((), "Outputs", "The number of outputs", shared=True),
     "finished": Variable((), "Finished", "False for a cell that is not stored yet"),
 }
@@ -164,11 +180,25 @@ OF_CURVES = {
         "The theory for the tangent kernel of a network this wide",
         shared=True,
     ),
+    "width_theory_simulated": Variable(
+        (), "Simulated", "Whether that is a simulation's, since the formula was off", shared=True
+    ),
     "theory_error": Variable(
         ("samples",),
         "Predicted error",
         "The theory at infinite width; its `fine_` version draws the line",
     ),
+    "formula_holds": Variable(
+        ("samples",),
+        "The formula holds",
+        "Whether a simulation confirms the formula; it has `fine_` and `expected_` versions",
+    ),
+    "expected_error": Variable(
+        ("expected_samples",),
+        "Expected error",
+        "The checked answer at many sizes, which `--target-error` reads",
+    ),
+    "most_simulated": Variable((), "Most simulated", "The largest size that was simulated"),
     "theory_error_in_degree": Variable(
         ("samples", "degree"),
         "Predicted error in degree k",
@@ -197,6 +227,34 @@ OF_CURVES = {
 }
 VARIABLES = OF_SWEEPS | OF_TWINS | OF_CURVES
 PROBES = tuple(dict.fromkeys(v.probe for v in VARIABLES.values() if v.probe))
+
+
+OTHER_NAMES = (
+    *("width", "scale", "seed", "samples", "trial"),  # the axes of cells
+    *("seeds", "ratio_to_theory"),  # columns of summary.csv
+    *("file", "allow_pickle"),  # arguments of numpy.savez
+    *dict.fromkeys(dim for variable in VARIABLES.values() for dim in variable.dims),
+)
+
+
+def name_problem(name: str, others: Collection[str] = ()) -> str | None:
+    """Why a user's probe or grid axis cannot have this name beside the `others`; None if it can."""
+    if name.startswith("_"):
+        return "names that begin with an underscore are a run's own records"
+    if not name or "/" in name or not name.isprintable() or name != name.strip():
+        return "a NetCDF file cannot hold that name"
+    if name in others:
+        return "another variable or an axis of the grid has that name"
+    if name in VARIABLES or name in OTHER_NAMES:
+        return "ntklab has a variable, an axis or a column of that name"
+    for other in *VARIABLES, *others:
+        by_layer = other in VARIABLES and VARIABLES[other].dims == LAYER
+        stem = re.escape(other)
+        if re.fullmatch(
+            rf"{stem}_{'.+' if by_layer else 'std'}|(linear|limit|theory|fine)_{stem}", name
+        ):
+            return f"the run's files and plots derive that name from {other}"
+    return None
 
 
 def label_of(name: str) -> str:

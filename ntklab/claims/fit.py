@@ -17,17 +17,20 @@ class PowerLaw:
     resampled: Float[np.ndarray, "2 resample"]
     """The exponent and the intercept, fitted again to each bootstrap sample of the seeds."""
     seeds: int
+    sizes: Float[np.ndarray, " size"]
+    """Those that it was fitted to."""
 
     def __call__(self, size: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
         return np.exp(self.intercept) * size**self.exponent
 
     def around(self, estimate: float, resampled: np.ndarray) -> tuple[float, float] | None:
-        """A 95% interval from a statistic's bootstrap values; None with a single seed.
+        """A 95% interval from a statistic's bootstrap values; None with a single seed, or if
+        the seeds all gave the same.
 
         With n seeds it is ± t_{n-1} · sqrt(n / (n - 1)) · their standard deviation. The plain
         percentile interval is too narrow for the handful of seeds that a sweep has.
         """
-        if (n := self.seeds) < 2:
+        if (n := self.seeds) < 2 or self.resampled.std(axis=1).max() < 1e-7:
             return None
         from scipy.special import stdtrit
 
@@ -55,4 +58,4 @@ def fit_power_law(
     seeds = by_seed.shape[1]
     weights = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES)
     exponent, intercept = by_seed.mean(axis=1)
-    return PowerLaw(float(exponent), float(intercept), by_seed @ weights.T / seeds, seeds)
+    return PowerLaw(float(exponent), float(intercept), by_seed @ weights.T / seeds, seeds, sizes)

@@ -1,6 +1,6 @@
-"""How large the changes are, which regime a network is in, and which rate is best."""
+"""How large the changes are, and which regime a network is in."""
 
-import itertools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 
 from ntklab.experiments import grid
-from ntklab.experiments.findings import RICH
-from ntklab.experiments.summary import axis_of, final, grid_dims, moments, slices
+from ntklab.experiments.findings import NEAR_DRIFT, RICH
+from ntklab.experiments.rounding import is_rounding
+from ntklab.experiments.summary import axis_of, by_setting, final, moments
 
-NEAR_DRIFT, NEAR_GAP = 0.2, 0.1  # the gap is a share of how far the function moved
-RATES, TRANSFER = ("learning_rate", "relative_rate"), 2
+NEAR_GAP = 0.1  # as a share of how far the function moved
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,15 @@ def at_largest(run: xr.Dataset) -> Largest | None:
             else run.test_error.isel(step=0) ** 0.5
         )
         gap, relative = mean(final(run, "linear_gap")), mean(final(run, "linear_gap") / moved)
-    is_near = drift <= NEAR_DRIFT and (
-        "linear_gap" not in run or (relative is not None and relative <= NEAR_GAP)
-    )
+    is_tiny = "linear_gap" not in run or bool(is_rounding(run, "linear_gap")[-1])
+    is_near = drift <= NEAR_DRIFT and (is_tiny or (relative is not None and relative <= NEAR_GAP))
     return Largest(axis, run[axis].values[-1].item(), drift, gap, relative, is_near)
 
 
 def typical_final(run: xr.Dataset, name: str) -> xr.DataArray:
-    """The geometric mean over seeds at each setting's own last step, by the grid and the size."""
-    dims, axis = grid_dims(run), axis_of(run)
-    with np.errstate(divide="ignore"):
-        rows = [
-            np.exp(moments(np.log(final(part, name).values))[0])
-            if name in part
-            else np.full(run.sizes[axis], np.nan)
-            for _, part in slices(run)
-        ]
-    shape = [run.sizes[dim] for dim in (*dims, axis)]
-    return xr.DataArray(np.reshape(rows, shape), {dim: run[dim] for dim in (*dims, axis)})
+    """The median over seeds at each setting's own last step, by the grid and the size."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NaN if none has one
+        return by_setting(run, name).median("seed")
 
 
 def regimes(run: xr.Dataset) -> xr.DataArray:
@@ -104,52 +95,3 @@ def regimes(run: xr.Dataset) -> xr.DataArray:
     return xr.where(count == 0, "missing", found).transpose(*drift.dims)
 
 
-@dataclass(frozen=True)
-class BestRates:
-    """At one setting of a grid's other keys: the rate with the lowest final training loss."""
-
-    at: dict[str, Any]
-    key: str
-    sizes: tuple[float, ...]
-    best: tuple[float | None, ...]
-    """For each width or scale. A rate at which any seed diverged does not count."""
-    transfers: bool | None
-    """Whether they lie within a factor of 2; None if the grid cannot tell."""
-    statement: str
-
-
-def best_rates(run: xr.Dataset) -> tuple[BestRates, ...]:
-    """Nothing, unless the grid varies the rate."""
-    dims, axis = grid_dims(run), axis_of(run)
-    key = next(
-        (d for d in dims if d in RATES and run[d].dtype.kind == "f" and run.sizes[d] > 1), None
-    )
-    if key is None:
-        return ()
-    losses = typical_final(run, "train_loss").where((run.finished & ~run.diverged).all("seed"))
-    others, rates, sizes, found = (
-        [d for d in dims if d != key],
-        run[key].values,
-        run[axis].values.tolist(),
-        [],
-    )
-    for values in itertools.product(*(run[dim].values.tolist() for dim in others)):
-        at = dict(zip(others, values, strict=True))
-        table = losses.sel(at).transpose(axis, key).values
-        best = [None if np.isnan(row).all() else float(rates[np.nanargmin(row)]) for row in table]
-        known = [rate for rate in best if rate]
-        spread = max(known) / min(known) if known else 1
-        transfers: bool | None = spread <= TRANSFER * (1 + 1e-9)
-        ending = f"It varies by a factor of {spread:.3g}, so it "
-        ending += "transfers." if transfers else "does not transfer."
-        if transfers and (None in best or {rates[0], rates[-1]} & set(known) or len(sizes) < 2):
-            transfers = None
-            ending = f"To judge its transfer, try rates on both sides of it at several {axis}s."
-        pairs = ", ".join(
-            f"{f'{rate:g}' if rate else 'none'} at {size:g}"
-            for size, rate in zip(sizes, best, strict=True)
-        )
-        opening = f"With {grid.words(at)}, the" if at else "The"
-        statement = f"{opening} best {key} by {axis} is {pairs}. {ending}"
-        found.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement))
-    return tuple(found)

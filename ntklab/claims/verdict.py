@@ -10,8 +10,10 @@ import xarray as xr
 from ntklab.checks import Refusal
 from ntklab.claims.catalogue import Prediction, is_constant, predictions
 from ntklab.claims.fit import PowerLaw, fit_power_law
-from ntklab.claims.obstacles import FEWEST_SEEDS, diverged_twins, obstacles
-from ntklab.claims.regimes import BestRates, Largest, at_largest, best_rates
+from ntklab.claims.obstacles import FEWEST_SEEDS, are_one_network, diverged_twins, obstacles
+from ntklab.claims.rates import BestRates, best_rates
+from ntklab.claims.regimes import Largest, at_largest
+from ntklab.experiments.rounding import is_rounding
 from ntklab.experiments.findings import WRONG_RATES
 from ntklab.experiments.resume import has_wrong_rates
 from ntklab.experiments.summary import Run, axis_of, final, grid_dims, settings_of, slices, trimmed
@@ -81,14 +83,17 @@ def as_sweep(run: Run) -> xr.Dataset:
     if dataset.attrs["kind"] == "curve":
         raise Refusal("this run is a learning curve; only a run of ntklab sweep can be judged")
     if not dataset.finished.any():
-        raise Refusal(f"this run has no finished cell yet; go on with: {dataset.attrs['command']}")
+        raise Refusal("this run has no finished cell yet; repeat its command to go on")
     return trimmed(dataset)
 
 
 def fit_variable(run: xr.Dataset, name: str, layer: int | str | None = None) -> PowerLaw | None:
-    """The power law of a variable's final value against the width or the scale."""
+    """The power law of a variable's final value against the width or the scale.
+
+    Sizes are left out at which nothing was measured, or only rounding.
+    """
     values = final(run, name, layer).transpose(axis_of(run), "seed")
-    values = values.dropna(axis_of(run), how="all")
+    values = values.where(~is_rounding(run, name)).dropna(axis_of(run), how="all")
     return fit_power_law(values[axis_of(run)].values.astype(float), values.values)
 
 
@@ -110,7 +115,7 @@ def judge(prediction: Prediction, fit: PowerLaw | None) -> Status:
 
 
 def _claims(run: xr.Dataset, is_blocked: bool) -> tuple[Claim, ...]:
-    claims = []
+    claims, is_one = [], are_one_network(run)
     for prediction in predictions(run):
         fit = fit_variable(run, prediction.name, prediction.layer)
         claims.append(
@@ -121,9 +126,9 @@ def _claims(run: xr.Dataset, is_blocked: bool) -> tuple[Claim, ...]:
                 kind="bound" if prediction.is_bound else "rate",
                 expected=prediction.expected,
                 exponent=fit.exponent if fit else None,
-                interval=fit.interval if fit else None,
+                interval=fit.interval if fit and not is_one else None,
                 status="inconclusive"
-                if is_blocked or prediction.caveat
+                if is_blocked or is_one or prediction.caveat
                 else judge(prediction, fit),
                 fit=fit,
                 slowest=max(prediction.expected, prediction.slowest or -np.inf),
@@ -154,11 +159,27 @@ def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
     )
 
 
+def _beyond_twins(run: xr.Dataset, claims: tuple[Claim, ...], twins: str) -> tuple[Answer, list[str]]:
+    """For networks that all converge, though most twins of the largest diverge."""
+    is_catapult = "linear_diverged" in run and run.linear_diverged[-1].mean() > 0.5
+    answer, reason = _direction(claims, axis_of(run))
+    if is_catapult and answer == "not lazy":
+        return answer, [
+            "This is a catapult: the networks converge where their linear twins diverge, which "
+            "they can do only by changing their kernel.",
+            reason,
+        ]
+    return "inconclusive", [twins]
+
+
 def _of_sweep(run: xr.Dataset) -> Verdict:
     config, blocked, largest = settings_of(run), obstacles(run), at_largest(run)
-    claims, answer = _claims(run, bool(blocked)), cast(Answer, "inconclusive")
+    twins, twins_last = diverged_twins(run)
+    claims, answer = _claims(run, bool(blocked) or twins_last), cast(Answer, "inconclusive")
     if blocked:
-        reasons = blocked
+        reasons = blocked + [twins] * twins_last
+    elif twins_last:
+        answer, reasons = _beyond_twins(run, claims, twins)
     elif is_constant(run, "kernel_drift"):
         answer, reasons = (
             "lazy",
@@ -167,7 +188,7 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
         claims = tuple(claim for claim in claims if claim.name != "linear_gap")
     else:
         answer, reason = _direction(claims, axis_of(run))
-        reasons = list(filter(None, [reason, diverged_twins(run)[0]]))
+        reasons = list(filter(None, [reason, twins]))
     if largest:
         reasons.append(largest.sentence(answer))
     if config.training.shrinks and answer != "lazy" and config.training.is_sgd:
@@ -177,6 +198,7 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
         )
     if run.attrs.get("first_format", 1) == 1 and has_wrong_rates(config):
         reasons.append(WRONG_RATES)
+    reasons += filter(None, [run.attrs.get("leak")])
     return Verdict(answer, tuple(reasons), claims, largest)
 
 
@@ -195,5 +217,6 @@ def verify(run: Run) -> Verdict:
     said = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
     rates = best_rates(run)
     reasons = (f"Of the grid's {len(parts)} settings: {said}.", *(each.statement for each in rates))
+    reasons += tuple(filter(None, [run.attrs.get("leak")]))
     answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
     return Verdict(answer, reasons, (), slices=parts, rates=rates)

@@ -66,7 +66,7 @@ def _finish(command: flags.Sweep | flags.Curve, take: Callable[[Sequence[Step]],
     for finding in findings(run):
         say(f"Note: {finding}")
     if target is not None:
-        from ntklab.experiments.curve_theory import examples_needed
+        from ntklab.claims.examples import examples_needed
 
         say(examples_needed(run, target).statement)
     say(f"Results and plots are in {out}{further}")
@@ -98,21 +98,25 @@ def predict(command: flags.Predict) -> int:
     from ntklab.experiments.findings import theory_notes
     from ntklab.plots.save import save_figure
     from ntklab.report.tables import forecast_tables
-    from ntklab.runs.files import write_atomically
+    from ntklab.runs.written import refuse_users, write_listed
 
+    folder = Path(command.out or "runs/predict").expanduser()
+    table, path = folder / "prediction.csv", folder / "prediction.png"
+    if not command.overwrite:
+        refuse_users([table, path])
     with ntklab.plots.styled(**_look(command)):
-        forecast = ntklab.predict(command.settings, command.target_error)
+        forecast = ntklab.predict(
+            command.settings, command.target_error, progress=TerminalProgress("forecasts")
+        )
         say(f"Data: {forecast.attrs['data']}")
         show(*forecast_tables(forecast))
         for note in theory_notes(forecast):
             say(f"Note: {note}")
         if "answer" in forecast.attrs:
             say(forecast.attrs["answer"])
-        (folder := Path(command.out or "runs/predict").expanduser()).mkdir(
-            parents=True, exist_ok=True
-        )
-        write_atomically(folder / "prediction.csv", forecast.to_dataframe().to_csv)
-        path = save_figure(ntklab.plots.prediction(forecast), folder / "prediction.png")
+        folder.mkdir(parents=True, exist_ok=True)
+        write_listed(table, forecast.to_dataframe().to_csv)
+        save_figure(ntklab.plots.prediction(forecast), path, write_listed)
     say(f"Nothing was trained. The plot is {path}, beside its numbers.")
     return 0
 
@@ -190,6 +194,7 @@ def figures(command: flags.Figures) -> int:
         quick=command.quick,
         formats=command.format,
         redraw=command.redraw,
+        overwrite=command.overwrite,
         progress=TerminalProgress("figures"),
         widths=command.widths,
         seeds=command.seeds,

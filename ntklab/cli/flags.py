@@ -19,6 +19,7 @@ from ntklab.experiments.config import (
     read_toml,
     with_values,
 )
+from ntklab.experiments.paths import names_in
 
 Format = Literal["png", "pdf", "svg"]
 
@@ -67,6 +68,8 @@ class Predict(RunFlags):
     """Where the plot and its numbers go. Omitted: runs/predict."""
     target_error: float | None = None
     """Also say how many examples, how wide and how long this error takes."""
+    overwrite: bool = False
+    """Replace a prediction.csv or prediction.png that is not ntklab's own, or was edited."""
     settings: SweepConfig = field(default_factory=SweepConfig)
 
 
@@ -110,6 +113,8 @@ class Figures(Look):
     """Of the pictures."""
     redraw: bool = False
     """Draw from the CSV files that are there, and compute nothing."""
+    overwrite: bool = False
+    """Replace files that are not ntklab's own or were edited, and full figures with rough ones."""
     list: bool = False
     """Name the figures."""
     widths: tuple[int, ...] | None = None
@@ -231,4 +236,9 @@ def parse(name: str, arguments: list[str]) -> Any:
         else _stored(flags.out, settings)
     )
     values = _given(flags.settings, arguments, keys_of(type(settings))) | options
-    return replace(command, **vars(flags) | {"settings": with_values(base, nested(values))})
+    settings = with_values(base, nested(values))
+    if not flags.config and base != command.settings:
+        from ntklab.experiments.resume import check_code_is_named
+
+        check_code_is_named(settings, names_in(values), flags.out)
+    return replace(command, **vars(flags) | {"settings": settings})

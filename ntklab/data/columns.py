@@ -1,14 +1,14 @@
 """From a table's columns to features and labels: which is which, and what each cell means."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
 
 from ntklab.checks import Refusal, listed
-from ntklab.data.examples import Rows, joined
+from ntklab.data.examples import FEWEST_ROWS, Rows, joined
 from ntklab.data.labels import marks_of_missing
 from ntklab.data.options import Data
 
@@ -20,6 +20,8 @@ IDENTIFIER = (
     r"|[Nn]o\.?|.*[a-z]I[dD]"
 )
 SURELY_TARGET, PERHAPS_TARGET = r"labels?|targets?", r"y|class|digit|outcome|response"
+PERHAPS_ID = r"(?i:sample|subject|patient|participant|case|record|obs(?:ervation)?|trial|item)s?"
+TOTAL = r"(?i:(?:grand |sub)?totals?|sums?|all|overall|mean|average|avg|median|std|count):?"
 MOST_CATEGORIES = 1000
 
 
@@ -72,15 +74,13 @@ def _not_features(table: Table, frame: pd.DataFrame, data: Data) -> dict[str, st
     """The columns to leave out, each with the reason."""
     reasons, last = dict.fromkeys(data.drop, "by data.drop"), frame.shape[1] - 1
     for place, (name, column) in enumerate(frame.items()):
-        if name in (*data.drop, *data.categorical, data.target_column):
+        if name in (*data.drop, *data.keep, *data.categorical, data.target_column):
             continue
         blank = re.fullmatch(UNNAMED, name)
         named_as_id = (blank and place < last) or re.fullmatch(IDENTIFIER, name)
         if not column.count():
             reasons[name] = "because empty"
-        elif (named_as_id and _identifies(column)) or (
-            not table.names and place == 0 and last > 1 and counts_rows(column)
-        ):
+        elif named_as_id and _identifies(column):
             reasons[name] = "as row numbers or IDs"
         elif blank:
             row = column.first_valid_index()
@@ -93,27 +93,56 @@ def _not_features(table: Table, frame: pd.DataFrame, data: Data) -> dict[str, st
     return reasons
 
 
-def _last_as_target(table: Table, frame: pd.DataFrame) -> list[str]:
-    """Refuse to take the last column for the target if another looks more like it; or warn."""
+def _check_last_is_target(table: Table, frame: pd.DataFrame, data: Data) -> None:
+    """Refuse to take the last column for the target if another looks more like it."""
     *others, last = frame.columns
+    if re.fullmatch(f"{SURELY_TARGET}|{PERHAPS_TARGET}", last, re.IGNORECASE):
+        return
+    likely = [
+        name
+        for place, name in enumerate(others)
+        if re.fullmatch(f"{SURELY_TARGET}|{PERHAPS_TARGET}", name, re.IGNORECASE)
+        and name not in data.categorical
+        and (place == 0 or name.lower() != "y")  # after an x it is a coordinate
+    ]
     stems = [re.sub(r"\d+", "0", name) for name in frame.columns]
     in_series = (
         bool(table.names) and len(others) > 1 and "0" in stems[-1] and stems[-1] == stems[-2]
     )
-    sure = [name for name in others if re.fullmatch(SURELY_TARGET, name, re.IGNORECASE)]
-    perhaps = [name for name in others[:1] if re.fullmatch(PERHAPS_TARGET, name, re.IGNORECASE)]
-    if re.fullmatch(f"{SURELY_TARGET}|{PERHAPS_TARGET}", last, re.IGNORECASE):
-        return []
     if in_series and stems[0] not in stems[1:] and len(set(stems)) == 2:
-        sure.append(others[0])
+        likely.append(others[0])
     if not table.names and _is_number(frame[last]).all():
         first = pd.to_numeric(frame[others[0]], errors="coerce")
         if (first % 1 == 0).all() and 1 < first.nunique() <= min(30, frame[last].nunique() / 2):
-            sure.append(others[0])
-    doubt = f"column {(sure or perhaps or [''])[0]!r} looks like the target, but {last!r} is last"
-    if sure:
-        raise Refusal(f"{table.source}: {doubt}; set data.target_column to the one that you mean")
-    return [f"In {table.source}, {doubt} and is used; set data.target_column."] * len(perhaps)
+            likely.append(others[0])
+    if likely:
+        raise Refusal(
+            f"{table.source}: column {likely[0]!r} looks like the target, but {last!r} is last; "
+            "set data.target_column to the one that you mean"
+        )
+
+
+def _check_no_totals(table: Table, frame: pd.DataFrame, left_out: Collection[str]) -> None:
+    """Refuse a row that sums up the others: by its name in an ID column, or by its numbers."""
+    for name in (name for name in left_out if name in frame and _is_text(frame[name])):
+        is_total = frame[name].str.fullmatch(TOTAL)
+        if is_total.any() and frame[name].nunique() > len(frame) / 2:
+            _refuse_total(table, is_total.idxmax())
+    numbers = frame.drop(columns=list(left_out), errors="ignore").select_dtypes("number")
+    if len(numbers) > FEWEST_ROWS:
+        values = numbers.to_numpy(float)
+        for row in 0, -1:
+            is_sum = np.isclose(2 * values[row], values.sum(axis=0), rtol=1e-3, atol=0)
+            is_telling = (np.count_nonzero(values, axis=0) > FEWEST_ROWS) & (values[row] != 0)
+            if is_telling.sum() > 1 and is_sum[is_telling].all():
+                _refuse_total(table, frame.index[row])
+
+
+def _refuse_total(table: Table, row: int) -> NoReturn:
+    raise Refusal(
+        f"{table.source}: row {row} looks like a row of totals or averages, and not an example; "
+        "list it in data.skip_rows"
+    )
 
 
 class Cells(NamedTuple):
@@ -189,10 +218,25 @@ class Cells(NamedTuple):
         return self.column.to_numpy(dtype=str)
 
 
+def _are_codes(parts: list[Cells]) -> bool:
+    """Whether two of these cells are different categories that would be one number, as 1.1 and 1.10
+    or 01 and 1 would. 1 and 1.0 are one category, since programs write whole numbers both ways."""
+    written = pd.concat([part.plain().dropna().astype("str") for part in parts]).drop_duplicates()
+    spellings = written.str.replace(r"^\+|(?<=\d)\.0*$", "", regex=True).drop_duplicates()
+    return bool(_is_number(spellings).all() and spellings.astype(float).duplicated().any())
+
+
+def _labels(parts: list[Cells], as_classes: bool) -> list[np.ndarray]:
+    """The labels of each file."""
+    if as_classes and _are_codes(parts):
+        return [part.complete().to_numpy(dtype=str) for part in parts]
+    return [part.labels(as_classes) for part in parts]
+
+
 def _one_hot(parts: list[Cells]) -> tuple[np.ndarray, list[str]]:
     """A column for each value in any of the files, and their names."""
     name, values = parts[0].column.name, pd.concat([part.complete() for part in parts])
-    if all(_is_number(part.plain()).all() for part in parts):  # so that 1 and 1.0 are one value
+    if all(_is_number(part.plain()).all() for part in parts) and not _are_codes(parts):
         values = np.concatenate([part.numbers("") for part in parts])
     else:
         values = values.astype("str").str.normalize("NFC").str.split().str.join(" ")
@@ -220,20 +264,34 @@ def _feature(parts: list[Cells], data: Data) -> tuple[np.ndarray, list[str]]:
     return np.concatenate([part.numbers(remedy) for part in parts])[:, None], [name]
 
 
-def _perhaps_ids(table: Table, features: pd.DataFrame, data: Data) -> list[str]:
-    """A note for each feature that may be an ID, but not so surely as to be left out."""
-    return [
-        f"In {table.source}, the feature {name!r} looks like row numbers or IDs. If it is, list "
-        "it in data.drop."
-        for name, column in features.items()
-        if name not in data.categorical
-        and len(column) > 20
-        and (
-            counts_rows(column)
-            or (re.fullmatch(IDENTIFIER, name) and _identifies(column, 0))
-            or (name == "1" and not table.names and _identifies(column, 0.9))
-        )
-    ]
+def _is_numbering(column: pd.Series) -> bool:
+    """Whether the column holds a run of consecutive whole numbers, in any order."""
+    values = np.asarray(pd.to_numeric(column.to_numpy(), errors="coerce"), float)
+    is_whole = np.isfinite(values).all() and (values % 1 == 0).all()
+    return bool(is_whole and (np.diff(np.sort(values)) == 1).all())
+
+
+def _check_no_ids(table: Table, features: pd.DataFrame, data: Data) -> None:
+    """Refuse a feature that may be an ID. If the rows were sorted, it gives their labels away.
+
+    It may as well be a time, without which nothing can be learned. So the user has to choose.
+    """
+    for name, column in features.items():
+        if name in (*data.keep, *data.categorical):
+            continue
+        is_long, is_first = len(column) > 20, name == "1" and not table.names
+        if (
+            (is_first and features.shape[1] > 1 and counts_rows(column))
+            or (is_first and is_long and _identifies(column, 0.9))
+            or (is_long and _is_numbering(column))
+            or (is_long and re.fullmatch(IDENTIFIER, name) and _identifies(column, 0))
+            or (re.fullmatch(PERHAPS_ID, name) and _identifies(column))
+        ):
+            raise Refusal(
+                f"{table.source}: column {name!r} looks like row numbers or IDs, from which a "
+                "network could read the labels. List it in data.drop if it is, or in data.keep if "
+                "it is a real feature, such as a time"
+            )
 
 
 def rows_of(tables: Sequence[Table], data: Data) -> Rows:
@@ -242,6 +300,7 @@ def rows_of(tables: Sequence[Table], data: Data) -> Rows:
     keys = {
         "target_column": set(filter(None, [data.target_column])),
         "drop": set(data.drop),
+        "keep": set(data.keep),
         "categorical": set(data.categorical) - {"*"},
     }
     for key, wanted in keys.items():
@@ -270,13 +329,18 @@ def rows_of(tables: Sequence[Table], data: Data) -> Rows:
 
     features = [_feature(cells(name), data) for name in frame.columns.drop(target)]
     x = np.concatenate([block.T for block, _ in features]).T  # by columns, which is faster
-    notes = _perhaps_ids(table, frame.drop(columns=target), data)
+    _check_no_ids(table, frame.drop(columns=target), data)
     if data.target_column is None:
-        notes += _last_as_target(table, frame)
+        _check_last_is_target(table, frame, data)
         last = frames[0].columns[-1]
         if left_out.get(last) == "because empty" and not re.fullmatch(UNNAMED, last):
-            notes.append(f"In {table.source}, {last!r} is empty, so the target is {target!r}.")
-    y = [part.labels(data.classes) for part in cells(target)]
+            raise Refusal(
+                f"{table.source}: the last column, {last!r}, is empty; set data.target_column to "
+                "the one that holds the labels"
+            )
+    y = _labels(cells(target), data.classes)
+    for each_table, each_frame in zip(tables, frames, strict=True):
+        _check_no_totals(each_table, each_frame, left_out)
     said = "".join(
         f" Left out {why}: {listed(name for name in left_out if left_out[name] == why)}."
         for why in dict.fromkeys(left_out.values())
@@ -293,6 +357,5 @@ def rows_of(tables: Sequence[Table], data: Data) -> Rows:
         names=[name for _, names in features for name in names],
         target=target,
         left_out=said + ("" if table.names else " It has no header, so its columns are numbered."),
-        notes=notes,
         where=where,
     )

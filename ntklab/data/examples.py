@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ntklab import checks
 from ntklab.checks import Refusal, listed
-from ntklab.data import labels
+from ntklab.data import labels, splitting
 from ntklab.data.options import Data
-from ntklab.data.task import Image, Task
+from ntklab.data.task import Image
 
 FEWEST_ROWS = 4
 
@@ -53,6 +54,16 @@ class Examples:
         """How many of the first rows may be trained on."""
         return len(self.x) - self.own_test
 
+    @cached_property
+    def groups(self) -> Int[np.ndarray, " pool"]:
+        """For each of those, a number that it shares with the rows of identical features."""
+        return splitting.groups_of(self.x[: self.pool])
+
+    @property
+    def repeats(self) -> int:
+        """How many of those rows repeat the features of an earlier one."""
+        return self.pool - 1 - int(self.groups.max())
+
 
 def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = None) -> Rows:
     """Arrays (x, y), and those of a test set if there is one, as one set of rows."""
@@ -79,18 +90,60 @@ def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = N
     return Rows(x, y, source, own_test=len(parts[1][0]))
 
 
+def in_test_set(x: Float[np.ndarray, "M dim"], own_test: int) -> Bool[np.ndarray, " M"]:
+    """Which of the training rows have the features of one of the last `own_test` rows."""
+    groups, pool = splitting.groups_of(x), len(x) - own_test
+    return np.isin(groups, groups[pool:]) & (np.arange(len(x)) < pool)
+
+
+def _without_test_rows(rows: Rows) -> Rows:
+    """Leave out the training rows that are in the user's own test set too."""
+    x = rows.x.reshape(len(rows.x), -1)
+    if not rows.own_test or not (leaked := in_test_set(x, rows.own_test)).any():
+        return rows
+    kept, count = np.flatnonzero(~leaked), int(leaked.sum())
+    if len(kept) - rows.own_test < FEWEST_ROWS:
+        raise Refusal(
+            f"{count} of the {len(x) - rows.own_test} training rows of {rows.source} are also test "
+            "rows, which leaves too few to train on; give a test set of other examples"
+        )
+    note = f"{count} training rows of {rows.source} are also test rows, so they are left out."
+    return rows._replace(
+        x=rows.x[kept],
+        y=rows.y[kept],
+        left_out=f"{rows.left_out} Left out because they are test rows too: {count} rows.",
+        notes=(*rows.notes, note),
+        where=rows.where and (lambda index: rows.where(kept[index])),  # type: ignore[misc]
+    )
+
+
+def _image_of(rows: Rows, data: Data) -> Image | None:
+    """How the examples are pictures, by `data.image_shape` or else by their own shape."""
+    found, declared = Image.of(rows.x.shape[1:]), Image.of(data.image_shape)
+    if declared is None:
+        return found
+    if math.prod(declared.shape) != rows.x[0].size:
+        raise Refusal(
+            f"data.image_shape has {math.prod(declared.shape)} pixels, but each example of "
+            f"{rows.source} has {rows.x[0].size} features"
+        )
+    if found and [n for n in found.shape if n > 1] != [n for n in declared.shape if n > 1]:
+        raise Refusal(
+            f"data.image_shape is {data.image_shape}, but the examples of {rows.source} have the "
+            f"shape {rows.x.shape[1:]}, and reshaping would scramble them; if their channels come "
+            "first, save np.moveaxis(x, 1, -1)"
+        )
+    return declared._replace(is_declared=True)
+
+
 def from_rows(rows: Rows, data: Data) -> Examples:
     """Flatten each example, leave out constant features, and turn classes into one-hot labels."""
-    features, source = checks.finite_array(f"x in {rows.source}", rows.x), rows.source
-    if (count := len(features) - rows.own_test) < FEWEST_ROWS:
+    source = rows.source
+    rows = rows._replace(x=checks.finite_array(f"x in {source}", rows.x))
+    if (count := len(rows.x) - rows.own_test) < FEWEST_ROWS:
         raise Refusal(f"{source} has too few rows: {count}, and at least {FEWEST_ROWS} are needed")
-    image = Image.of(data.image_shape or features.shape[1:])
-    features = features.reshape(len(features), -1)
-    if image and math.prod(image.shape) != features.shape[1]:
-        raise Refusal(
-            f"data.image_shape has {math.prod(image.shape)} pixels, but each example of {source} "
-            f"has {features.shape[1]} features"
-        )
+    rows, image = _without_test_rows(rows), _image_of(rows, data)
+    features, count = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
     constant = (features[:count] == features[0]).all(axis=0)  # whatever the own test set holds
     if constant.all():
         raise Refusal(f"{source} has no feature that varies from row to row")
@@ -110,73 +163,3 @@ def from_rows(rows: Rows, data: Data) -> Examples:
         unseen = listed(np.array(targets.classes)[~known])
         notes += (f"The test set has classes that {source} has no training row of: {unseen}.",)
     return Examples(features, targets.y, targets.classes, said, image, rows.own_test, notes)
-
-
-def draw_rows(
-    examples: Examples, rng: np.random.Generator, train: int, test: int
-) -> Int[np.ndarray, " row"]:
-    """Which rows train, and then which test. A user's own sets keep their order."""
-    pool, own = examples.pool, examples.own_test
-    if train > pool or test > (own or pool - train):
-        raise Refusal(
-            f"there are too few rows: data.train and data.test ask for {train} + {test}, and the "
-            f"data has {f'{pool} + {own}' if own else pool}; lower them"
-        )
-    if not own:
-        return rng.permutation(pool)[: train + test]
-    return np.r_[
-        np.sort(rng.permutation(pool)[:train]), pool + np.sort(rng.permutation(own)[:test])
-    ]
-
-
-def split(examples: Examples, chosen: Int[np.ndarray, " row"], train: int, scaling: str) -> Task:
-    """Take the `chosen` rows, and standardize with the statistics of the first `train` alone.
-
-    A regression target is standardized too. A feature that does not vary among the training rows
-    is set to zero, since they say nothing about its scale or its effect. If no rows are left over,
-    the training rows serve as the test rows too.
-    """
-    x, y, said = examples.x[chosen], examples.y[chosen], examples.description
-    if scaling != "none":
-        typical = np.linalg.norm(x[:train]) / x[:train].size ** 0.5
-        _standardize(x, train, shared=scaling == "shared")
-        how = "by one shared factor" if scaling == "shared" else "one by one"
-        said += f" The inputs' scale was {typical:.3g}; the features are standardized {how}."
-        if not examples.classes:
-            deviation = _standardize(y, train, shared=True)
-            said += f" The target is centred and divided by {deviation.item():.6g}."
-    test = slice(train if len(chosen) > train else 0, None)
-    return Task(x[:train], y[:train], x[test], y[test], examples.classes, said, examples.image)
-
-
-def _standardize(
-    values: Float[np.ndarray, "M n"], train: int, shared: bool
-) -> Float[np.ndarray, " #n"]:
-    """In place. Returns the deviation."""
-    known = values[:train]
-    varies = (known != known[0]).any(axis=0)
-    if not varies.any():
-        raise Refusal(
-            f"the {train} training rows do not vary, so they cannot be standardized; raise "
-            "data.train, or set data.scaling to none"
-        )
-    variance = known.var(axis=0)
-    deviation = np.sqrt(variance.mean(keepdims=True) if shared else np.where(varies, variance, 1))
-    values -= known.mean(axis=0)
-    values /= deviation
-    values *= varies | shared
-    return deviation
-
-
-def overlap_notes(
-    x: Float[np.ndarray, "P dim"], x_test: Float[np.ndarray, "T dim"] | None
-) -> list[str]:
-    """A note if test rows repeat training rows; or, for a pool of both, if any rows repeat."""
-    seen = {hash((row + 0.0).tobytes()) for row in x}
-    if x_test is None:
-        count = len(x) - len(seen)
-        found = f"{count} of the {len(x)} rows in use repeat another row's features"
-    else:
-        count = sum(hash((row + 0.0).tobytes()) in seen for row in x_test)
-        found = f"{count} of the {len(x_test)} test rows are also training rows"
-    return [f"{found}, which flatters the test error. Remove the repeats."] if count else []

@@ -39,6 +39,7 @@ class Data:
         skip_rows: Tables: the rows to leave out, such as units or totals, counted from 1.
         categorical: Tables: the features to turn into one-hot columns; "*" for all that hold text.
         image_shape: Flat examples are images of this height, width and number of channels.
+        keep: Tables: the columns that are features, although they look like row numbers or IDs.
 
     >>> Data("digits", train=200).train
     200
@@ -63,6 +64,7 @@ class Data:
     skip_rows: tuple[int, ...] = ()
     categorical: tuple[str, ...] = ()
     image_shape: tuple[int, ...] = ()
+    keep: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         count = checks.optional(partial(checks.whole, most=MOST_EXAMPLES))
@@ -85,6 +87,7 @@ class Data:
             decimal=checks.optional(partial(checks.choice, options=(".", ","))),
             encoding=checks.optional(_encoding),
             drop=checks.names,
+            keep=checks.names,
             skip_rows=checks.axis(checks.whole, least=0),
             categorical=checks.names,
             image_shape=checks.each(checks.whole, least=0),
@@ -94,6 +97,8 @@ class Data:
         checks.whole("the last degree in data.powers", len(self.powers) - 1, 0, HIGHEST_DEGREE)
         if len(self.image_shape) not in (0, 2, 3):
             raise Refusal("data.image_shape must be a height, a width and perhaps the channels")
+        if both := set(self.drop) & set(self.keep):
+            raise Refusal(f"the column {min(both)!r} is in data.drop and in data.keep; choose one")
         if self.flip and self.noise_var:
             raise Refusal("data.flip and data.noise_var are two kinds of label noise; choose one")
 

@@ -20,6 +20,11 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab", ".test")
 OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
 
 
+def is_file(source: str) -> bool:
+    """Whether this `data.source` is the path of a file."""
+    return source.lower().endswith((".npz", *TABLE_SUFFIXES)) and not source.startswith("openml:")
+
+
 def _digits(data: Data) -> Rows:
     """The file that `load_digits` reads. Importing scikit-learn would take most of a second."""
     path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
@@ -29,7 +34,10 @@ def _digits(data: Data) -> Rows:
     return Rows(x.reshape(-1, 8, 8), y, source, target="digit", as_classes=True, keep_constant=True)
 
 
-def _files(data: Data) -> list[Path]:
+def files_of(data: Data) -> list[Path]:
+    """The file of the examples, and that of the test set; none if the source is no file."""
+    if not is_file(data.source):
+        return []
     keys = {"source": data.source, "test_source": data.test_source}
     paths = {key: Path(name).expanduser() for key, name in keys.items() if name}
     for key, path in paths.items():
@@ -42,7 +50,7 @@ def _table(data: Data) -> Rows:
     from ntklab.data.columns import rows_of
     from ntklab.data.tables import read_table
 
-    return rows_of([read_table(path, data) for path in _files(data)], data)
+    return rows_of([read_table(path, data) for path in files_of(data)], data)
 
 
 def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
@@ -75,7 +83,7 @@ def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
 
 
 def _npz(data: Data) -> Rows:
-    paths = _files(data)
+    paths = files_of(data)
     found = [_arrays_in(path) for path in paths]
     parts = [pair for pairs, _ in found for pair in pairs]
     if len(parts) > 2:
@@ -140,7 +148,7 @@ class Source(NamedTuple):
 
 
 ANY_ROWS = ("classes", "scaling", "flip", "image_shape")
-COLUMNS = (*ANY_ROWS, "target_column", "drop", "categorical")
+COLUMNS = (*ANY_ROWS, "target_column", "drop", "keep", "categorical")
 PARSING = ("header", "separator", "decimal", "encoding", "skip_rows")
 SOURCES = (
     Source(lambda name: name == "sphere", None, ("dim", "powers")),

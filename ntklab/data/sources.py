@@ -5,20 +5,16 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
-from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.data import labels, readers
-from ntklab.data.examples import Examples, draw_rows, from_rows, joined, overlap_notes, split
+from ntklab.data import readers, splitting
+from ntklab.data.examples import Examples, from_rows, in_test_set, joined
 from ntklab.data.options import Data
-from ntklab.data.sphere_task import SphereTarget
-from ntklab.data.task import Task, random_stream
+from ntklab.data.task import Task
 
 Given = tuple[Any, Any] | Task
 """Data that is passed in from Python: arrays (x, y), or a task with its own test set."""
 
-TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY = range(5)  # independent streams of random numbers
 DEFAULT_DIMS = (Data.dim, 10)  # of a sweep and of a curve
 
 
@@ -27,6 +23,27 @@ def source_name(given: Any) -> str:
     if not isinstance(given, Task) and not (isinstance(given, tuple | list) and len(given) == 2):
         raise Refusal("data must be a pair of arrays, (x, y), or a ntklab.Task")
     return readers.TASK if isinstance(given, Task) else readers.ARRAYS
+
+
+def _of_task(task: Task) -> Examples:
+    """A task is used exactly as it is given, even if it tests on some of its training rows."""
+    x, y, tests = task.points, np.concatenate([task.y, task.y_test]), len(task.x_test)
+    notes: tuple[str, ...] = ()
+    if count := in_test_set(x, tests).sum():
+        notes = (
+            f"{count} training rows of this task are also test rows, so its test error is in part "
+            "a training error.",
+        )
+    said = task.description or "A task from Python."
+    return Examples(x, y, task.classes, said, task.image, tests, notes)
+
+
+def _with_base_names(examples: Examples, data: Data) -> Examples:
+    """A run stores the description and the notes, and its report shows them to others."""
+    said = [examples.description, *examples.notes]
+    for path in sorted(readers.files_of(data), key=lambda path: -len(str(path))):
+        said = [text.replace(str(path), path.name) for text in said]
+    return replace(examples, description=said[0], notes=tuple(said[1:]))
 
 
 def read_examples(data: Data, given: Given | None = None) -> Examples | None:
@@ -39,21 +56,22 @@ def read_examples(data: Data, given: Given | None = None) -> Examples | None:
         ):
             raise Refusal(f"data.{key.name} does not apply to this source ({name}); remove it")
     if isinstance(given, Task):
-        y, said = (
-            np.concatenate([given.y, given.y_test]),
-            given.description or "A task from Python.",
-        )
-        examples = Examples(given.points, y, given.classes, said, given.image, len(given.x_test))
+        examples = _of_task(given)
     elif given is not None:
         examples = from_rows(joined("the arrays", given), data)
     elif read := readers.source_of(name).read:
-        examples = from_rows(read(data), data)
+        examples = _with_base_names(from_rows(read(data), data), data)
     else:
         return None
     if data.flip and not examples.classes:
         raise Refusal("data.flip needs classes; for a regression target, use data.noise_var")
+    if examples.repeats and not examples.own_test:
+        said = (
+            f" {examples.repeats} rows repeat another's features, and stay on its side of a split."
+        )
+        examples = replace(examples, description=examples.description + said)
     if data.dim not in DEFAULT_DIMS:
-        ignored = f"data.dim is ignored: it belongs to the sphere, and {name} has its own features."
+        ignored = "data.dim is ignored: it belongs to the sphere, and these data have their own."
         examples = replace(examples, notes=(*examples.notes, ignored))
     return examples
 
@@ -66,58 +84,14 @@ def sizes(data: Data, examples: Examples | None) -> tuple[int, int]:
     if examples.own_test:
         return data.train or min(usual, rows), data.test or examples.own_test
     test = data.test or min(128, max(rows - data.train if data.train else rows // 5, 1))
-    return data.train or min(usual, max(rows - test, 1)), test
+    most = min(usual, rows - test, splitting.most_to_train_on(examples.groups))
+    return data.train or max(most, 1), test
 
 
 def scaling(data: Data) -> str:
     """How the features of a finite source are standardized."""
     usual = dict.fromkeys(["digits", *readers.OPENML_IMAGES], "shared") | {readers.TASK: "none"}
     return data.scaling or usual.get(data.source, "feature")
-
-
-def sphere_target(data: Data, base_seed: int) -> SphereTarget:
-    """The one target function of a run on the sphere."""
-    return SphereTarget(random_stream(base_seed, TARGET), data.dim, data.powers)
-
-
-def noisy(data: Data, y: Float[np.ndarray, "P C"], *seed: int) -> Float[np.ndarray, "P C"]:
-    """Training labels of a finite source, with the noise that `data` asks for."""
-    rng = random_stream(seed[0], NOISE, *seed[1:])
-    return labels.with_noise(y, rng, data.noise_var, data.flip)
-
-
-def noise_words(data: Data) -> str:
-    """A sentence on what `noisy` does, if it does anything."""
-    if data.flip:
-        return f" Each training label is changed to another class with the chance {data.flip:g}."
-    return f" The training labels get noise of variance {data.noise_var:g}." * bool(data.noise_var)
-
-
-def make_task(data: Data, examples: Examples | None, base_seed: int) -> tuple[Task, list[str]]:
-    """Draw or split the examples of a sweep. Also returns what the user must be told."""
-    rng, (train, test) = random_stream(base_seed, SAMPLE), sizes(data, examples)
-    used = f" Using {train} examples for training and {test} for testing"
-    if examples is None:
-        task = sphere_target(data, base_seed).task(rng, train, test, data.noise_var)
-        return replace(task, description=f"{task.description}{used}, drawn at random."), []
-    task = split(examples, draw_rows(examples, rng, train, test), train, scaling(data))
-    used += ", from your own two sets." if examples.own_test else ", drawn at random."
-    said = task.description + used + noise_words(data)
-    notes = [*examples.notes, *overlap_notes(task.x, task.x_test)]
-    return replace(task, y=noisy(data, task.y, base_seed), description=said), notes
-
-
-def load_task(data: Data, base_seed: int = 0) -> Task:
-    """The task that a sweep with this `data` and `base_seed` trains on.
-
-    >>> load_task(Data("digits")).y.shape
-    (64, 10)
-    """
-    data = checks.instance("data", data, Data)
-    task, notes = make_task(data, read_examples(data), checks.seed("base_seed", base_seed))
-    for note in notes:
-        checks.caution(note)
-    return task
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

@@ -53,6 +53,10 @@ def read_table(path: Path, data: Data) -> Table:
         if unsure and found(r"\.\d{3}"):
             _check_points(Table(str(path), rows(above, dtype=object), names), separator, data)
     wanted = {data.target_column, *data.categorical}
+    if data.classes and data.target_column is None:  # the target may stand before such columns
+        called = [names.get(column, str(column)) for column in head]
+        kept = [n for n in called if n not in data.drop and not re.fullmatch(IDENTIFIER, n)]
+        wanted.update(kept[-1:])
     numbers = [
         column
         for column, cell in head.iloc[-1, :-1].dropna().items()

@@ -18,6 +18,13 @@ class Image(NamedTuple):
     """Height, width and channels."""
     kept: Bool[np.ndarray, " pixel"] | None = None
     """Which pixels the flat examples hold, if not all. The others are constant, and so 0."""
+    is_declared: bool = False
+    """Whether `data.image_shape` gave the shape, so that it is in no doubt."""
+
+    @property
+    def may_be_channels_first(self) -> bool:
+        """Whether the shape looks like PyTorch's (channels, height, width), such as (3, 8, 8)."""
+        return not self.is_declared and self.shape[0] <= 4 < min(self.shape[1:])
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Image | None":
@@ -80,7 +87,7 @@ class Task(checks.Brief):
     @property
     def _kept(self) -> Bool[np.ndarray, " pixel"]:
         assert self.image
-        shape, kept = self.image
+        shape, kept, _ = self.image
         return np.ones(math.prod(shape), bool) if kept is None else kept
 
     @property

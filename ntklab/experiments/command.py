@@ -45,6 +45,20 @@ def _keys(config: RunConfig) -> dict[str, Any]:
     return flatten(to_record(config) | placed | {"name": config.name})
 
 
+def flag_of(key: str, value: Any) -> list[str]:
+    """The words of a command line that give a key this value."""
+    flag, (table, _, name) = "--" + key.replace("_", "-"), key.partition(".options.")
+    if key.startswith("grid."):
+        return ["--grid", f"{key.removeprefix('grid.')}={_list(value)}"]
+    if name:
+        return [f"--{table}.options.{name}={_word(value)}"]
+    if isinstance(value, bool):
+        return [flag if value else flag.replace(".", ".no-")]
+    if isinstance(value, list):  # one number alone would be a count of checkpoints
+        return [flag, *["0"] * (key == "training.checkpoints"), *map(str, value)]
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+
+
 def to_command(config: RunConfig, out: str) -> str:
     """The shell command that makes this run."""
     defaults, words = _keys(type(config)(executor="slurm")), ["ntklab", config.command]
@@ -53,17 +67,6 @@ def to_command(config: RunConfig, out: str) -> str:
         defaults["widths"] = list(config.model.default_widths)
     values: dict[str, Any] = _keys(config) | {"out": out}
     for key, value in values.items():
-        flag, (table, _, name) = "--" + key.replace("_", "-"), key.partition(".options.")
-        if (key in defaults and value == defaults[key]) or value == {}:
-            continue
-        if key.startswith("grid."):
-            words += ["--grid", f"{key.removeprefix('grid.')}={_list(value)}"]
-        elif name:
-            words.append(f"--{table}.options.{name}={_word(value)}")
-        elif isinstance(value, bool):
-            words.append(flag if value else flag.replace(".", ".no-"))
-        elif isinstance(value, list):  # one number alone would be a count of checkpoints
-            words += [flag, *["0"] * (key == "training.checkpoints"), *map(str, value)]
-        else:
-            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+        if not ((key in defaults and value == defaults[key]) or value == {}):
+            words += flag_of(key, value)
     return shlex.join(words)

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from ntklab import checks, references
 from ntklab.checks import Refusal
 from ntklab.data.options import Data
+from ntklab.experiments import paths
 from ntklab.model.custom import SHAPE_KEYS, AnyModel, Model, with_keys
 from ntklab.model.mlp import MLP
 from ntklab.runs.options import Placement, Slurm
@@ -72,11 +73,12 @@ class RunConfig(Placement):
 
         if hasattr(run, "attrs"):
             stored = {**run.attrs, "config": json.loads(run.attrs["config"])}
+            folder = Path(run.encoding["source"]).parent if "source" in run.encoding else None
         else:
-            stored = RunFolder(run).read_manifest()
+            stored, folder = RunFolder(run).read_manifest(), RunFolder(run).path
         if (stored["kind"] == "curve") != (cls.command == "curve"):
             raise Refusal(f"this run is a {stored['kind']}, and has no {cls.__name__}")
-        return with_values(cls(), stored["config"])
+        return with_values(cls(), paths.config_in(stored, folder))
 
 
 Config = TypeVar("Config", bound=RunConfig)

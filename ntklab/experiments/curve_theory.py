@@ -1,29 +1,26 @@
 """The theory that a learning-curve run stores beside its measurements."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
 
-from ntklab.checks import Refusal
-from ntklab.experiments.config import CurveConfig, RunConfig
-from ntklab.experiments.sweep_theory import Points, pool_of, spectrum_at
-from ntklab.kernels.analytic import Limit
-from ntklab.kernels.spectrum import kernel_by_cosine, sphere_spectrum
+from ntklab.data.population import THEORY, Draw, Finite
+from ntklab.experiments.config import CurveConfig
+from ntklab.forecasts import formulas, regression
+from ntklab.forecasts.learner import KernelLearner
+from ntklab.forecasts.regression import CheckedCurve
 from ntklab.model.mlp import MLP
-from ntklab.theory.curves import LearningCurve, learning_curve, low_dim_note
-from ntklab.theory.pool import Modes, held_out_curve
-from ntklab.theory.sample_size import SampleSize, first_to_reach, samples_needed
+from ntklab.theory.curves import LearningCurve, learning_curve, tail_is_learned
+from ntklab.theory.pool import Pool, held_out_curve
+from ntklab.theory.sample_size import MOST_SAMPLES
 from ntklab.theory.spectrum import Spectrum
 from ntklab.training.setup import Setup
 from ntklab.variables import Table
 
-
-def initial_scale(config: RunConfig) -> float:
-    """The factor on the NNGP's draw in the limit's initial function."""
-    vanishes = config.training.center or config.model.scaling.learns_features
-    return 0.0 if vanishes else config.training.output_scale
+SPHERE_POOL = 1000  # points on which a network's kernel is measured
+MOST_ROWS = 4000  # P · C, of a network's kernel in a regression
 
 
 def measured_degree(config: CurveConfig) -> int:
@@ -50,127 +47,140 @@ def width_obstacle(config: CurveConfig) -> str | None:
     return None if config.training.is_sgd else "only sgd ends at kernel regression"
 
 
-def _fine_samples(config: CurveConfig) -> np.ndarray:
-    return np.unique(np.geomspace(config.samples[0], config.samples[-1], 120).round())
-
-
-def _stored(
-    spectrum: Spectrum, power: np.ndarray, curve: LearningCurve, fine: LearningCurve
-) -> Table:
+def _spectrum_table(spectrum: Spectrum, power: np.ndarray) -> Table:
     return {
-        "theory_error": (("samples",), curve.error),
-        "fine_theory_error": (("fine_samples",), fine.error),
         "log_eigenvalue": (("level",), spectrum.log_eigenvalues),
         "log_degeneracy": (("level",), spectrum.log_degeneracies),
         "tail": ((), np.array(spectrum.tail)),
         "target_power": (("level",), power),
-        "samples": (("samples",), curve.samples.astype(int)),
-        "fine_samples": (("fine_samples",), fine.samples),
         "level": (("level",), np.arange(len(power))),
     }
 
 
-def _is_plain_mlp(config: CurveConfig) -> bool:
-    return isinstance(config.model, MLP) and config.training.trainable is None
+@dataclass(frozen=True, eq=False)
+class CurveTheory:
+    """The theory of one learner: kernel regression with the limit's kernel, or with a network's."""
 
+    config: CurveConfig
+    learner: KernelLearner
 
-def sphere_terms(config: Any, limit: Limit | None = None) -> tuple[Spectrum, Spectrum | None]:
-    """The spectra of the NTK and, if it matters, of the initial function."""
-    dim, degrees = config.data.dim, max(100, measured_degree(config))
+    @cached_property
+    def points(self) -> Draw:
+        """The examples on which a formula measures the kernel. Errors are in their unit."""
+        population = self.learner.population
+        if population.is_sphere:
+            return population.pool(SPHERE_POOL, THEORY)
+        return population.pool(formulas.MOST_POOLED)
 
-    def spectrum(kind: str) -> Spectrum:
-        if _is_plain_mlp(config):
-            return sphere_spectrum(config.model, dim, degrees, kind=kind)
-        assert limit is not None
-        return sphere_spectrum(kernel_by_cosine(limit, dim, dim**0.5, kind), dim, degrees)
+    @cached_property
+    def pool(self) -> Pool:
+        return formulas.pool_on(self.learner, self.points.task)
 
-    if not (scale := initial_scale(config)):
-        return spectrum("ntk"), None
-    nngp = spectrum("nngp")
-    log_values = nngp.log_eigenvalues + 2 * np.log(scale)
-    return spectrum("ntk"), replace(nngp, log_eigenvalues=log_values, tail=nngp.tail * scale**2)
+    @cached_property
+    def floor(self) -> float:
+        return regression.FLOOR * float(np.mean(np.sum(self.points.task.y**2, axis=1)))
 
+    def _on_pool(self, samples: Float[np.ndarray, " P"]) -> Float[np.ndarray, " P"]:
+        errors, applies = np.full(len(samples), np.nan), samples < len(self.points.task.x)
+        if applies.any():
+            errors[applies] = held_out_curve(
+                self.pool.modes, samples[applies], self.config.ridge
+            ).error
+        return errors
 
-def on_sphere(config: CurveConfig, limit: Limit) -> tuple[Table, list[str]]:
-    """The theory from the kernel's spectrum, and its cautions."""
-    (spectrum, initial), data = sphere_terms(config, limit), config.data
-    top, levels = measured_degree(config), spectrum.max_degree + 1
-    power = np.pad(data.powers, (0, max(levels, top + 1) - len(data.powers)))
-    curve, fine = (
-        learning_curve(spectrum, power, samples, config.ridge, data.noise_var, initial=initial)
-        for samples in (config.samples, _fine_samples(config))
-    )
-    return _stored(spectrum, power[:levels], curve, fine) | {
-        "theory_error_in_degree": (("samples", "degree"), curve.error_in_degree[:, : top + 1]),
-        "theory_error_from_degree": (("samples", "degree"), curve.error_from_degree[:, : top + 1]),
-        "fine_theory_error_in_degree": (
-            ("fine_samples", "degree"),
-            fine.error_in_degree[:, : top + 1],
-        ),
-        "degree": (("degree",), np.arange(top + 1)),
-    }, list(curve.notes)
+    def _checked(self, formula: regression.Formula, most: float, trusted: float) -> CheckedCurve:
+        config, learner = self.config, self.learner
+        sizes = regression.sizes_to_simulate(learner, config.samples, most)
+        return CheckedCurve.of(
+            learner, formula, sizes, config.ridge, self.points.unit, self.floor, trusted
+        )
 
+    def _sizes(self) -> dict[str, np.ndarray]:
+        """By the prefix of their variables: the config's sizes, and those of the plot's line."""
+        samples = np.array(self.config.samples)
+        return {"": samples, "fine_": np.unique(np.geomspace(samples[0], samples[-1], 120).round())}
 
-def on_pool(
-    config: CurveConfig,
-    points: Points,
-    gram: Float[np.ndarray, "M M"],
-    nngp: Float[np.ndarray, "M M"] | None,
-) -> tuple[Table, list[str]]:
-    """The theory from the Gram matrix of the rows in use, and its cautions."""
-    initial = None if nngp is None else initial_scale(config) ** 2 * nngp
-    pool = pool_of(config, gram, points.y, initial=initial)
-    curve, modes = pool.learning_curve(config.samples, config.ridge), pool.modes
-    table = _stored(
-        modes.spectrum,
-        modes.power,
-        curve,
-        held_out_curve(modes, _fine_samples(config), config.ridge),
-    )
-    if noise := modes.noise:
-        overlap = np.zeros(len(gram)) if modes.overlap is None else modes.overlap
-        table["flip_overlap"] = ("level",), overlap
-        table |= {
-            "label_variance": ((), np.array(noise)),
-            "flip_distance": ((), np.array(modes.distance)),
+    def _answers(self, checked: CheckedCurve, sizes: np.ndarray) -> Table:
+        """What `--target-error` reads, and where the formula holds."""
+        errors, holds = checked.at(sizes)
+        table: Table = {
+            "expected_samples": (("expected_samples",), sizes),
+            "expected_error": (("expected_samples",), errors),
+            "expected_formula_holds": (("expected_samples",), holds),
+            "most_simulated": ((), checked.sizes[-1]),
         }
-    notes = " ".join(curve.notes + low_dim_note(points.x.shape[1], config.ridge))
-    return table, [notes] * bool(notes)
+        for prefix, samples in self._sizes().items():
+            table[f"{prefix}samples"] = (f"{prefix}samples",), samples
+            table[f"{prefix}formula_holds"] = (f"{prefix}samples",), checked.at(samples * 1.0)[1]
+        return table
 
-
-def at_finite_width(config: CurveConfig, width: int, samples: int) -> float:
-    """The error for one hidden layer of so many units, on the sphere."""
-    data = config.data
-    spectrum = spectrum_at(config.model, data.dim, len(data.powers), width)
-    curve = learning_curve(spectrum, data.powers, [samples], config.ridge, data.noise_var)
-    return np.nan if any("converged" in note for note in curve.notes) else curve.error.item()
-
-
-def examples_needed(run: Any, error: float) -> SampleSize:
-    """How many examples the theory of a stored learning curve needs to reach `error`."""
-    if run.attrs["kind"] != "curve":
-        raise Refusal(f"this run is a {run.attrs['kind']}; the answer needs a learning curve")
-    config = CurveConfig.from_run(run)
-    data, is_plain = config.data, _is_plain_mlp(config)
-    if "level" not in run.dims or (
-        data.source == "sphere" and initial_scale(config) and not is_plain
-    ):
-        return SampleSize(None, "This run's theory cannot say how many examples reach an error.")
-    spectrum = Spectrum(run.log_eigenvalue.values, run.log_degeneracy.values)
-    if data.source == "sphere":
-        stored = replace(spectrum, tail=run["tail"].item(), dim=data.dim), None
-        spectrum, initial = sphere_terms(config) if is_plain else stored
-        return samples_needed(
-            spectrum, data.powers, error, config.ridge, data.noise_var, initial=initial
+    def on_sphere(self) -> tuple[Table, list[str]]:
+        """The formula of the kernel's spectrum, for comparing with experiment; and its cautions."""
+        config, data, setup = self.config, self.config.data, self.learner.setup
+        spectrum, initial = formulas.limit_spectra(
+            setup.model, setup.training, data, self.learner.limit
         )
-    modes = Modes(spectrum, run.target_power.values)
-    if "label_variance" in run:
-        modes = Modes(
-            *modes[:2], run.label_variance.item(), run.flip_overlap.values, run.flip_distance.item()
+        top, levels = measured_degree(config), spectrum.max_degree + 1
+        power = np.pad(data.powers, (0, max(levels, top + 1) - len(data.powers)))
+
+        def curve_at(samples: np.ndarray) -> LearningCurve:
+            return learning_curve(
+                spectrum, power, samples, config.ridge, data.noise_var, initial=initial
+            )
+
+        trusted = min(formulas.gaussian_range(data.dim), MOST_SAMPLES)
+        far = np.exp(np.arange(np.log(2000), np.log(max(trusted, 1)), 0.01)).round()
+        if len(far):
+            far = far[
+                ~np.logical_or.accumulate(tail_is_learned(spectrum, far, curve_at(far).kappa))
+            ]
+        checked = self._checked(lambda samples: curve_at(samples).error, np.inf, trusted)
+        reach = max(checked.sizes[-1], min(trusted, 2000))
+        table = self._answers(checked, np.unique(np.r_[np.arange(1, reach + 1), far]))
+        curve, fine = map(curve_at, self._sizes().values())
+        by_degree = ("samples", "degree")
+        return table | _spectrum_table(spectrum, power[:levels]) | {
+            "theory_error": (("samples",), curve.error),
+            "fine_theory_error": (("fine_samples",), fine.error),
+            "theory_error_in_degree": (by_degree, curve.error_in_degree[:, : top + 1]),
+            "theory_error_from_degree": (by_degree, curve.error_from_degree[:, : top + 1]),
+            "fine_theory_error_in_degree": (
+                ("fine_samples", "degree"),
+                fine.error_in_degree[:, : top + 1],
+            ),
+            "degree": (("degree",), np.arange(top + 1)),
+        }, list(curve.notes)
+
+    def on_rows(self) -> Table:
+        """The formula of the rows' Gram matrix, where a simulation bears it out."""
+        population, modes = self.learner.population, self.pool.modes
+        assert isinstance(population, Finite)
+        most = population.most_trained * (1 if population.examples.own_test else 0.75)
+        checked = self._checked(self._on_pool, max(int(most), 1), 0)
+        table = self._answers(checked, np.unique(np.geomspace(1, checked.sizes[-1], 150).round()))
+        for prefix, samples in self._sizes().items():
+            table[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples * 1.0)[0]
+        if modes.noise:
+            overlap = np.zeros(len(modes.power)) if modes.overlap is None else modes.overlap
+            table["flip_overlap"] = ("level",), overlap
+            table["label_variance"] = (), np.array(modes.noise)
+            table["flip_distance"] = (), np.array(modes.distance)
+        return table | _spectrum_table(modes.spectrum, modes.power)
+
+    def at_finite_width(self, samples: int) -> dict[str, float | bool]:
+        """For a network's kernel: the formula of one hidden layer on the sphere, or else that of a
+        measured kernel, checked by simulation. NaN where that would be too large."""
+        config, data, setup = self.config, self.config.data, self.learner.setup
+        if formulas.has_spectrum(setup.model, setup.training, data):
+            spectrum = formulas.spectrum_at(setup.model, data.dim, len(data.powers), setup.width)
+            curve = learning_curve(spectrum, data.powers, [samples], config.ridge, data.noise_var)
+            has_failed = any("converged" in note for note in curve.notes)
+            return {"width_theory_error": np.nan if has_failed else curve.error.item()}
+        if samples > min(self.learner.most_examples, MOST_ROWS // self.learner.coupled):
+            return {"width_theory_error": np.nan}
+        formula = self._on_pool(np.array([float(samples)]))
+        estimate = regression.simulated(
+            self.learner, samples, config.ridge, formula.item(), self.points.unit, self.floor
         )
-    return first_to_reach(
-        lambda samples: held_out_curve(modes, samples, config.ridge),
-        error,
-        run.sizes["level"] // 2,
-        "The theory cannot see beyond half of the rows in use.",
-    )
+        error, is_simulated = estimate.checked(formula, self.floor)
+        return {"width_theory_error": error.item(), "width_theory_simulated": is_simulated.item()}

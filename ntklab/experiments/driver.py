@@ -4,22 +4,26 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import jax
 
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.data.sources import Given, source_name
-from ntklab.experiments import resume
+from ntklab.experiments import paths, resume
+from ntklab.experiments.code_record import CodeRecord
 from ntklab.experiments.command import to_command
-from ntklab.experiments.config import RunConfig, to_record
+from ntklab.experiments.config import RunConfig, to_record, with_values
 from ntklab.runs import devices, executors, slurm
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Axes, Cell, RunFolder, cells_of, name_some
 from ntklab.runs.group import Group, Job
 from ntklab.runs.options import Slurm
 from ntklab.runs.progress import Progress
+from ntklab.runs.written import set_aside
 from ntklab.variables import Table
 
 if TYPE_CHECKING:
@@ -44,8 +48,11 @@ class Experiment(Job, Protocol):
     description: str
     data_hashes: dict[str, str]
     """By the setting of the grid that they belong to."""
-    code: dict[str, str]
-    """The fingerprints of the user's code, by its name."""
+    data_forms: dict[str, str]
+    """The same for what the numbers are taken for: classes or not, and images or not."""
+    code: CodeRecord
+    preamble: str
+    """What to tell the user before `common`, if that takes a while."""
 
     def __init__(self, config: Any, given: Given | None, hardware: Hardware) -> None: ...
 
@@ -59,26 +66,28 @@ class Experiment(Job, Protocol):
 
 
 Build = Callable[..., Experiment]
+T = TypeVar("T")
 
 
-def _built(
-    build: Build, config: RunConfig, given: Given | None, hardware: Hardware
-) -> tuple[Experiment, Common]:
+def _on_default_device(
+    config: RunConfig, hardware: Hardware, function: Any, *arguments: Any
+) -> Any:
     is_alone = config.executor == "local" and hardware.workers == 1
     with jax.default_device(devices.find_devices(config.device if is_alone else "cpu")[0]):
-        experiment = build(config, given, hardware)
-        return experiment, experiment.common()
+        return function(*arguments)
 
 
 def _prepare(
-    build: Build, config: RunConfig, given: Given | None, hardware: Hardware
-) -> tuple[Experiment, Common]:
-    """JAX opens every GPU when it starts. So if others compute, it starts only in a CPU process."""
-    if hardware.is_elsewhere:
-        return devices.in_new_process(
-            {"JAX_PLATFORMS": "cpu"}, _built, build, config, given, hardware
-        )
-    return _built(build, config, given, hardware)
+    config: RunConfig, hardware: Hardware, function: Callable[..., T], *arguments: Any
+) -> T:
+    """Call a function that prepares a run.
+
+    JAX opens every GPU when it starts. So if others compute, it starts only in a CPU process.
+    """
+    call = partial(_on_default_device, config, hardware, function, *arguments)
+    return (
+        devices.in_new_process({"JAX_PLATFORMS": "cpu"}, call) if hardware.is_elsewhere else call()
+    )
 
 
 def _introduce(experiment: Experiment, hardware: Hardware, progress: Progress) -> None:
@@ -97,8 +106,10 @@ def dry_run(
     folder = None if out is None else RunFolder(out)
     now = resume.Resumed(config) if folder is None else resume.resumed(config, folder)
     hardware = devices.find_hardware(config)
-    experiment, _ = _prepare(build, now.effective, None, hardware)
+    experiment = _prepare(config, hardware, build, now.effective, None, hardware)
     _introduce(experiment, hardware, progress)
+    if folder:
+        _check_same(experiment, now, folder)
     return pd.DataFrame(
         {
             **cell,
@@ -110,15 +121,33 @@ def dry_run(
     )
 
 
+def _check_same(experiment: Experiment, now: resume.Resumed, folder: RunFolder) -> None:
+    """Refuse data or code that is not what the stored cells were computed from."""
+    if now.stored:
+        resume.check_same_data(now.stored, folder, experiment.data_hashes, experiment.data_forms)
+        experiment.code.check_same(now.stored, folder.path)
+
+
+def _common(
+    experiment: Experiment,
+    now: resume.Resumed,
+    folder: RunFolder,
+    hardware: Hardware,
+    progress: Progress,
+) -> Common:
+    _check_same(experiment, now, folder)
+    if experiment.preamble:
+        progress.say(experiment.preamble)
+    return _prepare(now.config, hardware, experiment.common)
+
+
 def _begin(
     experiment: Experiment, common: Common, now: resume.Resumed, work: executors.Work, out: str
 ) -> list[Cell]:
     """Write the manifest, and return the cells that the folder lacks."""
     (config, stored, is_longer, _), folder, say = now, work.folder, work.progress.say
     hashes, code = experiment.data_hashes, experiment.code
-    if stored:
-        resume.check_unchanged(stored, folder, hashes, code)
-    identity = resume.identity(now, folder, [hashes, code])
+    identity = resume.identity(now, folder, [hashes, code.files, code.programs])
     folder.run_id, cells = identity["run_id"], cells_of(experiment.axes())
     missing = [cell for cell in cells if folder.read_cell(cell) is None]
     if missing and "variables" in identity and resume.has_wrong_rates(config):
@@ -139,20 +168,26 @@ def _begin(
     if missing and (here := devices.environment(work.hardware)) not in environments:
         environments.append(here)
     title = config.name or (stored or {}).get("title")
+    record = paths.with_paths(to_record(config), paths.relative_to(folder.path))
+    as_stored = with_values(replace(config, name=title), record)
+    is_plain = not (Path(out).expanduser().is_absolute() or ".." in Path(out).parts)
     folder.write_manifest(
         {
             **identity,
             "kind": experiment.kind,
-            "name": config.name or (stored["name"] if stored else out),
+            "name": config.name
+            or (stored["name"] if stored else out if is_plain else folder.path.name),
             "title": title,
-            "command": to_command(replace(config, name=title), out),
-            "config": to_record(config),
+            "command": to_command(as_stored, "."),
+            "config": record,
             "keep_state": config.keep_state,
             "axes": experiment.axes(),
             "data": experiment.description,
             "data_hash": next(iter(hashes.values())),
             "data_hashes": hashes,
-            "code": code,
+            "data_forms": experiment.data_forms,
+            "code": code.files,
+            "programs": (stored or {}).get("programs", {}) | code.programs,
             "environments": environments,
             "notes": common.cautions,
             "left_out": common.left_out,
@@ -160,7 +195,8 @@ def _begin(
     )
     folder.write_common(common.table)
     if missing and stored and folder.report_path.exists():
-        folder.report_path.unlink()
+        set_aside(folder.report_path)
+        folder.report_path.unlink(missing_ok=True)
         say(f"Removed {folder.report_path}, which the new cells make out of date.")
     return missing
 
@@ -181,13 +217,17 @@ def completed(
     elif config.slurm != Slurm():
         checks.caution("this runs on this machine: the slurm keys apply only with executor slurm")
     folder = RunFolder(out)
-    planned, hardware = resume.resumed(config, folder).effective, devices.find_hardware(config)
-    experiment, common = _prepare(build, planned, given, hardware)  # before anything is written
-    _introduce(experiment, hardware, progress)
+    now, hardware = resume.resumed(config, folder), devices.find_hardware(config)
+    planned = now.effective
+    experiment = _prepare(config, hardware, build, planned, given, hardware)
+    _introduce(experiment, hardware, progress)  # all before anything is written
+    common = _common(experiment, now, folder, hardware, progress)
     with folder.locked(progress.say):
         now = resume.resumed(config, folder)
         if now.effective != planned:  # another process added cells while this one waited
-            experiment, common = _prepare(build, now.effective, given, hardware)
+            experiment = _prepare(config, hardware, build, now.effective, given, hardware)
+            common = _common(experiment, now, folder, hardware, progress)
+        _check_same(experiment, now, folder)
         for note in common.cautions:
             checks.caution(note)
         for note in common.left_out:

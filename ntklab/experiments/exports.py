@@ -6,18 +6,18 @@ from typing import Any
 import xarray as xr
 
 from ntklab.experiments.summary import summarize
-from ntklab.runs.files import write_atomically
+from ntklab.runs.written import write_result
 
 
 def export(run: xr.Dataset, folder: Path) -> None:
     """Write both files."""
     # In memory first, because HDF5 does not survive a full disk.
     netcdf = run.to_netcdf(engine="h5netcdf")
-    write_atomically(folder / "results.nc", lambda file: file.write_bytes(netcdf))
-    table = summarize(run).map(_as_text)
-    write_atomically(folder / "summary.csv", lambda file: table.to_csv(file, index=False))
+    write_result(folder / "results.nc", lambda file: file.write_bytes(netcdf))
+    table = summarize(run).map(_as_text).rename(columns=_as_text)
+    write_result(folder / "summary.csv", lambda file: table.to_csv(file, index=False))
 
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@")) else value
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

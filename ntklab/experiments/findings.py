@@ -7,52 +7,46 @@ from collections import defaultdict
 import numpy as np
 import xarray as xr
 
-from ntklab.experiments import grid
+from ntklab.experiments import divergence, grid, rounding
 from ntklab.experiments.resume import has_wrong_rates
-from ntklab.experiments.summary import axis_of, final, grid_dims, mean_and_spread, settings_of
-from ntklab.theory.pool import are_coupled
+from ntklab.experiments.summary import ROUNDED_ERROR, axis_of, final, mean_and_spread, settings_of, slices, where
 
 NOTABLE_GAP = 0.1
 FALSE_ALARMS = 0.02  # the chance of a note where there is no gap, over all the sizes of a curve
 PAIRED = 0.05  # the same for each size of a network, which always has some gap
 RICH = 0.5  # the kernel drift from which no fixed kernel can be said to describe a network
-SUBJECTS = {
-    "diverged": "networks",
-    "linear_diverged": "linear twins",
-    "limit_diverged": "limit twins",
-}
+NEAR_DRIFT = 0.2  # and the drift up to which a network is near its linear twin
+
+
+def _of_rounding(run: xr.Dataset) -> list[str]:
+    """For one setting of a sweep."""
+    names = ("train_loss", "test_error", *rounding.RELATIVE, *rounding.DISTANCES)
+    blanks = {name: rounding.is_blank(run, name) for name in names if name in run}
+    places = [f"{n} at {where(flags, axis_of(run))}" for n, flags in blanks.items() if flags.any()]
+    if not places:
+        return []
+    return [f"What rounding could have decided is blank: {'; '.join(places)}. {rounding.remedy(run)}"]
 
 
 def findings(run: xr.Dataset) -> list[str]:
-    """What went wrong in the cells, and where they depart from the theory."""
-    config, notes = settings_of(run), []
-    step = (
-        "relative_rate"
-        if config.training.relative_rate or "relative_rate" in run.coords
-        else "learning_rate"
-    )
-    for name, subject in SUBJECTS.items():
-        if name in run and (count := int(run[name].sum())):
-            places = "; ".join(where(run[name], dim) for dim in [*grid_dims(run), axis_of(run)])
-            notes.append(
-                f"{count} of the {subject} diverged ({places}). No average includes them. Lower "
-                f"training.{step}."
-            )
-    if run.attrs.get("first_format", 1) == 1 and has_wrong_rates(config):
+    """What went wrong in the cells, setting by setting, and where they depart from the theory."""
+    notes, is_curve = list(filter(None, [run.attrs.get("leak")])), run.attrs["kind"] == "curve"
+    for setting, part in slices(run):
+        found = divergence.notes_on(part) + ([] if is_curve else _of_rounding(part))
+        notes += [f"At {grid.words(setting)}: {note}" if setting else note for note in found]
+    if run.attrs.get("first_format", 1) == 1 and has_wrong_rates(settings_of(run)):
         notes.append(WRONG_RATES)
-    return notes + (_of_curve(run) if run.attrs["kind"] == "curve" else theory_notes(run))
+    return notes + (_of_curve(run) if is_curve else theory_notes(run))
 
 
 WRONG_RATES = (
     "This run was trained under mup with rates that are wrong for an adaptive optimizer, so its "
     "features move more as the width grows. Train it again in a new folder."
 )
-
-
-def where(flags: xr.DataArray, axis: str) -> str:
-    """Such as `width 32, 64`: the values along an axis at which any flag is set."""
-    values = flags[axis][flags.any([dim for dim in flags.dims if dim != axis])].values.tolist()
-    return f"{axis} " + ", ".join(map(grid.shown, values))
+UNCHECKED = (
+    "An earlier release began this run, and checked none of its theory against a simulation. On "
+    "narrow networks or skewed data those values can be far off."
+)
 
 
 def is_rich(run: xr.Dataset) -> xr.DataArray:
@@ -60,25 +54,23 @@ def is_rich(run: xr.Dataset) -> xr.DataArray:
     return mean_and_spread(final(run, "kernel_drift"), "seed")[0] > RICH
 
 
-def is_outside_theory(run: xr.Dataset) -> xr.DataArray:
-    """The same, or where the network is too narrow for its outputs."""
-    width = run.width if "width" in run.coords else settings_of(run).widths[0]
-    return is_rich(run) | are_coupled(width, run.outputs)
-
-
 def theory_notes(run: xr.Dataset) -> list[str]:
     """One note of each kind, though its numbers differ from width to width."""
-    widths, first = defaultdict(list), {}
+    widths, first = defaultdict(list), dict[str, tuple[str, str]]()
     for width, _, note in (
         n.partition(": ") for n in json.loads(run.attrs.get("theory_notes", "[]"))
     ):
         kind = re.split(r"\d", note)[0]
         widths[kind].append(width)
-        first[kind] = f"{note} (Those figures are for width {width}.)" if kind != note else note
-    notes = [
-        f"At width {', '.join(dict.fromkeys(widths[kind]))}: {note}" for kind, note in first.items()
-    ]
+        first.setdefault(kind, (width, note))
+    notes = []
+    for kind, (width, note) in first.items():
+        at = list(dict.fromkeys(widths[kind]))
+        figures = f" (Those figures are for width {width}.)" if kind != note and at[1:] else ""
+        notes.append(f"At width {', '.join(at)}: {note}{figures}")
     if "theory_test_error" in run:
+        if run.attrs.get("first_format", 1) < 3:
+            notes.append(UNCHECKED)
         rich = is_rich(run) & final(run, "theory_test_error").notnull()
         if rich.any():
             notes.append(
@@ -96,13 +88,64 @@ def _departure(errors: xr.DataArray, reference: xr.DataArray, chance: float) -> 
     relative = gap / (mean_and_spread(errors, "trial")[0] - gap)
     enough = stdtrit(count - 1, 1 - chance / 2)
     notable = (abs(relative) > NOTABLE_GAP) & (abs(gap) > enough * deviation / np.sqrt(count))
+    notable &= (abs(gap) > ROUNDED_ERROR) & np.isfinite(relative)
     return ", ".join(
-        f"{float(r):+.0%} at {int(r.samples)} samples" for r in relative[notable.values]
+        f"{gap_words(1 + float(r))} at {int(r.samples)} samples" for r in relative[notable.values]
     )
 
 
-def _of_curve(run: xr.Dataset) -> list[str]:
+def gap_words(ratio: float) -> str:
+    """Such as `+12%`, or `× 40` for a large ratio."""
+    return f"{ratio - 1:+z.0%}" if ratio < 10 else f"× {ratio:.2g}"
+
+
+def _of_drift(run: xr.Dataset, width: float) -> list[str]:
+    """Whether a curve's networks of this width are too far from lazy for the theory."""
+    if "kernel_drift" not in run or settings_of(run).model.scaling.learns_features:
+        return []
+    own = run.sel(width=width, drop=True)
+    drift, gaps = mean_and_spread(own.kernel_drift, "trial")[0], ""
+    if "width_theory_error" in own:
+        gaps = _departure(own.test_error, own.width_theory_error, PAIRED / run.sizes["samples"])
+    departs = f" It departs from the theory at that width: {gaps}." if gaps else ""
+    if (moves := drift > NEAR_DRIFT).any():
+        return [
+            f"Width {width:.0f} is not lazy at {where(moves, 'samples')}: its kernel drifts by up "
+            f"to {float(drift.max()):.0%}, and the theory takes it for fixed.{departs} Raise the "
+            "width or training.output_scale."
+        ]
+    if gaps and drift.notnull().any():
+        return [f"The kernel at width {width:.0f} drifts by up to {float(drift.max()):.0%}.{departs}"]
+    return []
+
+
+def _of_formula(run: xr.Dataset) -> list[str]:
+    """Where a curve's formula was not borne out by simulation, and what stands in its place."""
     notes = []
+    if "width_theory_simulated" in run and (simulated := run.width_theory_simulated).any():
+        notes.append(
+            f"The theory at {where(simulated, 'width')} is in part a simulation of kernel "
+            f"regression ({where(simulated, 'samples')}), since the formula is off there."
+        )
+    if "formula_holds" not in run:
+        return notes + [UNCHECKED] * ("level" in run.dims and "degree" not in run.dims)
+    fails, is_blank = ~run.formula_holds, run.theory_error.isnull()
+    is_reached, on_sphere = run.samples <= run.most_simulated, "degree" in run.dims
+    cases = {
+        "A simulation does not confirm the theory's formula at {}.": fails & is_reached & on_sphere,
+        "The formula is off at {}, so there the theory is a simulation of kernel regression.": (
+            fails & ~is_blank & (not on_sphere)
+        ),
+        "There is no theory at {}: the error varies too much between training sets.": (
+            is_blank & is_reached
+        ),
+        "There is no theory at {}: that is too large to simulate.": is_blank & ~is_reached,
+    }
+    return notes + [text.format(where(at, "samples")) for text, at in cases.items() if at.any()]
+
+
+def _of_curve(run: xr.Dataset) -> list[str]:
+    notes = _of_formula(run)
     if run.ill_conditioned.any():
         notes.append(
             "The kernel matrix was singular or ill-conditioned at "
@@ -125,4 +168,6 @@ def _of_curve(run: xr.Dataset) -> list[str]:
             gaps := _departure(errors, run.test_error.sel(width=np.inf, drop=True), PAIRED)
         ):
             notes.append(f"{learner} departs from kernel regression on the same examples: {gaps}.")
+        if np.isfinite(width):
+            notes += _of_drift(run, width)
     return notes

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from ntklab.checks import Refusal
 from ntklab.experiments.config import SweepConfig, flatten, nested, to_record, with_values
-from ntklab.variables import VARIABLES
+from ntklab.variables import name_problem
 
 Setting = dict[str, Any]
 """A coordinate for each dimension of a grid."""
 # Variables of these names hold the key's own value, so the coordinate takes their place.
 SAME_AS_KEYS = ("training.learning_rate", "training.weight_decay")
-TAKEN = {"width", "scale", "seed", *VARIABLES, *(d for v in VARIABLES.values() for d in v.dims)}
 
 
 class Axis(NamedTuple):
@@ -55,10 +54,10 @@ def axes_of(config: SweepConfig) -> dict[str, Axis]:
     firsts = {key: values[0] for key, values in grid.items()}
     for key, given in grid.items():
         name = dimension(key)
-        if name in axes or (name in TAKEN and key not in SAME_AS_KEYS):
-            other = axes[name].key if name in axes else "a variable or an axis of every sweep"
+        if name in axes:
             raise Refusal(
-                f"the grid's {key} and {other} would both be named {name}; vary only one of them"
+                f"the grid's {key} and {axes[name].key} would both be named {name}; vary only one "
+                "of them"
             )
         if key in SAME_AS_KEYS and None in given:
             raise Refusal(f"each value of the grid's {key} must be a number, and not none")
@@ -70,6 +69,15 @@ def axes_of(config: SweepConfig) -> dict[str, Axis]:
         else:
             axes[name] = Axis(key, {_text(value): value for value in values})
     return axes
+
+
+def check_names(config: SweepConfig) -> None:
+    """Refuse an axis whose name a run's dataset or files could not hold."""
+    for key in config.grid:
+        if key not in SAME_AS_KEYS and (problem := name_problem(name := dimension(key))):
+            raise Refusal(
+                f"the grid's {key} would be an axis named {name!r}, but {problem}; rename the option"
+            )
 
 
 def settings(config: SweepConfig) -> Iterator[tuple[Setting, SweepConfig]]:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ntklab.data.options import Data
-from ntklab.data.sources import load_task
+from ntklab.data.population import load_task
 from ntklab.experiments import driver
 from ntklab.experiments.config import SweepConfig
 from ntklab.experiments.sweep import Sweep

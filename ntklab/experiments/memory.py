@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ntklab.checks import Refusal
+from ntklab.data.sphere_task import POLES
+from ntklab.forecasts.learner import MOST_EXAMPLES, MOST_ROWS
 from ntklab.experiments.config import RunConfig
 from ntklab.families.network import Network
 from ntklab.families.registry import network_of
@@ -75,6 +77,21 @@ def _network_bytes(config: RunConfig, sizes: Sizes, learners: int) -> float:
     return numbers * (8 if training.dtype == "float64" else 4)
 
 
+def _drawing_numbers(config: RunConfig, sizes: Sizes) -> int:
+    """While the target is evaluated on the sphere: arrays of points by poles, and the points."""
+    points = sizes.train + sizes.test
+    return (config.data.source == "sphere") * points * (7 * POLES + 3 * sizes.dim)
+
+
+def _theory_numbers(config: RunConfig, sizes: Sizes) -> int:
+    """The kernel of a simulation, and the blocks that it is made from."""
+    rows = sizes.train * sizes.outputs
+    if rows > MOST_ROWS or sizes.train > MOST_EXAMPLES or not config.training.is_sgd:
+        return 0
+    entries = rows * (rows + 512 * sizes.outputs)
+    return entries + 2 * min(entries, WORKING_NUMBERS)
+
+
 def sweep_need(config: RunConfig, sizes: Sizes, seeds: int = 1, cells: int = 1) -> Need:
     """For `seeds` cells that train together beside their twins, in a run of so many `cells`."""
     training, network, points = config.training, sizes.network(config), sizes.train + sizes.test
@@ -101,14 +118,15 @@ def sweep_need(config: RunConfig, sizes: Sizes, seeds: int = 1, cells: int = 1) 
     whole_kernel = 3 * seeds * sizes.train**2 * bool({"spectrum", "alignment"} & set(asked))
     lanczos = 14 * count * ("sharpness" in asked)
     inputs = points * (3 * sizes.dim + 8 * seeds * outputs)
-    host = PROCESS + 8 * (inputs + kernels + results + whole_kernel + lanczos)
+    arrays = inputs + kernels + results + whole_kernel + lanczos + _theory_numbers(config, sizes)
+    host = PROCESS + 8 * max(arrays, _drawing_numbers(config, sizes))
     return Need(device, host, seeds * _copy_bytes(config, sizes))
 
 
 def curve_need(config: RunConfig, sizes: Sizes) -> Need:
     """For one cell of a learning curve."""
     points, gram = sizes.train + sizes.test, 8 * sizes.train**2
-    host = PROCESS + 3 * 8 * points * sizes.dim
+    host = PROCESS + 8 * max(3 * points * sizes.dim, _drawing_numbers(config, sizes))
     if sizes.width:
         kernel = 8 * min(sizes.train**2, limit.MOST_ENTRIES)
         return Need(

@@ -2,16 +2,32 @@
 
 import hashlib
 import json
+import os
+import shlex
+from collections.abc import Collection
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ntklab import references
 from ntklab.checks import Refusal
-from ntklab.data.readers import PARSING
-from ntklab.experiments import grid
-from ntklab.experiments.config import RunConfig, SweepConfig, flatten, to_record, with_values
-from ntklab.runs.folder import Cell, Manifest, RunFolder
+from ntklab.data import sources
+from ntklab.data.options import Data
+from ntklab.data.readers import PARSING, TASK
+from ntklab.experiments import grid, paths
+from ntklab.experiments.command import flag_of, to_command
+from ntklab.experiments.config import (
+    CurveConfig,
+    RunConfig,
+    SweepConfig,
+    flatten,
+    to_record,
+    with_values,
+)
+from ntklab.runs.folder import FORMAT, Cell, Manifest, RunFolder, first_format
+from ntklab.runs.leaks import leak_in
 from ntklab.training.schedules import step_factors
 
 PLURALS = {"width": "widths", "scale": "scales", "samples": "samples"}
@@ -38,13 +54,22 @@ class Resumed(NamedTuple):
         )
 
 
+def _is_scaled_alike(one: Data, other: Data) -> bool:
+    """Whether these sources make the same task of the same rows."""
+    has_own_sizes = {"sphere", "digits", TASK} & {one.source, other.source}
+    return not has_own_sizes and sources.scaling(one) == sources.scaling(other)
+
+
 def _differences(config: RunConfig, earlier: RunConfig) -> list[str]:
     """The keys that forbid resuming. A file may have moved: its contents are hashed instead."""
-    before, now = flatten(to_record(earlier)), flatten(to_record(config))
-    free = {*config.growable, *(f"data.{key}" for key in PARSING)}
+    before, now = (
+        flatten(paths.with_paths(to_record(each), os.path.basename)) for each in (earlier, config)
+    )
+    free = {*config.growable, "data.keep", *(f"data.{key}" for key in PARSING)}
+    free |= {key for key in ("data.target_column", "data.drop") if not before[key]}
     if before.get("scales") or now.get("scales"):
         free -= {"widths"} if before["scales"] and now["scales"] else {"scales"}
-    if not {"sphere", "digits"} & {before["data.source"], now["data.source"]}:
+    if _is_scaled_alike(earlier.data, config.data):
         free |= {"data.source", "data.test_source"}
     free |= {key for key in before.keys() & now.keys() if key.startswith("grid.")} | {
         "model.options"
@@ -103,11 +128,14 @@ def _grown(config: RunConfig, earlier: RunConfig, begun: list[Cell]) -> RunConfi
 def resumed(config: RunConfig, folder: RunFolder) -> Resumed:
     """Refuse a config that differs from the stored one in more than its cells."""
     folder.check_is_ours()
-    if not folder.manifest_path.exists():
+    stored = folder.read_manifest() if folder.manifest_path.exists() else {}
+    if isinstance(config, SweepConfig):
+        known = stored.get("config", {}).get("grid", {})
+        config = replace(config, grid=paths.grid_without_home(config.grid, known))
+    if not (stored and (begun := folder.begun(stored))):  # nothing would be lost
         return Resumed(config)
-    stored = folder.read_manifest()
-    if not (begun := folder.begun(stored)):  # nothing would be lost, whatever the config was
-        return Resumed(config)
+    if leak := leak_in(stored):
+        raise Refusal(f"{folder.path} takes no new cells, though it still opens. {leak}")
     differences, advice, longer = [f"it is a {stored['kind']}"], "", None
     if (stored["kind"] == "curve") == (config.command == "curve"):
         asked = config.training
@@ -115,7 +143,8 @@ def resumed(config: RunConfig, folder: RunFolder) -> Resumed:
             if any(map(folder.read_cell, begun)):
                 break
             stored = stored["shorter"]  # no cell got to the end, so the longer run can be undone
-        earlier = with_values(type(config)(), stored["config"])  # which fills in newer keys
+        # This fills in the keys that are newer than the run.
+        earlier = with_values(type(config)(), paths.config_in(stored, folder.path))
         if longer := _longer_checkpoints(config, earlier, stored):
             earlier = replace(
                 earlier,
@@ -127,32 +156,64 @@ def resumed(config: RunConfig, folder: RunFolder) -> Resumed:
         if asked.steps > earlier.training.steps and config.command == "sweep":
             advice = " Only a run with keep_state, and one number of steps, can be trained further."
     if differences:
+        kind = CurveConfig if stored["kind"] == "curve" else SweepConfig
+        command = to_command(
+            with_values(kind(), paths.config_in(stored, folder.path)), str(folder.path)
+        )
         raise Refusal(
             f"{folder.path} holds a run with a different config: {'; '.join(differences)}.{advice} "
-            f"Choose another folder, or go on with: {stored['command']}"
+            f"Choose another folder, or go on with: {command}"
         )
     config = replace(config, keep_state=config.keep_state or stored.get("keep_state", False))
-    return Resumed(
-        _grown(config, earlier, begun), stored, bool(longer), longer or stored.get("checkpoints")
-    )
+    grown = _grown(config, earlier, begun)
+    named = [paths.names_in(values) for _, values in paths.code_in(to_record(config))]
+    check_code_is_named(grown, [name for names in named for name in names], folder.path)
+    return Resumed(grown, stored, bool(longer), longer or stored.get("checkpoints"))
 
 
-def check_unchanged(
-    stored: Manifest, folder: RunFolder, data: dict[str, str], code: dict[str, str]
+def check_same_data(
+    stored: Manifest, folder: RunFolder, hashes: dict[str, str], forms: dict[str, str]
 ) -> None:
-    """Refuse data or code that is not what the stored cells were computed from."""
+    """Refuse data that is not what the stored cells were computed from."""
     before = stored.get("data_hashes", {"": stored["data_hash"]})
-    if any(before.get(setting, found) != found for setting, found in data.items()):
+    if any(before.get(setting, found) != found for setting, found in hashes.items()):
+        source = PurePath(stored["config"]["data"]["source"]).name
+        split = ", or it has repeated rows, which an earlier release split differently"
         raise Refusal(
-            f"the data has changed since the run in {folder.path} began: the contents of "
-            f"{stored['config']['data']['source']} differ. Restore it, or choose another folder"
+            f"the data has changed since the run in {folder.path} began: the contents of {source} "
+            f"differ{split if stored['format_version'] < 3 else ''}. Restore it, or choose another "
+            "folder"
         )
-    for name in (
-        name for name, found in code.items() if stored.get("code", {}).get(name, found) != found
-    ):
+    for setting, form in forms.items():
+        if (earlier := stored.get("data_forms", {}).get(setting, form)) != form:
+            raise Refusal(
+                f"the run in {folder.path} took its data for {earlier}, and these are {form}. "
+                "Choose another folder"
+            )
+
+
+def check_code_is_named(config: RunConfig, named: Collection[str], out: object) -> None:
+    """Refuse a config that has the user's code from a stored run, and not from the user.
+
+    A run may be a colleague's, or a stranger's. Opening it must not run what it names.
+
+    Args:
+        config: With what it has taken over from the run in the folder `out`.
+        named: The references that the user gave.
+    """
+    flags = []
+    for key, values in paths.code_in(to_record(config)):
+        if set(filter(references.is_code, paths.names_in(values))) - set(named):
+            if references.FROM_PYTHON in str(values):
+                raise Refusal(
+                    f"the {key} of the run in {out} was given from Python, and a run stores only "
+                    "its name; pass it again from Python"
+                )
+            flags.append(shlex.join(flag_of(key, values)))
+    if flags:
         raise Refusal(
-            f"the code of {name} has changed since the run in {folder.path} began. Restore it, or "
-            "choose another folder"
+            f"the run in {out} uses Python code that this command does not name, so none of it was "
+            f"run. If you trust it, add: {' '.join(flags)}"
         )
 
 
@@ -171,10 +232,12 @@ def identity(now: Resumed, folder: RunFolder, fingerprints: list[dict[str, str]]
     if stored is None:  # a hash of all that decides a cell's result, besides its coordinates
         record = {k: v for k, v in to_record(config).items() if k not in config.growable}
         fixed_width = getattr(config, "scales", ()) and getattr(config, "widths", ())
-        return {"run_id": digest(record, fixed_width, fingerprints)}
+        record = paths.with_paths(record, os.path.basename)
+        return {"run_id": digest(record, fixed_width, fingerprints), "first_format": FORMAT}
     entries: Manifest = {
         key: stored[key] for key in ("run_id", "state_id", "variables", "shorter") if key in stored
     }
+    entries["first_format"] = first_format(stored)
     if stored["format_version"] == 1:  # new cells get the same variables as the old ones
         tables = filter(None, map(folder.read_cell, folder.begun(stored)))
         if table := next(tables, None):

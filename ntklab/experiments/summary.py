@@ -2,9 +2,10 @@
 
 import itertools
 import json
+import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,7 @@ from ntklab.experiments import grid
 from ntklab.experiments.config import CurveConfig, SweepConfig, to_record, with_values
 from ntklab.runs.folder import open_run
 
+ROUNDED_ERROR = 1e-16  # a squared error below this is rounding, and has no ratio to another
 Run = xr.Dataset | str | os.PathLike[str]
 """A run's dataset, or its folder."""
 
@@ -97,12 +99,47 @@ def axis_of(run: xr.Dataset) -> str:
     return "scale" if "scale" in run.dims else "width"
 
 
+def where(flags: xr.DataArray, axis: str) -> str:
+    """Such as `width 32, 64`: the values along an axis at which any flag is set."""
+    values = flags[axis][flags.any([dim for dim in flags.dims if dim != axis])].values.tolist()
+    return f"{axis} " + ", ".join(map(grid.shown, values))
+
+
 def final(run: xr.Dataset, name: str, layer: int | str | None = None) -> xr.DataArray:
     """A sweep's variable at the last step, by width (or scale) and seed."""
     values = run[name].isel(step=-1, missing_dims="ignore", drop=True)
     if layer is not None:  # a grid that mixes numbered and named layers holds all as text
         values = values.sel(layer=str(layer) if run.layer.dtype.kind in "UO" else layer, drop=True)
     return values
+
+
+def by_setting(
+    run: xr.Dataset, name: str, values_of: Callable[[xr.Dataset], xr.DataArray] | None = None
+) -> xr.DataArray:
+    """A variable at each setting's own last step, by the grid, the size and the seed.
+
+    `values_of` gives them for one setting, in place of `final`.
+    """
+    dims, rows = (*grid_dims(run), axis_of(run), "seed"), []
+    for _, part in slices(run):
+        values = part.finished * np.nan
+        if name in part:
+            values = values_of(part) if values_of else final(part, name)
+        rows.append(values.broadcast_like(part.finished).transpose(*dims[-2:]).values)
+    shape = [run.sizes[dim] for dim in dims]
+    return xr.DataArray(np.reshape(rows, shape), {dim: run[dim] for dim in dims})
+
+
+def median_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The median along the last axis, and the two ends of its interval.
+
+    They are the k-th lowest and the k-th highest value, which hold the true median with a chance of
+    95% for any distribution. With fewer than nine values they are the lowest and the highest.
+    """
+    count, ordered = values.shape[-1], np.sort(values, axis=-1)
+    below = itertools.accumulate(math.comb(count, k) for k in range(count // 2))
+    skipped = max(sum(40 * ways <= 2**count for ways in below) - 1, 0)
+    return np.median(values, axis=-1), ordered[..., skipped], ordered[..., -1 - skipped]
 
 
 def moments(values: np.ndarray, axis: int = -1) -> tuple[np.ndarray, np.ndarray]:
@@ -129,10 +166,13 @@ def mean_and_error(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
 def _of_curve(run: xr.Dataset) -> pd.DataFrame:
     mean, error = mean_and_error(run.test_error)
     columns = {"theory_error": run.theory_error, "test_error": mean, "test_error_sem": error}
-    columns["ratio_to_theory"] = mean / run.theory_error
+    resolved = mean.where(mean > ROUNDED_ERROR)
+    columns["ratio_to_theory"] = resolved / run.theory_error.where(run.theory_error > 0)
     if "width_theory_error" in run:
         columns["width_theory_error"] = run.width_theory_error
-        columns["ratio_to_width_theory"] = mean / run.width_theory_error
+        columns["ratio_to_width_theory"] = resolved / run.width_theory_error.where(lambda e: e > 0)
+    if "kernel_drift" in run:
+        columns["kernel_drift"] = mean_and_error(run.kernel_drift)[0]
     if "test_accuracy" in run:
         columns["test_accuracy"] = mean_and_error(run.test_accuracy)[0]
     columns["trials"] = run.test_error.count("trial")
@@ -156,7 +196,8 @@ def _of_sweep(run: xr.Dataset, setting: grid.Setting) -> pd.DataFrame:
             for index, label in enumerate(labels):
                 columns |= {label: mean[:, index], f"{label}_std": deviation[:, index]}
     if "theory_test_error" in columns:
-        columns["ratio_to_theory"] = columns["test_error"] / columns["theory_test_error"]
+        theory = columns["theory_test_error"]
+        columns["ratio_to_theory"] = columns["test_error"] / np.where(theory > 0, theory, np.nan)
     settings = [f"{name}_std" for name in ("learning_rate", "weight_decay")]
     return pd.DataFrame({name: column for name, column in columns.items() if name not in settings})
 

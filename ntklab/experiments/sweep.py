@@ -5,12 +5,12 @@ A cell is one network and its twins. Its random numbers depend only on (base_see
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
 
+import jax
 import numpy as np
 
 from ntklab import references
@@ -18,9 +18,11 @@ from ntklab.checks import Refusal
 from ntklab.data import sources
 from ntklab.data.examples import Examples
 from ntklab.data.options import Data
+from ntklab.data.population import Population, population_of
 from ntklab.data.task import Task
 from ntklab.experiments import grid, memory, sweep_theory
-from ntklab.experiments.config import RunConfig, SweepConfig
+from ntklab.experiments.code_record import CodeRecord
+from ntklab.experiments.config import Config, RunConfig, SweepConfig
 from ntklab.experiments.driver import Common
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Axes, Cell
@@ -28,32 +30,14 @@ from ntklab.runs.group import Group
 from ntklab.training import advice
 from ntklab.training.history import history
 from ntklab.training.probes import probes_of
-from ntklab.training.routine import Keeper, train_seeds
-from ntklab.training.setup import Setup
+from ntklab.training.routine import Keeper, Outcome, train_seeds
+from ntklab.training.setup import Setup, numerics
 from ntklab.variables import Table
 
 CELL_OVERHEAD = 2e10  # compiling and probing, as the operations that take as long
 # Seeds train together while their joint step stays under so many operations. A smaller step than
 # that cannot keep an accelerator busy.
 JOINT_STEP_FLOPS = 2e10
-
-
-def fingerprints(configs: Iterable[RunConfig]) -> dict[str, str]:
-    """Of the user's code in these configs, by its name."""
-    found = [code for c in configs for code in (c.model.source, *c.training.code)]
-    unique = {id(code) if callable(code) else references.name_of(code): code for code in found}
-    prints: dict[str, str] = {}
-    for code in filter(references.is_code, unique.values()):
-        name = references.name_of(code)
-        prints[name] = prints.get(name, "") + references.fingerprint(code)
-    return prints
-
-
-def check_code(code: dict[str, str]) -> None:
-    """A worker loads the user's files anew, perhaps hours after the run began."""
-    for name, before in code.items():
-        if not name.startswith(references.FROM_PYTHON) and references.fingerprint(name) != before:
-            raise Refusal(f"the code of {name} has changed since this run began; restore it")
 
 
 def sizes_of(
@@ -69,21 +53,37 @@ def sizes_of(
 
 
 def hash_of(examples: Examples) -> str:
-    """Of all the rows that were read, and of where the user's own test set begins."""
-    split = [np.array(examples.own_test)] if examples.own_test else []
-    return sources.fingerprint(examples.x, examples.y, *split)
+    """Of all the rows that were read, and of what decides how they are split: where the user's own
+    test set begins, or how many rows are repeats."""
+    split = (
+        [examples.own_test] if examples.own_test else [0, examples.repeats] * bool(examples.repeats)
+    )
+    return sources.fingerprint(examples.x, examples.y, *map(np.array, split))
+
+
+def form_of(task: Task) -> str:
+    """What the same numbers are taken for."""
+    labels = f"{len(task.classes)} classes" if task.classes else "a regression target"
+    return labels + (f", and images of {task.image.shape}" if task.image else "")
+
+
+def with_code(config: Config, loader: references.Loader) -> Config:
+    """The config with the user's code loaded."""
+    return replace(
+        config, model=config.model.loaded(loader), training=config.training.loaded(loader)
+    )
 
 
 @dataclass
 class Drawn:
     """The examples of one data section and base seed."""
 
+    population: Population
     task: Task
     notes: list[str]
     hash: str
-    pool: sweep_theory.Points | None
     limits: dict[Any, Any] = field(default_factory=dict)
-    theories: dict[str, Table] = field(default_factory=dict)
+    theories: dict[Any, Table] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers compute the kernel again, rather than each get a copy through the disk."""
@@ -112,11 +112,13 @@ class Plain:
             key: getattr(own, key) and 1.0
             for key in ("learning_rate", "relative_rate", "weight_decay")
         }
-        return config.model, id(self.drawn), repr(replace(own, momentum=0, output_scale=1, **rates))
+        return config.model, id(self.drawn), replace(own, momentum=0, output_scale=1, **rates)
 
 
 class Sweep:
     """A sweep's config, with its data."""
+
+    preamble = ""
 
     def __init__(
         self, config: SweepConfig, given: sources.Given | None, hardware: Hardware
@@ -132,10 +134,12 @@ class Sweep:
         self.config, self.hardware = config, hardware
         self.axis = "scale" if config.scales else "width"
         self.kind, self.grid = f"{self.axis} sweep", grid.axes_of(config)
-        configs = list(grid.settings(config))
-        self.code = fingerprints(each for _, each in configs)
+        grid.check_names(config)
+        self.loader = references.Loader()
+        configs = [(at, with_code(each, self.loader)) for at, each in grid.settings(config)]
         self.plains: dict[tuple, Plain] = {}
         self.data_hashes: dict[str, str] = {}
+        self.data_forms: dict[str, str] = {}
         self.costs: dict[tuple, tuple[float, list[float]]] = {}
         read: dict[Data, Examples | None] = {}
         drawn: dict[tuple[Data, int], Drawn] = {}
@@ -170,18 +174,25 @@ class Sweep:
                 if not self.grid[n].key.startswith(("model.", "training."))
             }
             self.data_hashes[grid.words(on_data)] = plain.drawn.hash
+            self.data_forms[grid.words(on_data)] = form_of(plain.drawn.task)
+        self.code = CodeRecord.of(
+            (grid.words(setting), plain.setup(width))
+            for (setting, _), plain in zip(configs, self.plains.values(), strict=True)
+            for width in config.widths
+        )
         self.description = next(iter(drawn.values())).task.description
         if len(drawn) > 1:
             self.description += f" That is at {next(iter(self.data_hashes))}; the grid varies it."
 
     @staticmethod
     def _draw(config: SweepConfig, examples: Examples | None) -> Drawn:
-        task, notes = sources.make_task(config.data, examples, config.base_seed)
-        # Sphere points are rounded first, because their last bit can depend on the machine.
-        found = (
-            hash_of(examples) if examples else sources.fingerprint(task.points.astype(np.float32))
-        )
-        return Drawn(task, notes, found, sweep_theory.points_of(config, examples))
+        population = population_of(config.data, examples, config.base_seed)
+        task = population.sweep_task()
+        if (
+            examples is None
+        ):  # rounded first, because the points' last bit can depend on the machine
+            return Drawn(population, task, [], sources.fingerprint(task.points.astype(np.float32)))
+        return Drawn(population, task, list(examples.notes), hash_of(examples))
 
     def _cost(self, plain: Plain, width: int) -> tuple[float, list[float]]:
         """One cell's work, and the memory of 1, 2, ... seeds, for as many as may train together."""
@@ -217,15 +228,14 @@ class Sweep:
             setup = plain.setup(plain.config.widths[-1], max(plain.config.scales, default=None))
             cautions += plain.drawn.notes + advice.cautions(setup)
             left_out += advice.left_out(setup) + sweep_theory.left_out(
-                plain.config, plain.drawn.pool
+                setup, plain.drawn.population
             )
-            left_out += [sweep_theory.MIXED] * bool(plain.drawn.pool and plain.drawn.pool.is_mixed)
-            columns.append((plain.sizes.dim, plain.sizes.outputs))
+            columns.append((plain.sizes.dim, plain.sizes.outputs, plain.sizes.train))
         shape = [len(axis.values) for axis in self.grid.values()]
-        arrays = np.transpose(columns).reshape(2, *shape)
+        arrays = np.transpose(columns).reshape(3, *shape)
         table = {
             name: (tuple(self.grid), a)
-            for name, a in zip(("input_dim", "outputs"), arrays, strict=True)
+            for name, a in zip(("input_dim", "outputs", "examples"), arrays, strict=True)
         }
         counts = Counter(left_out).items()
         said = [
@@ -245,7 +255,7 @@ class Sweep:
         return groups
 
     def compute(self, cells: list[Cell], keeper: Keeper) -> list[Table]:
-        check_code(self.code)
+        self.loader.check_unchanged()
         setting, width = self._place(cells[0])
         plain = self.plains[setting]
         config, setup = plain.config, plain.setup(width, cells[0].get("scale"))
@@ -256,22 +266,28 @@ class Sweep:
                 state["steps"], due[due <= state["step"]]
             ):
                 keeper.saved = ()
-        outcome = train_seeds(setup, seeds, probes_of(config.training.probes), keeper)
+        outcome = train_seeds(setup, seeds, probes_of(config.training.probes, self.grid), keeper)
         outcome.descent.end()  # before the theory measures at w₀
         tables = [history(setup, record) for record in outcome.records]
-        if cells[0]["seed"] == 0 and not sweep_theory.left_out(config, plain.drawn.pool):
-            steps, drawn = outcome.records[0].steps, plain.drawn
-            own = (
-                replace(setup.training, output_scale=1)
-                if config.training.center
-                else setup.training
-            )
-            key = repr(
-                (config.model, width, own)
-            )  # a centred network's theory is the same at any α
-            if key not in drawn.theories:
-                drawn.theories[key] = sweep_theory.of_cell(
-                    config, drawn.pool, outcome.descent, steps
-                )
-            tables[0] |= drawn.theories[key]
+        if cells[0]["seed"] == 0 and not sweep_theory.left_out(setup, plain.drawn.population):
+            tables[0] |= self._theory(plain.drawn, outcome)
         return tables
+
+    @staticmethod
+    def _theory(drawn: Drawn, outcome: Outcome) -> Table:
+        descent, setup = outcome.descent, outcome.descent.setup
+        training = setup.training
+        # A centred network's theory is the same at any α.
+        key = (
+            setup.model,
+            setup.width,
+            replace(training, output_scale=1) if training.center else training,
+        )
+        if key not in drawn.theories:
+            start = descent.start
+            if len(descent.seeds) > 1:
+                with numerics(training):
+                    start = jax.tree.map(lambda leaf: leaf[:1], start)
+            step, steps = float(descent.step_sizes[0]), outcome.records[0].steps
+            drawn.theories[key] = sweep_theory.of_cell(setup, drawn.population, start, step, steps)
+        return drawn.theories[key]

@@ -3,7 +3,9 @@
 import inspect
 import reprlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from copy import deepcopy
+from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +17,7 @@ from jaxtyping import Float
 
 from ntklab import references
 from ntklab.checks import Refusal
-from ntklab.families import stax_models, vetting
+from ntklab.families import parameters, stax_models, vetting
 from ntklab.families.network import Layout, Leaf, Network, Params, chosen_layers, sharding_of
 from ntklab.kernels.analytic import Limit, StaxLimit
 from ntklab.kernels.compiling import brief_jit
@@ -31,17 +33,15 @@ class Built(NamedTuple):
     init: Callable[[Array, Array], Any]
     apply: Callable[[Any, Array], Array]
     kernel: Callable[..., Any] | None = None
-    weights_under: str = ""
-    """How the paths of the weights begin. Other arrays are constants."""
 
 
 def build(model: Model, width: int, outputs: int) -> Built:
     """Call the model's `build`."""
-    name, options = references.name_of(model.source), model.options
+    name, options = references.name_of(model.source), deepcopy(model.options)
     if model.shape:
         function, options = getattr(stax_models, name), {"shape": model.shape}
     else:
-        function = references.load(model.source)
+        function = model.source.value  # type: ignore[union-attr]
     try:
         inspect.signature(function).bind(width, outputs, **options)
     except TypeError as error:
@@ -50,7 +50,7 @@ def build(model: Model, width: int, outputs: int) -> Built:
     with references.users_code():
         built = function(width, outputs, **options)
     if hasattr(built, "init") and hasattr(built, "apply"):  # a Flax linen module
-        return Built(built.init, built.apply, weights_under="params/")
+        return Built(built.init, built.apply)
     if not (isinstance(built, tuple | list) and len(built) in (2, 3) and all(map(callable, built))):
         raise Refusal(
             f"{name} must return a pair of functions (init, apply), a Flax linen module or a stax "
@@ -58,12 +58,9 @@ def build(model: Model, width: int, outputs: int) -> Built:
         )
     init, apply, *kernel = built
     if kernel or "input_shape" in inspect.signature(init).parameters:  # stax, also JAX's own
-        return Built(lambda key, x: init(key, x.shape)[1], apply, *kernel)
+        # A new wrapper, so that no program that was compiled for an earlier call serves this one.
+        return Built(lambda key, x: init(key, x.shape)[1], apply, *map(partial, kernel))
     return Built(init, apply)
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 @jax.tree_util.register_static
@@ -83,16 +80,13 @@ class FunctionNetwork(Network):
         self.name, self.built = references.name_of(model.source), build(model, width, outputs)
         x = jax.ShapeDtypeStruct((3, *input_shape), dtype)
         with vetting.explained(self.name):
-            self.shapes = jax.eval_shape(self._init, jax.eval_shape(jax.random.key, 0), x)
+            self._shapes = jax.eval_shape(self.init, jax.eval_shape(jax.random.key, 0), x)
             vetting.check_apply(self.name, self.built.apply)
             vetting.check_output(self.name, jax.eval_shape(self._apply, self.shapes, x), 3, outputs)
 
-        found = {
-            jax.tree_util.keystr(path, simple=True, separator="/"): array
-            for path, array in jax.tree.leaves_with_path(self.shapes)
-        }
-        under = self.built.weights_under
-        weights = [p for p, a in found.items() if p.startswith(under) and a.dtype == dtype]
+        found = dict(zip(self.tree.paths, jax.tree.leaves(self.shapes), strict=True))
+        under = "params/" if parameters.is_linen(self.built.apply) else ""
+        weights = list(compress(self.tree.paths, self.tree.is_weight))
         if not weights:
             raise Refusal(f"{self.name} has nothing to train: its init gives no arrays of floats")
         names = tuple(path.removeprefix(under) or "params" for path in weights)
@@ -106,26 +100,30 @@ class FunctionNetwork(Network):
             leaves.append(Leaf(array.shape, layer, moves, path in squares))
         moving = [leaf.trained for leaf in leaves]
         self.backward = Backward(self.apply, jax.tree.leaves(self.shapes), x, moving)
-        cost = self.backward.flops, self.backward.activations
+        cost = self.backward.flops, self.backward.activations, self.backward.epsilon
         self.layout = Layout(width, input_shape, outputs, names, tuple(leaves), *cost)
 
-    def _init(self, key: Array, x: Float[Array, "P ..."]) -> Params:
+    @property
+    def shapes(self) -> Params:
+        return self._shapes
+
+    def init(self, key: Array, x: Float[Array, "P ..."]) -> Params:
+        """One seed's w₀, by the user's `init`."""
         with references.users_code(), jax.numpy_rank_promotion("allow"):
-            leaves, self.structure = jax.tree.flatten(self.built.init(key, x))
-        self.others = [None if _is_array(leaf) else leaf for leaf in leaves]
-        return jax.tree.unflatten(
-            self.structure, [self._cast(a) if _is_array(a) else None for a in leaves]
+            given = self.built.init(key, x)
+        self.tree, arrays = parameters.split(
+            given, self.name, parameters.is_linen(self.built.apply)
         )
+        cast = map(self._cast, arrays)
+        leaves = [next(cast) if other is None else None for other in self.tree.others]
+        return jax.tree.unflatten(self.tree.structure, leaves)
 
     def _cast(self, array: Any) -> Array:
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
         return jnp.asarray(array, self.dtype if is_float else None)
 
     def as_given(self, params: Params) -> Any:
-        arrays = iter(jax.tree.leaves(params))
-        return jax.tree.unflatten(
-            self.structure, [next(arrays) if v is None else v for v in self.others]
-        )
+        return self.tree.joined(jax.tree.leaves(params))
 
     def _apply(self, params: Params, x: Float[Array, "P ..."]) -> Any:
         with references.users_code(), jax.numpy_rank_promotion("allow"):
@@ -135,7 +133,7 @@ class FunctionNetwork(Network):
         return self._apply(params, x).astype(self.dtype)
 
     def _init_each(self, keys: Array, x: Float[Array, "P ..."]) -> Params:
-        return over_seeds(lambda key: self._init(key, x), keys)
+        return over_seeds(lambda key: self.init(key, x), keys)
 
     def start(self, keys: Sequence[Array], x: Float[Any, "P ..."], mesh: Mesh | None) -> Params:
         shardings = mesh and jax.tree.map(lambda leaf: sharding_of(leaf.shape, mesh), self.shapes)

@@ -17,7 +17,7 @@ from ntklab.families.network import Layout, Leaf, Network, chosen_layers, shardi
 from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.mlp_limit import MLPLimit
-from ntklab.kernels.precision import AnyArray, static
+from ntklab.kernels.precision import AnyArray, jit_argument, static
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP, layer_plans
 
@@ -86,7 +86,7 @@ def _normal_stream(key: Array, count: int, xp: Any) -> Callable[[int, int], Any]
     return stretch
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class MLPNetwork(Network):
     """z_l = a_l h_l W_l + c_l b_l, with h_0 = x and h_{l+1} = φ(z_l).
@@ -125,6 +125,13 @@ class MLPNetwork(Network):
         layout = Layout(width, input_shape, outputs, numbers, tuple(leaves), flops, units)
         gains, spreads = np.split(np.array(plans)[:, 2:], 2, axis=1)
         return cls(gains, spreads, MLPLimit.of(net, width, trained), net.activation, layout)
+
+    @property
+    def shapes(self) -> tuple[Any, ...]:
+        arrays = [
+            jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(float)) for leaf in self.layout.leaves
+        ]
+        return tuple(map(Layer, arrays[::2], arrays[1::2]))  # type: ignore[arg-type]
 
     def limit(self) -> MLPLimit:
         return self.infinite

@@ -47,6 +47,8 @@ class Layout:
     """Operations in one example's forward pass."""
     activations: int
     """Numbers that one example's forward pass leaves for the backward pass."""
+    epsilon: float = 0.0
+    """The machine epsilon of the least precise floats that a user's model computes in."""
 
     def count(self, trained_only: bool = False) -> int:
         """The number of parameters."""
@@ -66,6 +68,11 @@ class Network(ABC):
     """
 
     layout: Layout
+
+    @property
+    @abstractmethod
+    def shapes(self) -> Params:
+        """One seed's parameters, with a `jax.ShapeDtypeStruct` for each array."""
 
     @abstractmethod
     def start(self, keys: Sequence[Array], x: Float[Any, "P ..."], mesh: Mesh | None) -> Params:
@@ -132,5 +139,7 @@ def trained_part(layout: Layout, params: Params) -> Params:
 
 
 def moved(start: Params, change: Params) -> Params:
-    """w₀ + (w - w₀), where `change` has the structure of `trained_part`."""
+    """w₀ + (w - w₀), where `change` has the structure of `trained_part`, or is None for no change."""
+    if change is None:
+        return start
     return jax.tree.map(lambda w, delta: w if delta is None else w + delta, start, change)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from ntklab import checks, references
+from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.families import vetting
+from ntklab.families import parameters, vetting
 from ntklab.families.mlp import Layer, Layers, MLPNetwork
 from ntklab.families.registry import network_of
 from ntklab.kernels.blocks import even_block, in_blocks
@@ -90,7 +90,8 @@ def _inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
         if is_traced(x):
             return jnp.asarray(x)
         values = checks.matrix(name, x) if flat else checks.finite_array(name, x)
-        return values if flat or np.asarray(x).dtype.kind == "f" else np.asarray(x)  # as tokens
+        given = np.asarray(x)  # tokens and half precision keep their type
+        return values if flat or given.dtype in (np.float32, np.float64) else given
 
     rows = checked("x1", x1)
     columns = rows if x2 is None else checked("x2", x2)
@@ -185,47 +186,31 @@ def _contract(left: list[Factor], right: list[Factor], outputs: int, full: bool)
 def _of_function(
     f: Callable[..., Any], params: Any, x: Any, full: bool
 ) -> tuple[Gradients, list[Any]]:
-    """Arrays of floats are the weights. Whatever else `params` holds stays as it is."""
-    leaves, structure = jax.tree.flatten(params)
-    is_array = [isinstance(leaf, Array | np.ndarray | np.floating) for leaf in leaves]
-    arrays = [jnp.asarray(leaf) for leaf, kept in zip(leaves, is_array, strict=True) if kept]
-    others = tuple(None if kept else leaf for leaf, kept in zip(leaves, is_array, strict=True))
-    trained = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
-    if not any(trained):
+    """Trace the backward pass of f. Nothing is kept, since f may have changed by the next call."""
+    tree, arrays = parameters.split(
+        params, "net", parameters.is_linen(f), Array | np.ndarray | np.inexact
+    )
+    if not any(tree.is_weight):
         raise Refusal("params holds no arrays of floats, so there is nothing to differentiate")
+    arrays = [jnp.asarray(array) for array in arrays]
 
     def of_weights(weights: list[Array], x: Array) -> Array:
-        new = iter(weights)
         with jax.numpy_rank_promotion("allow"):
-            output = f(
-                jax.tree.unflatten(structure, [next(new) if v is None else v for v in others]), x
-            )
+            output = f(tree.joined(weights), x)
         if jnp.shape(output)[:1] != x.shape[:1]:
             raise Refusal(
                 f"net must give a row for each example, not the shape {jnp.shape(output)}"
             )
+        vetting.check_real("net", output)
         return output.reshape(len(x), -1)
 
-    def traced() -> Gradients:
-        with vetting.explained("net"):
-            backward = Backward(of_weights, arrays, x, trained)
-        if not is_tracing():
-            vetting.check_separate("net", of_weights, arrays, x)
-        shapes = [cut.shape for cut in backward.cuts(full)]
-        return Gradients(jax.jit(partial(backward.factors, full=full)), shapes, backward.outputs)
-
-    if is_tracing():  # f may close over tracers, which must not be kept
-        return traced(), arrays
-    types = tuple((a.shape, a.dtype) for a in arrays), x.shape[1:], x.dtype
-    code = references.fingerprint(f), references.fingerprint(others)
-    kept = _kept(id(f), code, structure, types, full, jax.enable_x64.value)
-    kept[:] = kept or [traced()]  # which holds f, so that its id is not used again
-    return kept[0], arrays
-
-
-@lru_cache(maxsize=16)
-def _kept(*key: Any) -> list[Gradients]:
-    return []
+    with vetting.explained("net"):
+        vetting.check_separate("net", of_weights, arrays, x)
+        backward = Backward(of_weights, arrays, x, tree.is_weight)
+    shapes = [cut.shape for cut in backward.cuts(full)]
+    return Gradients(
+        jax.jit(partial(backward.factors, full=full)), shapes, backward.outputs
+    ), arrays
 
 
 def empirical_ntk(
@@ -238,15 +223,19 @@ def empirical_ntk(
 ) -> Float[np.ndarray, "P1 P2"] | Float[np.ndarray, "P1 P2 outputs outputs"]:
     """K(x, x') = ∇_w f(x; w) · ∇_w f(x'; w), averaged over the outputs. It is exact.
 
-    It is computed in the dtype of `params`, except that an MLP's products and sums are float64,
-    and in blocks that fit in memory. Under `jax.jit`, `grad` or `vmap` it is a JAX array, made in
-    one block.
+    The gradients have the dtype of `params`. They are multiplied and summed in float32 or better
+    (an MLP's in float64), in blocks that fit in memory. Under `jax.jit`, `grad` or `vmap` the
+    kernel is a JAX array, made in one block.
+
+    A function is traced and compiled at each call, since it may have changed. To pay for that only
+    once, wrap the call: `jax.jit(lambda params, x: empirical_ntk(f, params, x))`.
 
     Args:
         net: The network f: an MLP, or any JAX function `f(params, x)` that gives a row of outputs
             for each example in x, and treats each example by itself.
         params: The weights w: as `init` returns them, or any tree that `f` takes. Its arrays of
-            floats are differentiated; a plain Python number in it is a constant.
+            floats are differentiated; a plain Python number in it is a constant. Of Flax's
+            variables only the parameters are: linen's "params", or each `nnx.Param` once.
         x1: The inputs x, one for each index of the first axis.
         x2: The inputs x'; by default `x1`.
         full: Return K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q) for every pair of outputs.
@@ -268,7 +257,7 @@ def empirical_ntk(
     traced = is_traced(params, rows, columns) or (not is_mlp and is_tracing())
     if traced:
         dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if rows.dtype.kind == "f":
+    if rows.dtype in (np.float32, np.float64):
         rows = rows.astype(dtype)
         columns = rows if x2 is None else columns.astype(dtype)
     precision = full_precision() if traced or not (is_mlp or floats) else float64()
@@ -292,4 +281,10 @@ def empirical_ntk(
         kernel = np.empty((len(rows), len(columns), *[gradients.outputs] * (2 * full)))
         block = even_block(len(rows), most), even_block(len(columns), most)
         at = partial(gradients.at, jax.device_put(weights, current_device()))
-        return in_blocks(kernel, between, rows, columns, block, at, held=4)
+        in_blocks(kernel, between, rows, columns, block, at, held=4)
+    if not (is_mlp or np.isfinite(kernel).all()):
+        raise Refusal(
+            "the gradients of net are not finite at these inputs; if it computes in half "
+            "precision, scale the inputs down or use float32"
+        )
+    return kernel

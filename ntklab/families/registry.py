@@ -29,7 +29,11 @@ def network_of(
     trainable: tuple[str, ...] | None = None,
     dtype: str = "float32",
 ) -> Network:
-    """The network at this width. The same object comes back, and with it its compiled programs."""
+    """The network at this width.
+
+    For a built-in model, or for one whose code is `loaded` already, the same object comes back, and
+    with it its compiled programs.
+    """
     if (depth := model.record().get("depth", 1)) > DEEPEST:
         raise Refusal(f"model.depth is {depth:,}, and ntklab's limit is {DEEPEST:,}; lower it")
     if model.source == "convnet" and len(input_shape) != 3:
@@ -37,12 +41,13 @@ def network_of(
             "convnet needs images, and these examples are flat; use digits, arrays of shape "
             "(examples, height, width[, channels]), or set data.image_shape"
         )
-    code = references.fingerprint(model.source) if references.is_code(model.source) else ""
-    return _network(model, code, width, input_shape, outputs, trainable, dtype)
+    return _network(
+        model.loaded(references.Loader()), width, input_shape, outputs, trainable, dtype
+    )
 
 
 @lru_cache(maxsize=256)
-def _network(model: AnyModel, code: str, *sizes: Any) -> Network:
+def _network(model: AnyModel, *sizes: Any) -> Network:
     with jax.enable_x64(sizes[-1] == "float64"):
         return FAMILIES[type(model)](model, *sizes)
 
@@ -61,5 +66,5 @@ def vet(
         )
     with jax.enable_x64(x.dtype == np.float64):
         start = network.start([jax.random.key(0)], x, None)
-        weights = [np.asarray(leaf)[0] for leaf in jax.tree.leaves(start)]
+        weights = [leaf[0] for leaf in jax.device_get(jax.tree.leaves(start))]
         vetting.check_separate(name, network.apply, weights, x)

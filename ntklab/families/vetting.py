@@ -1,6 +1,7 @@
 """Refuse, before any training, a model for which ntklab's numbers would mean nothing."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
 from jaxtyping import Shaped
 
 from ntklab.checks import Refusal
 from ntklab.kernels.compiling import brief_jit
+from ntklab.kernels.precision import is_traced
+from ntklab.kernels.tracing import coarsest_epsilon, uses
 
 MIXES = (
     "{} mixes the examples of a batch, as batch statistics do, so it is not a function of one "
@@ -22,6 +26,11 @@ MIXES = (
 RANDOM = (
     "{} needs a random key to be applied, as dropout does, so it is not one fixed function; "
     "switch the randomness off (deterministic=True, inference mode), or remove it"
+)
+MASKS = (
+    "{} draws random numbers by an example's place in the batch, as dropout does even with a fixed "
+    "key, so it is not a function of one input; switch the randomness off (deterministic=True, "
+    "inference mode), or remove it"
 )
 # How Flax, Equinox and stax complain of what ntklab does not give them.
 COMPLAINTS = {
@@ -52,6 +61,15 @@ def check_apply(name: str, apply: Callable[..., Any]) -> None:
         raise Refusal(f"{name}'s apply must take (params, x), but it is {error}") from None
 
 
+def check_real(name: str, output: Any) -> None:
+    """Its outputs must be real floats."""
+    if not jnp.issubdtype(output.dtype, jnp.floating):
+        raise Refusal(
+            f"{name} gives outputs of type {output.dtype}, and ntklab differentiates only real "
+            "floats; if they are complex, give the real and imaginary parts as two outputs"
+        )
+
+
 def check_output(name: str, output: Any, examples: int, outputs: int) -> None:
     """It must have a row for each example, and a column for each output."""
     if getattr(output, "shape", None) != (examples, outputs):
@@ -60,6 +78,43 @@ def check_output(name: str, output: Any, examples: int, outputs: int) -> None:
             f"{name} must give outputs of shape (examples, outputs), here {(examples, outputs)}, "
             f"but it gives {found}; end it with a layer of `outputs` units, and keep that axis"
         )
+    check_real(name, output)
+
+
+def _stand_in(array: Any, rng: np.random.Generator, signed: bool) -> Any:
+    """`array`; or, if it is being traced, a typical weight, gain or key of its shape and type."""
+    if not is_traced(array):
+        return array
+    shape, dtype = array.shape, array.dtype
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.split(jax.random.key(0, impl=jax.random.key_impl(array)), shape)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return np.zeros(shape, dtype)
+    fan_in = math.prod(shape[:-1])
+    if signed and len(shape) > 1:
+        return np.asarray(rng.standard_normal(shape) / fan_in**0.5, dtype)
+    return np.asarray(rng.uniform(0.5, 1.5, shape) / fan_in, dtype)
+
+
+def _varied_batch(x: Any, rng: np.random.Generator, signed: bool) -> Shaped[np.ndarray, "8 ..."]:
+    """Eight inputs like those in x. They differ, even if x has only one or is being traced."""
+    shape, is_float = (8, *x.shape[1:]), jnp.issubdtype(x.dtype, jnp.floating)
+    if is_traced(x):
+        drawn = rng.standard_normal(shape) if signed else rng.uniform(0.1, 0.9, shape)
+        return (drawn if is_float else rng.integers(0, 2, shape)).astype(x.dtype)
+    batch = np.resize(np.asarray(x)[:8], shape)
+    if not (batch == batch[0]).all():
+        return batch
+    if is_float:
+        return (np.where(batch == 0, 1, batch) * rng.uniform(0.1, 1, shape)).astype(x.dtype)
+    return rng.choice(np.r_[0, 1, batch[0].ravel()], shape).astype(x.dtype)
+
+
+def _nudged(array: Any, rng: np.random.Generator) -> Any:
+    """`array`, or small numbers in its place if it is all zeros."""
+    if not jnp.issubdtype(array.dtype, jnp.floating) or np.any(np.asarray(array)):
+        return array
+    return np.asarray(0.1 * rng.standard_normal(array.shape), array.dtype)
 
 
 def check_separate(
@@ -68,25 +123,42 @@ def check_separate(
     """An example's output must be finite, and the same alone as among others.
 
     It is tried away from `weights` too, since a layer that starts at zero can hide the mixing.
+    Under `jax.jit`, `grad` or `vmap` it is tried at once, on stand-ins for what is being traced.
     """
-    rng, batch = np.random.default_rng(0), x[:8]
 
-    def nudged(array: Any) -> Any:
-        if not jnp.issubdtype(array.dtype, jnp.floating) or np.any(array):
-            return array
-        return 0.1 * rng.standard_normal(array.shape).astype(array.dtype)
-
-    @brief_jit()
-    def both(weights: list[Array], batch: Array) -> tuple[Array, Array]:
+    def together_and_alone(weights: list[Array], batch: Array) -> tuple[Array, Array]:
         return f(weights, batch), jax.vmap(lambda one: f(weights, one[None])[0])(batch)
 
+    rng, shape = np.random.default_rng(0), jax.ShapeDtypeStruct((8, *x.shape[1:]), x.dtype)
     with jax.default_matmul_precision("highest"):
-        if not np.isfinite(both(weights, batch)[0]).all():
+        program = jax.make_jaxpr(together_and_alone)(weights, shape)
+    is_known = not is_traced(program.consts, weights, x)
+
+    @brief_jit()
+    def run(constants: list[Array], weights: list[Array], batch: Array) -> list[Array]:
+        return core.jaxpr_as_fun(core.ClosedJaxpr(program.jaxpr, constants))(*weights, batch)
+
+    with jax.core.eval_context():
+        if (
+            is_known
+            and not np.isfinite(run(program.consts, weights, np.resize(x, shape.shape))[0]).all()
+        ):
             raise Refusal(f"{name} gives outputs that are not finite, before any training")
-        together, alone = map(np.asarray, both(list(map(nudged, weights)), batch))
-    rounding = float(jnp.finfo(together.dtype).eps) ** 0.5
+        for signed in True, False:  # a function may take only positive numbers
+            constants = [_stand_in(array, rng, signed) for array in program.consts]
+            arrays = [_stand_in(array, rng, signed) for array in weights]
+            arrays = [_nudged(array, rng) for array in arrays] if signed else arrays
+            outputs = run(constants, arrays, _varied_batch(x, rng, signed))
+            together, alone = (np.asarray(output, float) for output in outputs)
+            if np.isfinite(together).all():
+                break
+        else:
+            raise Refusal(
+                f"{name} is not finite at the trial values with which ntklab checks that it treats "
+                "each example by itself; call this outside jax.jit, with two or more inputs"
+            )
     if (
-        np.isfinite(together).all()
-        and not abs(alone - together).max() <= rounding * abs(together).max()
+        not abs(alone - together).max()
+        <= coarsest_epsilon(program.jaxpr) ** 0.5 * abs(together).max()
     ):
-        raise Refusal(MIXES.format(name))
+        raise Refusal((MASKS if uses(program.jaxpr, "random_bits") else MIXES).format(name))

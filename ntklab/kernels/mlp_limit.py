@@ -11,12 +11,12 @@ from jaxtyping import Float
 
 from ntklab.kernels import _neural_tangents, hermite
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.precision import static
+from ntklab.kernels.precision import jit_argument, static
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class MLPLimit(Limit):
     """The kernels of an MLP, without its output's factor. The NTK is that of the trained layers."""

@@ -2,20 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import field
+from dataclasses import field, fields
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 AnyArray = jax.Array | np.ndarray
+Class = TypeVar("Class", bound=type)
 
 
 def static(**options: Any) -> Any:
     """A dataclass field that is part of a compiled program, and not one of its arguments."""
     return field(metadata={"static": True}, **options)
+
+
+def jit_argument(cls: Class) -> Class:
+    """Let a dataclass be an argument of `jax.jit`. Its fields are traced, unless they are `static`.
+
+    Unlike `jax.tree_util.register_dataclass`, this puts the class into the static part. Without
+    that, JAX 0.10 takes two classes with the same fields for equal, and can run one's compiled
+    program for the other.
+    """
+    fixed = [key.name for key in fields(cls) if key.metadata.get("static")]
+    traced = [key.name for key in fields(cls) if key.name not in fixed]
+
+    def flatten(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(value, n) for n in traced], (cls, *(getattr(value, n) for n in fixed))
+
+    def unflatten(static_part: tuple[Any, ...], children: Any) -> Any:
+        return cls(**dict(zip(traced + fixed, (*children, *static_part[1:]), strict=True)))
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
 
 
 def current_device() -> Any:

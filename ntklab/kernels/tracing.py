@@ -124,7 +124,7 @@ class Backward:
             return list(jax.vjp(of_trained, *compress(weights, trained))[1](cotangent))
 
         # Without jit the products of nested functions are in sight. But loops would be unrolled.
-        with jax.disable_jit(not _has_loop(forward.jaxpr)):
+        with jax.disable_jit(not uses(forward.jaxpr, "scan", "while")):
             self.program = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
         jaxpr = self.program.jaxpr
         self.makers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
@@ -133,6 +133,7 @@ class Backward:
             if any(isinstance(v, core.Var) and v in self.dependent for v in eqn.invars):
                 self.dependent.update(eqn.outvars)
         self.flops, self.activations = _cost(forward.jaxpr)
+        self.epsilon = coarsest_epsilon(forward.jaxpr)
 
     def _origin(self, gradient: Any, through: Collection[str]) -> tuple[Any, Scalars]:
         """Follow a gradient back through scalings, and through these reorderings."""
@@ -179,7 +180,10 @@ class Backward:
         return chosen
 
     def factors(self, weights: list[Array], x: Shaped[Array, "P ..."], full: bool) -> list[Factor]:
-        """The factors at each input. `full` says which kernel they should be cheap for."""
+        """The factors at each input. `full` says which kernel they should be cheap for.
+
+        They are float32 or better, since sums of products overflow float16 and swamp bfloat16.
+        """
         cuts, jaxpr = self.cuts(full), self.program.jaxpr
         ends = [variable for cut in cuts for variable in cut.variables]
         shortened = jaxpr.replace(
@@ -188,10 +192,11 @@ class Backward:
         run = core.jaxpr_as_fun(core.ClosedJaxpr(shortened, self.program.consts))
 
         def of_output(one: Array, cotangent: Array) -> list[Factor]:
-            values, factors = iter(run(*weights, one[None], cotangent[None])), []
+            values, factors = map(_widened, run(*weights, one[None], cotangent[None])), []
             for cut in cuts:
                 if cut.product is None:
-                    u, v = jnp.ones((1, 1), self.dtype), jnp.reshape(next(values), (1, -1))
+                    v = jnp.reshape(next(values), (1, -1))
+                    u = jnp.ones((1, 1), v.dtype)
                 else:
                     v = _operand(cut.product, cut.side, next(values))
                     u = _operand(cut.product, 1 - cut.side, next(values))
@@ -205,9 +210,21 @@ class Backward:
         return jax.vmap(by_output, (0, None))(x, jnp.eye(self.outputs, dtype=self.dtype))
 
 
-def _has_loop(jaxpr: core.Jaxpr) -> bool:
-    here = any(eqn.primitive.name in ("scan", "while") for eqn in jaxpr.eqns)
-    return here or any(map(_has_loop, core.subjaxprs(jaxpr)))
+def _widened(value: Array) -> Array:
+    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+
+
+def uses(jaxpr: core.Jaxpr, *primitives: str) -> bool:
+    """Whether a program, or one that it calls, has an operation of one of these names."""
+    here = any(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
+    return here or any(uses(inner, *primitives) for inner in core.subjaxprs(jaxpr))
+
+
+def coarsest_epsilon(jaxpr: core.Jaxpr) -> float:
+    """The machine epsilon of the least precise floats that a program computes."""
+    types = {getattr(v.aval, "dtype", bool) for eqn in jaxpr.eqns for v in eqn.outvars}
+    here = [float(jnp.finfo(dtype).eps) for dtype in types if jnp.issubdtype(dtype, jnp.floating)]
+    return max([np.finfo(float).eps.item(), *here, *map(coarsest_epsilon, core.subjaxprs(jaxpr))])
 
 
 def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:

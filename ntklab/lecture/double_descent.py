@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ntklab.data.options import Data
-from ntklab.data.sources import load_task
+from ntklab.data.population import load_task
 from ntklab.data.task import accuracy, squared_error
 from ntklab.families.public import analytic_nngp, init
 from ntklab.kernels.regression import regress

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -46,7 +46,7 @@ class Model:
     (128, 1)
     """
 
-    source: str | Callable[..., Any]
+    source: str | Callable[..., Any] | references.Code
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     takes_images: ClassVar[bool] = True
@@ -83,6 +83,10 @@ class Model:
         name = references.name_of(self.source).removeprefix(f"{references.FROM_PYTHON}:")
         options = ", ".join(f"{key} = {value}" for key, value in self.options.items())
         return f"The model {name.rpartition('/')[2]}" + (f" ({options})" if options else "")
+
+    def loaded(self, loader: references.Loader) -> "Model":
+        """The same model, with the user's code loaded."""
+        return replace(self, source=loader.load(self.source))
 
     def record(self) -> dict[str, Any]:
         """Its table in a config file."""

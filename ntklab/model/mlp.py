@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
-from ntklab import checks
+from ntklab import checks, references
 from ntklab.checks import Refusal
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.parameterizations import PARAMETERIZATIONS, Parameterization
@@ -75,6 +75,10 @@ class MLP:
     def title(self) -> str:
         """What it is, for the title of a plot."""
         return f"An MLP {self.shape_words}"
+
+    def loaded(self, loader: references.Loader) -> "MLP":
+        """Itself: it holds none of the user's code."""
+        return self
 
     def record(self) -> dict[str, Any]:
         """Its table in a config file."""

@@ -9,12 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ntklab.checks import Refusal
-from ntklab.experiments.summary import Run, mean_and_error, opened
+from ntklab.experiments.summary import ROUNDED_ERROR, Run, mean_and_error, opened
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
-from ntklab.theory.curves import FEW_SAMPLES
-from ntklab.theory.pool import MOST_OF_THE_DATA
 
 SAMPLES = "Training examples P"
 ERROR_BARS = "Points: mean over trials. Bars: one standard error."
@@ -50,30 +48,18 @@ def log_axes(axes: Axes, label: str) -> None:
 
 
 def _theory(axes: Axes, run: xr.Dataset) -> None:
-    """Dotted where it is outside its range."""
-    samples, error = run.fine_samples.values, run.fine_theory_error.values
-    most = np.inf if "degree" in run.dims else MOST_OF_THE_DATA * run.sizes["level"]
-    is_off = any(
-        words in run.attrs["notes"] for words in ("At dimension", "on these data", "has rank")
-    )
-    inside = (samples >= FEW_SAMPLES) & (samples <= most) & (not is_off)
-    if inside.any():
-        axes.plot(
-            samples,
-            np.where(inside, error, np.nan),
-            color=style.ink(),
-            linewidth=style.thick(0.6),
-            label="Theory",
-        )
-    if not inside.all():
-        axes.plot(
-            samples,
-            error,
-            ":",
-            color=style.ink(),
-            linewidth=style.thick(0.6),
-            label="Theory, outside\nits range",
-        )
+    """Dotted where no simulation confirms the formula."""
+    samples, error = run.fine_samples.values, run.fine_theory_error.where(lambda e: e > ROUNDED_ERROR).values
+    look: dict[str, Any] = {"color": style.ink(), "linewidth": style.thick(0.6)}
+    if "fine_formula_holds" not in run:
+        axes.plot(samples, error, label="Theory,\nunchecked", **look)
+        return
+    holds = run.fine_formula_holds.values
+    if holds.any():
+        axes.plot(samples, np.where(holds, error, np.nan), label="Theory", **look)
+    if np.isfinite(error[~holds]).any():
+        label = "Theory, not\nconfirmed" if "degree" in run.dims else "Theory, by\nsimulation"
+        axes.plot(samples, error, ":", label=label, **look)
 
 
 def learning_curve(run: Run, ax: Ax = None) -> Figure:

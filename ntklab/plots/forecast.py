@@ -17,7 +17,7 @@ def prediction(run: xr.Dataset, ax: Ax = None) -> Figure:
     train, steps, widths = run.attrs["train"], settings_of(run).training.steps, run.width.values
     error, finite = run.test_error.where(run.test_error > 0), np.isfinite(widths)
     colours = [*style.ordered_colours(finite.sum()), style.ink()]
-    note = "Theory alone, as a mean over training sets. Rings: the best time to stop."
+    note = "Means over training sets, by formula or by simulation. Rings: the best time to stop."
     with panels(ax, 3, f"Predicted: {title_of(run)}", note) as grid:
         for width, colour in zip(widths, colours, strict=False):
             own, label = error.sel(width=width), f"m = {width:g}".replace("inf", "∞")

@@ -1,6 +1,7 @@
 """The plots of a whole grid, and of several runs together."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ from matplotlib.figure import Figure
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.claims.regimes import RATES, regimes, typical_final
+from ntklab.claims.rates import RATES, contenders, resolved
+from ntklab.claims.regimes import regimes, typical_final
 from ntklab.experiments import grid
 from ntklab.experiments.findings import RICH
-from ntklab.experiments.summary import Run, axis_of, grid_dims, opened, slices
+from ntklab.experiments.summary import Run, axis_of, grid_dims, median_interval, opened, slices
 from ntklab.plots import style
 from ntklab.plots.curve import log_axes, measured
 from ntklab.plots.layout import Ax, figure_of, panels
@@ -50,17 +52,16 @@ def _others(run: xr.Dataset, dims: Sequence[str]) -> tuple[list[grid.Setting], s
 
 
 def _ticks(axes: Axes, which: str, run: xr.Dataset, dim: str) -> None:
-    labels = [
-        f"{v:.3g}" if isinstance(v, float) else grid.shown(v)[-18:]
-        for v in run[dim].values.tolist()
-    ]
+    values = run[dim].values.tolist()
+    labels = [f"{v:.3g}" if isinstance(v, float) else grid.shown(v) for v in values]
+    labels = style.labels_of(labels if len(set(labels)) == len(values) else list(map(grid.shown, values)), 18)
     turned = (
         {"rotation": 45, "ha": "right"}
         if which == "x" and len(labels) * max(map(len, labels)) > 22
         else {}
     )
     every = -(-len(labels) // 12)
-    getattr(axes, f"set_{which}ticks")(range(0, len(labels), every), labels[::every], **turned)
+    getattr(axes, f"set_{which}ticks")(range(0, len(labels), every), labels[::every], parse_math=False, **turned)
     axes.set(**{f"{which}label": AXIS_LABELS.get(dim, dim)})
 
 
@@ -110,49 +111,46 @@ def regime_map(run: Run, ax: Ax = None) -> Figure:
     return figure_of(drawn)
 
 
+def with_intervals(
+    axes: Axes, x: np.ndarray, medians: Sequence[np.ndarray], ringed: np.ndarray, **look: Any
+) -> None:
+    """Medians with the low and high ends of their intervals, and a ring around those `ringed`."""
+    median, low, high = medians
+    median = np.where(median > 0, median, np.nan)
+    bars = [median - np.where(low > 0, low, median / 1e3), high - median]
+    style.points(axes, x, median, bars, linestyle="-", linewidth=style.thick(0.4), **look)
+    if ringed.any():
+        big = {"markersize": style.big(2.3), "fillstyle": "none"}
+        style.points(axes, x[ringed], median[ringed], color=look["color"], **big)
+
+
 def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
     """A variable's final value along a grid's main axis, such as the rate, for each width."""
     run = _a_grid(run)
     along, axis = _main_dim(run), axis_of(run)
     settings, note = _others(run, [dim for dim in grid_dims(run) if dim != along])
-    values = typical_final(run, checks.choice("name", name, list(map(str, run.data_vars))))
-    values = values.where(~run.diverged.any("seed") & (values > 0))
-    x = run[along].values
+    values = resolved(run, checks.choice("name", name, list(map(str, run.data_vars))))
+    x, seeds = run[along].values, run.sizes["seed"]
     is_log = x.dtype.kind in "if" and x.min() > 0
-    note = f"Geometric mean over seeds. Rings: the lowest. No point: a seed diverged.{note}"
+    spread = "Bars: their range." if seeds < 9 else "Bars: its 95% interval."
+    said = f"Median over seeds. {spread} Ring: the lowest, if its bar is clear of the others."
+    blank = "a seed diverged" + ", or most are at rounding level" * bool((values == 0).any())
+    note = f"{said if seeds > 1 else 'One seed.'} No point: {blank}.{note}"
     with panels(ax, len(settings), title_of(run), note, False, sharey=True) as drawn:
         for axes, setting in zip(drawn, settings, strict=False):
-            table, places = (
-                values.sel(setting).transpose(axis, along).values,
-                x if is_log else np.arange(len(x)),
-            )
-            for size, row, colour in zip(
-                run[axis].values, table, style.ordered_colours(len(table)), strict=True
-            ):
-                axes.plot(
-                    places,
-                    row,
-                    "o-",
-                    color=colour,
-                    linewidth=style.thick(0.6),
-                    label=f"{axis} {size:g}",
-                )
-                if np.isfinite(row).any():
-                    style.points(
-                        axes,
-                        places[np.nanargmin(row)],
-                        np.nanmin(row),
-                        color=colour,
-                        markersize=style.big(2.3),
-                        fillstyle="none",
-                    )
+            table = values.sel(setting).transpose(axis, along, "seed").values
+            places, colours = x if is_log else np.arange(len(x)), style.ordered_colours(len(table))
+            for size, row, colour in zip(run[axis].values, table, colours, strict=True):
+                lowest = contenders(row)
+                ring = lowest & (lowest.sum() == 1 < seeds)
+                with_intervals(axes, places, median_interval(row), ring, color=colour, label=f"{axis} {size:g}")
             heading = style.wrapped(grid.words(setting), mpl.rcParams["font.size"] / 4)
             axes.set(
                 title=f"{label_of(name)}\n{heading}".strip(),
                 xlabel=along,
                 ylabel=axis_label(run, name),
             )
-            if np.isnan(table).all():
+            if not (np.median(table, axis=2) > 0).any():
                 axes.text(0.5, 0.5, "Nothing to show", ha="center", transform=axes.transAxes)
             elif is_log:
                 axes.update_datalim([(place, 1) for place in x], updatey=False)
@@ -185,10 +183,11 @@ def compare(
 
     `runs` is a list, or a dict by the labels to show. Each setting of a grid counts as a run.
     """
-    parts = [
-        (style.wrapped(f" {label}", mpl.rcParams["font.size"] / 4.5), run)
-        for label, run in _parts(runs)
-    ]
+    parts, seen = [], Counter[str]()
+    for label, run in _parts(runs):
+        seen[label] += 1
+        unique = label if seen[label] == 1 else f"{label} ({seen[label]})"
+        parts.append((style.wrapped(f" {unique}", mpl.rcParams["font.size"] / 4.5), run))
     if len(kinds := {run.attrs["kind"] for _, run in parts}) != 1:
         raise Refusal(
             f"runs on one plot must be of one kind, and these are: {checks.listed(sorted(kinds))}"

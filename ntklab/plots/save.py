@@ -16,8 +16,8 @@ from ntklab.experiments.exports import export
 from ntklab.experiments.summary import grid_dims
 from ntklab.plots import curve, grid, sweep
 from ntklab.plots.style import Style, styled
-from ntklab.runs.files import write_atomically
 from ntklab.runs.folder import RunFolder, open_run
+from ntklab.runs.written import write_result
 
 FORMATS = ("png", "pdf", "svg")
 OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same file
@@ -30,7 +30,7 @@ OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same 
 def plots_of(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw this run, by the name of their file."""
     if not run.finished.any():
-        raise Refusal(f"this run has no finished cell yet; go on with: {run.attrs['command']}")
+        raise Refusal("this run has no finished cell yet; repeat its command to go on")
     if grid_dims(run):
         by_name = {
             f"{name}_across_grid": partial(grid.across_grid, name=name)
@@ -53,9 +53,12 @@ def plots_of(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     return {function.__name__: function for function, applies in drawn.items() if applies}
 
 
-def save_figure(figure: Figure, path: Path) -> Path:
-    """Write a figure in the format that the suffix names. Call it under `styled`."""
-    write_atomically(path, lambda file: figure.savefig(file, **OPTIONS.get(path.suffix, {})))
+def save_figure(figure: Figure, path: Path, write: Callable[..., None] = write_result) -> Path:
+    """Write a figure in the format that the suffix names. Call it under `styled`.
+
+    `write` puts the file in place. By default it sets a user's file of that name aside.
+    """
+    write(path, lambda file: figure.savefig(file, **OPTIONS.get(path.suffix, {})))
     return path
 
 

@@ -29,7 +29,6 @@ GREY = "#888888"  # which shows on white and on black
 MARKERS = "osD^vPX<>h"
 MARKS_IN_A_DECADE = {0.9: (1, 2, 3, 5, 7), 1.5: (1, 2, 5), 2.6: (1, 3), np.inf: (1,)}  # by span
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-PLAIN_TEXT: Any = {"text.parse_math": False}  # so that a user's "$a_$" stays text
 
 
 def _read(path: Path) -> dict[Any, Any]:
@@ -50,7 +49,7 @@ def settings(style: Style = None, dpi: float | None = None) -> dict[Any, Any]:
         found |= _read(path)
     if dpi is not None:
         found["savefig.dpi"] = checks.whole("dpi", dpi, 10, 1200)
-    return found | PLAIN_TEXT
+    return found
 
 
 @contextmanager
@@ -96,6 +95,16 @@ def new_figure(
     if title:
         figure.suptitle(wrapped(title, width, 1.2), parse_math=False)
     return figure, list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
+
+
+def labels_of(names: Sequence[str], most: int) -> list[str]:
+    """A user's names as labels: cut to their last `most` letters, if that keeps them apart.
+
+    A legend would leave out one that begins with an underscore, so that gets a space before it.
+    """
+    short = [name[-most:] for name in names]
+    chosen = short if len(set(short)) == len(set(names)) else names
+    return [f" {name}" if name.startswith("_") else name for name in chosen]
 
 
 def footnote(figure: Figure, text: str) -> None:

@@ -12,7 +12,8 @@ from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.claims.catalogue import predictions
 from ntklab.claims.verdict import fit_variable
-from ntklab.experiments.findings import is_outside_theory
+from ntklab.experiments.findings import is_rich
+from ntklab.experiments.divergence import batch_share
 from ntklab.experiments.summary import (
     Run,
     axis_of,
@@ -85,18 +86,32 @@ def why_empty(run: xr.Dataset, name: str) -> str:
         return "Every network diverged."
     if twin in run and (run[twin] | run.diverged).all():
         return "Every such twin diverged: the step is too large for it."
-    return "It is exactly zero." if (run[name] == 0).any() else "Nothing was measured."
+    return "It is exactly zero." if (run[name] == 0).any() else "Nothing was measured above rounding."
+
+
+def _stability_limit(axes: Axes, run: xr.Dataset) -> None:
+    """2 (1 + β) P / (η B): a step sums over B examples, and the Hessian over all P.
+
+    There is no line if η changes with the step, or differs from network to network.
+    """
+    training, share, rates = settings_of(run).training, batch_share(run), run.learning_rate
+    rate = float(rates.max())
+    if training.is_sgd and not training.is_scheduled and share > 0 and rates.min() > 0.99 * rate:
+        label = "Stability limit" if share == 1 else "Stability limit of\nthe mean step"
+        limit = 2 * (1 + training.momentum) / (rate * share)
+        axes.axhline(limit, color=style.RED, linestyle="--", label=label)
 
 
 def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
     """The networks as points. Their twins and the theory, where the variable has them, as lines."""
-    axis, steps = axis_of(run), run.step.values[1:]
+    first = 0 if name in probed(run) else 1  # the others are 0, or all alike, at step 0
+    axis, steps = axis_of(run), run.step.values[first:]
     is_log = name in VARIABLES and not name.endswith(("accuracy", "alignment"))
 
     def centre(of: str) -> tuple[np.ndarray, np.ndarray]:
         values = run[of].copy(
             data=np.where(run.diverged.values[..., None], np.nan, run[of].values)
-        )[..., 1:]
+        )[..., first:]
         if is_log:
             return style.typical(values)
         mean, deviation = moments(values.values, 1)
@@ -104,8 +119,8 @@ def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
 
     (mean, bars), thin = centre(name), style.thick(0.6)
     twin = centre(f"linear_{name}")[0] if f"linear_{name}" in run else None
-    theory = run[f"theory_{name}"].values[:, 1:] if f"theory_{name}" in run else mean * np.nan
-    rich, colours = is_outside_theory(run).values, style.ordered_colours(run.sizes[axis])
+    theory = run[f"theory_{name}"].values[:, first:] if f"theory_{name}" in run else mean * np.nan
+    rich, colours = is_rich(run).values, style.ordered_colours(run.sizes[axis])
     for i, (size, colour) in enumerate(zip(run[axis].values, colours, strict=True)):
         style.points(
             axes, steps, mean[i], bars[:, i], color=colour, label=f"{SYMBOLS[axis]} = {size:g}"
@@ -143,18 +158,16 @@ def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
             linewidth=style.thick(0.8),
             label="Infinite width" if is_limit else "NTK twin, not\nmuP's limit",
         )
-    if name == "sharpness" and (training := settings_of(run).training).is_sgd:
-        rate = training.learning_rate or float(run.learning_rate[-1].mean())
-        axes.axhline(
-            2 * (1 + training.momentum) / rate,
-            color=style.RED,
-            linestyle="--",
-            label="Stability limit",
-        )
+    if name == "sharpness":
+        _stability_limit(axes, run)
     axes.set(title=label_of(name), xlabel="Step", ylabel=axis_label(run, name))
     if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
         return style.nothing(axes, why_empty(run, name))
-    style.log_scale(axes, "x")
+    if first:
+        style.log_scale(axes, "x")
+    else:
+        axes.set_xscale("symlog", linthresh=1, linscale=0.5)
+        axes.xaxis.set_major_formatter("{x:g}")
     if is_log:
         style.log_scale(axes, "y")
     return None
@@ -183,12 +196,13 @@ def with_fit(axes: Axes, run: xr.Dataset, name: str, layer: int | None = None) -
     heading = axes.get_title() + (f", layer {layer}" if layer else "")
     claim = next((c for c in predictions(run) if (c.name, c.layer) == (name, layer)), None)
     if fit := fit_variable(run, name, layer):
-        axes.plot(sizes, fit(sizes), color=style.BLUE, linewidth=style.thick(0.6), label="Fit")
+        fitted = fit.sizes
+        axes.plot(fitted, fit(fitted), color=style.BLUE, linewidth=style.thick(0.6), label="Fit")
         heading += f"\nslope {fit.exponent:z.2f}"
         if claim and not claim.caveat:
-            expected = fit(sizes)[0] * (sizes / sizes[0]) ** claim.expected
+            expected = fit(fitted)[0] * (fitted / fitted[0]) ** claim.expected
             axes.plot(
-                sizes,
+                fitted,
                 expected,
                 "--",
                 color=style.ink(),
@@ -205,8 +219,8 @@ def _by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
     shown = np.unique(
         np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round()
     ).astype(int)
-    for index, layer in enumerate(layers[i] for i in shown):
-        label = str(layer)[-28:]
+    labels = style.labels_of([str(layers[i]) for i in shown], 28)
+    for index, (layer, label) in enumerate(zip((layers[i] for i in shown), labels, strict=True)):
         if label.isdigit():
             label = last if layer == layers[-1] else f"Layer {layer}"
         if not (final(run, name, layer) > 0).any():
@@ -310,7 +324,7 @@ def weight_movement(run: Run, ax: Ax = None) -> Figure:
 def coordinate_check(run: Run, ax: Ax = None) -> Figure:
     """Each layer's change in pre-activations against the width. Under muP every line is flat."""
     if "preactivation_change" not in (run := one_sweep(run)):
-        raise Refusal("this run has no preactivation_change; only new sweeps of an MLP have it")
+        raise Refusal("this run has no preactivation_change; only sweeps of an MLP measure it, from format 2 on")
     with _panels(run, ax, 1, " Under muP every line should be flat.") as grid:
         _by_layer(grid[0], run, "preactivation_change", "Output")
         grid[0].set_title(f"Coordinate check: {grid[0].get_title().lower()}")

@@ -13,12 +13,15 @@ import jinja2
 import xarray as xr
 from matplotlib.figure import Figure
 
+from ntklab.claims.examples import examples_needed
 from ntklab.claims.verdict import verify
 from ntklab.claims.width import width_needed
 from ntklab.data.readers import keys_of
 from ntklab.experiments import grid
+from ntklab.experiments.command import flag_of
 from ntklab.experiments.config import flatten
 from ntklab.experiments.findings import findings
+from ntklab.experiments.paths import with_base_names
 from ntklab.experiments.summary import config_of, settings_of, slices
 from ntklab.plots.claims import claim_plot
 from ntklab.plots.save import OPTIONS, plots_of
@@ -27,6 +30,7 @@ from ntklab.plots.words import title_of, what_was_trained
 from ntklab.report import tables
 from ntklab.runs.files import UNREADABLE, write_atomically
 from ntklab.runs.folder import RunFolder
+from ntklab.runs.written import write_result
 from ntklab.variables import VARIABLES
 
 TEMPLATES = jinja2.Environment(
@@ -43,6 +47,11 @@ def _embedded(figure: Figure, pixels: int) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def _public(run: xr.Dataset, text: str) -> str:
+    """A report is sent to others, so it gives each file by its base name alone."""
+    return with_base_names(text, json.loads(run.attrs["config"]))
+
+
 def _keys(run: xr.Dataset) -> dict[str, str]:
     """The keys of the config that play a part in this run."""
     config, keys = settings_of(run), flatten(config_of(run))
@@ -55,7 +64,7 @@ def _keys(run: xr.Dataset) -> dict[str, str]:
     idle |= {"training.drop_factor"} if config.training.schedule != "steps" else set()
     idle |= {"training.decay_toward"} if not config.training.decay else set()
     return {
-        k: json.dumps(v, ensure_ascii=False)
+        k: _public(run, json.dumps(v, ensure_ascii=False))
         for k, v in keys.items()
         if k not in idle and v not in (None, [], {})
     }
@@ -63,10 +72,13 @@ def _keys(run: xr.Dataset) -> dict[str, str]:
 
 def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
     """Those that make the run, and then this page."""
-    command = run.attrs["command"]
+    words = shlex.split(run.attrs["command"])
+    out = words.pop().removeprefix("--out=")
+    out = Path(run.encoding.get("source", "run/")).parent.name if out == "." else Path(out).name
+    words = [_public(run, word) for word in words[: -1 if words[-1] == "--out" else None]]
+    command = shlex.join([*words, *flag_of("out", out or "run")])
     if run.attrs["kind"] == "curve":
         return [command + (f" --target-error {tolerance}" if tolerance else "")]
-    out = shlex.split(command)[-1].removeprefix("--out=")
     judge = ["ntklab", "verify", f"./{out}" if out.startswith("-") else out]
     return [command, shlex.join(judge + (["--tolerance", str(tolerance)] if tolerance else []))]
 
@@ -94,13 +106,13 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         )
         page["slices"] = [(grid.words(part.at), part) for part in verdict.slices]
     if tolerance is not None:
-        from ntklab.experiments.curve_theory import examples_needed  # which imports JAX
-
         page["answer"] = (width_needed if verdict else examples_needed)(run, tolerance)
     return TEMPLATES.get_template("page.html").render(
         **page,
-        **{key: run.attrs[key] for key in ("kind", "data", "data_hash", "missing")},
-        **{key: json.loads(run.attrs[key]) for key in ("environments", "devices", "left_out")},
+        **{key: run.attrs[key] for key in ("kind", "data_hash", "missing")},
+        **{key: json.loads(run.attrs[key]) for key in ("environments", "devices")},
+        data=_public(run, run.attrs["data"]),
+        left_out=[_public(run, note) for note in json.loads(run.attrs["left_out"])],
         name=title_of(run),
         trained=what_was_trained(run),
         learns_features=any(
@@ -109,7 +121,7 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         terms={name: VARIABLES[name].meaning for name in tables.SWEEP_ROWS if name in run}
         if verdict
         else {},
-        notes=json.loads(run.attrs["notes"]) + findings(run),
+        notes=[_public(run, note) for note in json.loads(run.attrs["notes"]) + findings(run)],
         results=tables.results_tables(run),
         commands=_commands(run, tolerance),
         config=_keys(run),
@@ -136,7 +148,7 @@ def report_on(run: xr.Dataset, folder: RunFolder, tolerance: float | None, style
         with suppress(*UNREADABLE):
             tolerance = json.loads(remembered.read_text())["tolerance"]
     html = render(run, tolerance, style)
-    write_atomically(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
+    write_result(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
     if tolerance is not None:
         write_atomically(
             remembered, lambda file: file.write_text(json.dumps({"tolerance": float(tolerance)}))

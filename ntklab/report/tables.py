@@ -7,7 +7,9 @@ import xarray as xr
 
 from ntklab.claims.verdict import Claim, Verdict
 from ntklab.experiments import grid
-from ntklab.experiments.summary import axis_of, grid_dims, settings_of, summarize
+from ntklab.claims.regimes import typical_final
+from ntklab.experiments.findings import gap_words
+from ntklab.experiments.summary import axis_of, grid_dims, settings_of, slices, summarize
 
 SWEEP_ROWS = (
     *("train_loss", "test_error", "linear_test_error", "limit_test_error"),
@@ -56,7 +58,7 @@ def _of_curve(run: xr.Dataset) -> list[Table]:
         + [
             number(row.test_error)
             + ("" if np.isnan(row.test_error_sem) else f" ± {row.test_error_sem:.2g}")
-            + ("" if np.isnan(row.ratio_to_theory) else f" ({row.ratio_to_theory - 1:+z.0%})")
+            + ("" if np.isnan(row.ratio_to_theory) else f" ({gap_words(row.ratio_to_theory)})")
             + ("*" if row.not_converged else "")
             for row in part[::-1].itertuples()
         ]
@@ -90,29 +92,23 @@ def results_tables(run: xr.Dataset) -> list[Table]:
     if not dims:
         rows = [[name, *map(number, summary[name])] for name in SWEEP_ROWS if name in summary]
         return [Table(f"Means over seeds, at step {int(run.step[-1])}", [axis, *sizes], rows)]
-    parts = [
-        summary.iloc[first : first + len(sizes)] for first in range(0, len(summary), len(sizes))
-    ]
-    labels = [", ".join(grid.shown(part[dim].tolist()[0]) for dim in dims) for part in parts]
-    return [
-        Table(
-            f"Mean {name} at the last step, by {axis}"
-            + "; * some seeds diverged" * bool(run.diverged.any()),
-            [", ".join(dims), *sizes],
-            [
-                [
-                    label,
-                    *(
-                        number(v) + "*" * bool(lost)
-                        for v, lost in zip(part[name], part.diverged, strict=True)
-                    ),
-                ]
-                for label, part in zip(labels, parts, strict=True)
-            ],
-        )
-        for name in GRID_TABLES
-        if name in summary
-    ]
+    labels = [", ".join(map(grid.shown, setting.values())) for setting, _ in slices(run)]
+    lost, done = (flags.sum("seed").values.reshape(-1, len(sizes)) for flags in (run.diverged, run.finished))
+    key = "; * some seeds diverged" if ((lost > 0) & (lost < done)).any() else ""
+    tables = []
+    for name in (name for name in GRID_TABLES if name in summary):
+        is_mean = name == "ratio_to_theory"  # the theory is a mean
+        values = summary[name].to_numpy() if is_mean else typical_final(run, name).values
+        cells = np.vectorize(_grid_cell, [object])(values.reshape(lost.shape), lost, done)
+        measure = "Mean" if is_mean else "Median"
+        title = f"{measure} {name} over seeds at the last step, by {axis}{key}"
+        rows = [[label, *row] for label, row in zip(labels, cells.tolist(), strict=True)]
+        tables.append(Table(title, [", ".join(dims), *sizes], rows))
+    return tables
+
+
+def _grid_cell(value: float, diverged: int, finished: int) -> str:
+    return "diverged" if diverged == finished > 0 else number(value) + "*" * bool(diverged)
 
 
 def claim_label(claim: Claim) -> str:
@@ -182,12 +178,14 @@ def forecast_tables(run: xr.Dataset) -> list[Table]:
     train, training = run.attrs["train"], settings_of(run).training
     widths = [f"{width:.10g}" for width in run.width.values]
 
-    def table(title: str, name: str, values: xr.DataArray) -> Table:
+    def table(title: str, name: str, part: xr.Dataset) -> Table:
+        cells = zip(part[name].values, part.test_error.values.T, part.simulated.values.T, strict=True)
         rows = [
-            [str(at), *map(number, row)]
-            for at, row in zip(values[name].values, values.values.T, strict=True)
+            [str(at), *(number(v) + "*" * bool(s) for v, s in zip(values, flags, strict=True))]
+            for at, values, flags in cells
         ]
-        return Table(f"{title}, by width", [name, *widths], rows)
+        key = "; * simulated, since the formula is off" if part.simulated.any() else ""
+        return Table(f"{title}, by width{key}", [name, *widths], rows)
 
     own, steps = run.sel(samples=train), np.unique([*10 ** np.arange(7), training.steps])
     rows = [
@@ -208,11 +206,11 @@ def forecast_tables(run: xr.Dataset) -> list[Table]:
                 [name, *(number(v, ".3g" if "error" in name else ".0f") for v in own[name].values)]
             )
     return [
-        table(f"Test error with {train} examples", "step", own.test_error.sel(step=steps)),
+        table(f"Test error with {train} examples", "step", own.sel(step=steps)),
         table(
             f"Test error after {training.steps} steps",
             "samples",
-            run.test_error.sel(step=training.steps),
+            run.sel(step=training.steps),
         ),
         Table(
             f"With {train} examples" + ", and what the target needs" * ("answer" in run.attrs),

@@ -20,18 +20,25 @@ import numpy as np
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.runs import files
+from ntklab.runs import files, written
 from ntklab.runs.files import PARTIAL, UNREADABLE, write_atomically
+from ntklab.runs.leaks import leak_in
 from ntklab.variables import Table
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT = 2
+FORMAT = 3
 Cell = dict[str, Any]
 Axes = dict[str, list]
 Manifest = dict[str, Any]
-HARMLESS = (".lock", ".DS_Store", PARTIAL, "prediction.")  # in a folder that is otherwise empty
+HARMLESS = (
+    ".lock",
+    ".DS_Store",
+    PARTIAL,
+    written.LIST,
+    "prediction.",
+)  # in a folder that is otherwise empty
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -55,6 +62,12 @@ def name_some(cells: list[Cell], most: int = 6) -> str:
     """The names of the first few cells, for a message."""
     more = f" and {len(cells) - most} more" if len(cells) > most else ""
     return "; ".join(map(cell_name, cells[:most])) + more
+
+
+def first_format(manifest: Manifest) -> int:
+    """The format in which a run began. Format 2 marked one from format 1 by its `variables`."""
+    first = 1 if "variables" in manifest else manifest["format_version"]
+    return int(manifest.get("first_format", first))
 
 
 class RunFolder:
@@ -203,8 +216,8 @@ class RunFolder:
         except UNREADABLE:
             if any(tables):
                 raise Refusal(
-                    f"{self.path / 'common.npz'} is missing or damaged; this rebuilds it without "
-                    f"training: {manifest['command']}"
+                    f"{self.path / 'common.npz'} is missing or damaged; the run's command, "
+                    f"given in its folder, rebuilds it without training: {manifest['command']}"
                 ) from None
             common = {}
         run = stacked(manifest["axes"], tables, common)
@@ -213,7 +226,9 @@ class RunFolder:
         run.attrs |= {key: json.dumps(manifest[key]) for key in ("config", "environments", "notes")}
         run.attrs["title"] = manifest.get("title") or ""
         run.attrs["left_out"] = json.dumps(manifest.get("left_out", []))
-        run.attrs["first_format"] = 1 if "variables" in manifest else manifest["format_version"]
+        run.attrs["first_format"] = first_format(manifest)
+        run.attrs["leak"] = leak_in(manifest)
+        run.encoding["source"] = str(self.path / "results.nc")  # xarray's place for this
         run.attrs["missing"] = " ".join(map(cell_name, missing))
         return run, missing
 
@@ -222,9 +237,12 @@ def open_run(path: str | os.PathLike[str]) -> "xr.Dataset":
     """The results in a run folder.
 
     An incomplete run opens too, with a warning. Its missing cells are NaN, are False in
-    `finished`, and are named in the attribute `missing`.
+    `finished`, and are named in the attribute `missing`. A run that an earlier release stored with a
+    leak opens with a warning too, which is in the attribute `leak`.
     """
     run, missing = RunFolder(path).assemble()
+    if run.attrs["leak"]:
+        checks.caution(run.attrs["leak"])
     if missing:
         checks.caution(
             f"this run is incomplete: {len(missing)} of {run.finished.size} cells are missing or "

@@ -35,7 +35,7 @@ class LearningCurve(checks.Brief):
     notes: tuple[str, ...] = ()
     """Where the theory is outside its range, if anywhere."""
     measured: Float[np.ndarray, " P"] | None = None
-    """For a Gram matrix: the error of regression itself on a few random splits, or NaN."""
+    """For a Gram matrix: the error of regression itself on random splits, at each size."""
 
 
 def target_of(
@@ -106,7 +106,7 @@ def learning_curve(
         from_noise = amplified(share.sum(axis=1, keepdims=True) * noise + tail_power)[:, 0]
         error = from_degree.sum(axis=1) + from_noise
         in_degree = bias + np.where(share > 0, share * (error[:, None] + noise), 0.0)
-    notes = _range_notes(spectrum, counts, kappa, ridge)
+    notes = _range_notes(spectrum, counts, kappa)
     return LearningCurve(
         counts, error, kappa, in_degree, from_degree, from_noise, tail_power, notes
     )
@@ -132,7 +132,7 @@ def _at_finite_width(
             notes += (f"At {count:g} samples the equation for this width has not converged.",)
     error, kappa, in_degree, from_degree = map(np.array, zip(*rows, strict=True))
     from_noise = np.maximum(error - from_degree[:, :-1].sum(axis=1), 0)
-    notes += _range_notes(spectrum, samples, kappa, ridge)
+    notes += _range_notes(spectrum, samples, kappa)
     split = in_degree[:, :-1], from_degree[:, :-1], from_noise
     return LearningCurve(samples, error, kappa, *split, float(power[-1]), notes)
 
@@ -185,28 +185,24 @@ def few_samples_note(samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
     """A note if the curve is asked for at very few samples."""
     if not ((samples > 0) & (samples < FEW_SAMPLES)).any():
         return ()
-    return (f"Below {FEW_SAMPLES} samples the theory is outside its range, and tends to be high.",)
+    return (f"Below {FEW_SAMPLES} samples the theory is outside its range.",)
 
 
-def low_dim_note(dim: int, ridge: float) -> tuple[str, ...]:
+def low_dim_note(dim: int) -> tuple[str, ...]:
     """A note if the inputs have very few dimensions."""
     if dim > LOW_DIM:
         return ()
-    return (
-        f"At dimension {dim} the theory is outside its range, and is too low"
-        + ("." if ridge else ": several times so at dimension 2, without a ridge."),
-    )
+    return (f"At dimension {dim} the theory is outside its range.",)
 
 
 def _range_notes(
     spectrum: Spectrum,
     samples: Float[np.ndarray, " P"],
     kappa: Float[np.ndarray, " P"],
-    ridge: float,
 ) -> tuple[str, ...]:
     notes = few_samples_note(samples)
     if spectrum.dim is not None:
-        notes += low_dim_note(spectrum.dim, ridge)
+        notes += low_dim_note(spectrum.dim)
     if (late := tail_is_learned(spectrum, samples, kappa)).any():
         notes += (
             f"From {samples[late].min():g} samples on, degrees beyond {spectrum.max_degree} may "

@@ -227,6 +227,6 @@ def training_curve(
     changes = {
         "error_from_degree": curve.error_from_degree[:, :-1],
         "error_in_degree": np.maximum(mixture.in_level()[:, :-1], 0),
-        "notes": curve.notes + (low_dim_note(spectrum.dim, 0.0) if spectrum.dim else ()),
+        "notes": curve.notes + (low_dim_note(spectrum.dim) if spectrum.dim else ()),
     }
     return TrainingCurve(**vars(curve) | changes)

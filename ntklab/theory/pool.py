@@ -1,10 +1,11 @@
 """The theory on real data: for P points that are drawn from the M of a Gram matrix."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from ntklab import checks
@@ -18,17 +19,6 @@ from ntklab.theory.resolvent import OnPool
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
 MOST_OF_THE_DATA = 1 / 4
-CHECKED_SIZES = 6
-UNITS_PER_OUTPUT = 40
-COUPLED = (
-    "A network this narrow couples its outputs, which the theory takes for independent, so the "
-    "theory is outside its range, and too low."
-)
-
-
-def are_coupled(width: Any, outputs: Any) -> Any:
-    """Whether a finite network's kernel, averaged over its outputs, says too little of it."""
-    return (outputs > 1) & (width < UNITS_PER_OUTPUT * outputs)
 
 
 class Modes(NamedTuple):
@@ -46,14 +36,14 @@ class Modes(NamedTuple):
 
 
 def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
-    """The theory takes the eigenvectors to be generic, which those of repeated inputs are not."""
+    """The theory takes the eigenvectors for generic, which those of a singular matrix seldom are."""
     zero = np.isinf(spectrum.log_eigenvalues)
     rank = int((~zero).sum())
     if rank > 0.95 * len(zero) or samples.max() < rank / 10:
         return ()
     return (
-        f"The Gram matrix has rank {rank} of {len(zero)}. If that is because inputs repeat, the "
-        f"theory is outside its range, and can be many times too high near {rank} samples.",
+        f"The Gram matrix has rank {rank} of {len(zero)}, so the theory may be outside its range, "
+        f"most of all near {rank} samples and beyond. Compare it with `measured`.",
     )
 
 
@@ -67,7 +57,7 @@ def _range_notes(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[
     if samples.max() > MOST_OF_THE_DATA * size:
         notes += (
             f"Above {int(MOST_OF_THE_DATA * size)} samples, a quarter of the {size} points, the "
-            "theory is outside its range, and tends to be low.",
+            "theory is outside its range.",
         )
     return notes
 
@@ -104,7 +94,7 @@ def held_out_curve(modes: Modes, samples: ArrayLike, ridge: float) -> LearningCu
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """M points with their kernel and their labels. Its curves are checked on random splits."""
+    """M points with their kernel and their labels."""
 
     gram: Float[np.ndarray, "M M"]
     y: Float[np.ndarray, "M C"]
@@ -150,47 +140,22 @@ class Pool:
         modes = Modes(spectrum, power / size, noise, overlap, (away**2).sum() / size)
         return cls(matrix, labels, tested, modes, bool(np.var(size * vectors[:, 0] ** 2) < 0.7))
 
-    def _is_checked(self, samples: np.ndarray) -> np.ndarray:
-        return (samples >= 10) & (samples <= min(len(self.y) / 2, splits.MOST_TRAINED))
-
-    def learning_curve(self, samples: ArrayLike, ridge: float) -> LearningCurve:
-        """Regression's error, with the measured one at a few of the sizes."""
-        curve = held_out_curve(self.modes, samples, ridge)
-        found, usable = (
-            np.full((2, len(curve.samples)), np.nan),
-            np.flatnonzero(self._is_checked(curve.samples)),
-        )
-        for index in usable[
-            np.linspace(0, len(usable) - 1, min(len(usable), CHECKED_SIZES)).astype(int)
-        ]:
-            given = self.gram, self.y, self.y_test, self.modes.noise, int(curve.samples[index])
-            found[:, [index]] = splits.held_out_errors(*given, lambda mu: 1 / (mu + ridge)[None])
-        places = [f"at {count:g} samples" for count in curve.samples]
-        notes = curve.notes + splits.disagreement(curve.error, found[0], found[1], places)
-        return replace(curve, notes=notes, measured=found[0])
-
-    def training_curve(
-        self, samples: int, dynamics: Dynamics, most_splits: int = 100
-    ) -> TrainingCurve:
-        """Descent's errors, with the measured test error if `most_splits` is above zero."""
-        modes, count = self.modes, np.array([float(samples)])
-        notes, values = _range_notes(modes.spectrum, count), modes.spectrum.eigenvalues
+    def training_curve(self, samples: int, dynamics: Dynamics) -> TrainingCurve:
+        """Descent's errors, by the formula."""
+        modes, values = self.modes, self.modes.spectrum.eigenvalues
+        notes = _range_notes(modes.spectrum, np.array([float(samples)]))
         equation, shift = OnPool(values, values, samples), (modes.overlap, modes.distance)
         curve, _ = curve_of(equation, dynamics, modes.power, modes.noise, self.is_steady, shift)
-        if not (most_splits and self._is_checked(count).all()):
-            return replace(curve, notes=curve.notes + notes)
+        return replace(curve, notes=curve.notes + notes)
 
-        def gain(mu: np.ndarray) -> np.ndarray:
-            return (1 - dynamics.residual(mu).real) / mu
+    @cached_property
+    def groups(self) -> Int[np.ndarray, " M"]:
+        return splits.groups_in(self.gram)
 
-        with np.errstate(all="ignore"):  # a split can diverge
-            found = splits.held_out_errors(
-                self.gram, self.y, self.y_test, modes.noise, samples, gain, most_splits
-            )
-        notes += splits.disagreement(curve.error, *found, [f"at step {t:g}" for t in curve.steps])
-        if not (found[0] < 1e3 * (curve.error + modes.power.sum())).all():
-            notes += ("At this step some training sets diverge. The errors are those of the rest.",)
-        return replace(curve, notes=curve.notes + notes, measured=found[0])
+    def measured(self, samples: int, gain: splits.Gain) -> tuple[np.ndarray, np.ndarray]:
+        """The error of the fit itself on random splits, and its standard error."""
+        given = self.gram, self.groups, self.y, self.y_test, self.modes.noise
+        return splits.held_out_errors(*given, samples, gain)
 
 
 def _given(gram: ArrayLike, y: ArrayLike, noise_var: float, initial: ArrayLike | None) -> Pool:
@@ -210,8 +175,9 @@ def gram_learning_curve(
     """Predict the held-out error of kernel regression on P points drawn from a set of M.
 
     The error is the mean over the other M - P points, summed over the outputs. The "degrees" of
-    the result are the eigenvectors of `gram`, largest eigenvalue first. Regression on a few random
-    splits gives `measured`, and a note says where the two differ.
+    the result are the eigenvectors of `gram`, largest eigenvalue first. `error` is the formula's. Regression
+    on random splits gives `measured`, with identical points on one side, and a note says where the
+    two differ.
 
     Args:
         gram: Any kernel on all M points, of shape (M, M): analytic, or a finite network's.
@@ -225,10 +191,16 @@ def gram_learning_curve(
     array([1.])
     """
     pool = _given(gram, y, noise_var, initial)
-    curve = pool.learning_curve(samples, ridge)
+    curve = held_out_curve(pool.modes, samples, ridge)
+    found = [
+        pool.measured(round(count), lambda mu: 1 / (mu + ridge)[None]) for count in curve.samples
+    ]
+    mean, error = np.concatenate(found, axis=1)
+    places = [f"at {count:g} samples" for count in curve.samples]
+    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.groups)
     for note in _singular_note(pool.modes.spectrum, curve.samples):
         checks.caution(note)
-    return curve
+    return replace(curve, notes=notes, measured=mean)
 
 
 def gram_training_curve(
@@ -251,4 +223,12 @@ def gram_training_curve(
     array([1.    , 0.25  , 0.0625])
     """
     dynamics, count = dynamics_of(steps, learning_rate, momentum), checks.whole("samples", samples)
-    return _given(gram, y, noise_var, initial).training_curve(count, dynamics)
+    pool = _given(gram, y, noise_var, initial)
+    curve = pool.training_curve(count, dynamics)
+    with np.errstate(all="ignore"):  # a split can diverge
+        mean, error = pool.measured(count, lambda mu: (1 - dynamics.residual(mu).real) / mu)
+    places = [f"at step {t:g}" for t in curve.steps]
+    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.groups)
+    if not (mean < 1e3 * (curve.error + pool.modes.power.sum())).all():
+        notes += ("At this step some training sets diverge. The errors are those of the rest.",)
+    return replace(curve, notes=notes, measured=mean)

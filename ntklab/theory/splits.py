@@ -1,34 +1,51 @@
-"""A check on the Gram theory: the fit itself, on a few random splits of the same matrix."""
+"""A check on the Gram theory: the fit itself, on random splits of the same matrix."""
 
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-BUDGET, MOST_TRAINED = 2e9, 1000  # operations for one size; and the largest size that is checked
+from ntklab.data import splitting
+
+BUDGET, FEWEST_SPLITS, MOST_SPLITS = 2e9, 4, 400  # the budget is in operations, for one size
 NOTABLE = 0.12
+
+Gain = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, "case P"]]
+"""g, on the eigenvalues of K, for the fit k(x)ᵀ g(K) y."""
+
+
+def groups_in(gram: Float[np.ndarray, "M M"]) -> Int[np.ndarray, " M"]:
+    """A number for each point, which those share that the kernel cannot tell apart."""
+    own = gram.diagonal()
+    first = [
+        np.argmax(own + k - 2 * row <= 1e-12 * (own + k)) for k, row in zip(own, gram, strict=True)
+    ]
+    return np.unique(first, return_inverse=True)[1]
 
 
 def held_out_errors(
     gram: Float[np.ndarray, "M M"],
+    groups: Int[np.ndarray, " M"],
     y: Float[np.ndarray, "M C"],
     y_test: Float[np.ndarray, "M C"],
     noise: float,
     samples: int,
-    gain: Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, "case P"]],
-    most: int = 100,
+    gain: Gain,
 ) -> tuple[Float[np.ndarray, " case"], Float[np.ndarray, " case"]]:
     """The mean error of k(x)ᵀ g(K) y on the points left out, and its standard error.
 
-    `gain` is g, on the eigenvalues of K. Label `noise` is averaged over exactly.
+    The points of one of the `groups` stay on one side, unless no split could then be made. Label
+    `noise` is averaged over exactly.
     """
     rng, size, errors = np.random.default_rng(0), len(y), []
-    work = samples * (10 * samples**2 + 2 * size * (samples + 50))
-    for _ in range(int(np.clip(BUDGET / work, 4, most))):
-        train, test = np.split(rng.permutation(size), [samples])
+    if samples > splitting.most_to_train_on(groups):
+        groups = np.arange(size)
+    work = 1e7 + samples * (10 * samples**2 + 2 * size * (samples + 50))
+    for _ in range(int(np.clip(BUDGET / work, FEWEST_SPLITS, MOST_SPLITS))):
+        train, test = splitting.divide(groups, rng, samples)
         columns = gram[train].T
         values, vectors = np.linalg.eigh(columns[train])
-        kept = values > 1e-12 * values[-1]
+        kept = values > 1e-12 * values.max(initial=0)
         gains, rows = gain(values[kept]), columns[test] @ vectors[:, kept]
         fits = rows @ (gains[:, :, None] * (vectors[:, kept].T @ y[train]))
         variance = noise * gains**2 @ (rows**2).sum(axis=0)
@@ -41,15 +58,22 @@ def disagreement(
     mean: Float[np.ndarray, " n"],
     error: Float[np.ndarray, " n"],
     places: list[str],
+    groups: Int[np.ndarray, " M"],
 ) -> tuple[str, ...]:
-    """A note that gives the measured errors where the theory is clearly off."""
+    """A note that gives the measured errors where the theory is clearly off, the furthest first."""
     gap = abs(theory - mean)
-    off = np.flatnonzero((gap > NOTABLE * mean) & (gap > 2 * error) & (gap > 1e-6 * theory.max()))
-    shown = off[np.unique(np.linspace(0, len(off) - 1, min(len(off), 4)).astype(int))]
+    scale = max(theory.max(), np.median(mean))
+    off = np.flatnonzero((gap > NOTABLE * mean) & (gap > 2 * error) & (gap > 1e-6 * scale))
+    if not len(off):
+        return ()
+    factors = np.maximum(theory, mean)[off] / (np.minimum(theory, mean)[off] + 1e-300)
     found = "; ".join(
-        f"{mean[i]:.3g} ± {error[i]:.2g} {places[i]}, where it says {theory[i]:.3g}" for i in shown
+        f"{mean[i]:.3g} ± {error[i]:.2g} {places[i]}, where it says {theory[i]:.3g}"
+        for i in off[np.argsort(-factors)][:4]
     )
+    repeats = len(groups) - 1 - groups.max()
+    cause = f", in which {repeats} of the {len(groups)} points repeat another" if repeats else ""
     return (
-        f"The theory is outside its range on these data, as it is with skewed columns or outliers. "
-        f"On random splits of the same kernel matrix the error is {found}.",
-    ) * bool(found)
+        f"The theory is outside its range on these data{cause}. On random splits of the same "
+        f"kernel matrix the error is {found}.",
+    )

@@ -22,7 +22,7 @@ def cautions(setup: Setup) -> list[str]:
     """A sentence for each thing that makes this set-up differ from the lecture's."""
     training, scaling, notes = setup.training, setup.model.scaling, []
     if not training.is_sgd:
-        name = references.name_of(training.optimizer)
+        name = references.short_name(training.optimizer)
         known = "may not be" if references.is_code(training.optimizer) else "is not"
         notes.append(
             f"{name} {known} linear in the gradient, so no fixed kernel describes it, and there is "

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from ntklab.families.network import Network, Params, moved
 from ntklab.kernels.blocks import WORKING_NUMBERS
+from ntklab.kernels.precision import jit_argument
 from ntklab.training.loop import Change, Learner, Rows
 
 
@@ -31,7 +32,7 @@ def at_points(
     return lax.map(lambda x: function(x[None])[0], points, batch_size=most)
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Autodiff(Learner):
     """The model α (f(x; w) - offset)."""
@@ -54,7 +55,7 @@ class Autodiff(Learner):
         return jax.tree.map(lambda w, c: c if c is None else w + c, self.own.params, change)
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Linearized(Autodiff):
     """The linear twin in weight space: α (f(x; w₀) - offset + ∇f(x; w₀) · (w - w₀)).

@@ -11,9 +11,12 @@ from ntklab.data.task import squared_error
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
+from ntklab.training.probes import relative_distance
 from ntklab.training.routine import Keeper, Record, train_seeds
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Moment
+
+DRIFT_POINTS = 64
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Ending:
     steps: int
     converged: bool
     diverged: bool
+    kernel_drift: float = 0.0
+    """‖K - K₀‖ / ‖K₀‖, on the first DRIFT_POINTS training inputs."""
 
 
 def _fit(moment: Moment, seed: int) -> dict[str, Any]:
@@ -51,6 +56,19 @@ def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
         change <= tolerance * squared_error(fits[-1], fits[0])
         or (is_overdue and change <= 0.01 * loss)
     )
+
+
+def _kernel_drift(descent: Descent) -> float:
+    setup, network, start = descent.setup, descent.setup.network, descent.start
+    x = setup.points[:DRIFT_POINTS].astype(descent.dtype)
+    with numerics(setup.training):
+        now, first = (
+            measure.kernel_in_chunks(network, start, change, x, len(x), False, DRIFT_POINTS)[
+                :, 0, :, 0
+            ]
+            for change in (descent.change, None)
+        )
+        return relative_distance(now, first)
 
 
 def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
@@ -84,11 +102,12 @@ def train_to_convergence(
         )
 
     outcome = train_seeds(setup, [seed], [_fit], keeper, is_over)
-    (record,), prediction = outcome.records, _last_prediction(outcome.descent)
+    (record,), drift = outcome.records, _kernel_drift(outcome.descent)
+    prediction = _last_prediction(outcome.descent)
     losses, peak = np.array(record.series["loss"]), np.concatenate(record.batch_losses).max()
     with np.errstate(all="ignore"):
         converged, diverged = (
             _has_converged(setup, tolerance, record),
             has_diverged(setup, losses, peak),
         )
-    return Ending(prediction, float(losses[-1]), record.steps[-1], converged, diverged)
+    return Ending(prediction, float(losses[-1]), record.steps[-1], converged, diverged, drift)

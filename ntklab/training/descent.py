@@ -40,6 +40,12 @@ def cell_key(base_seed: int, *coordinates: int) -> Array:
     return _folded(np.array([base_seed, *coordinates], np.uint32))
 
 
+def mesh_of(count: int) -> Mesh | None:
+    """So many devices of the current kind, over which a network is spread; None for one."""
+    devices = jax.local_devices(backend=current_device().platform)[:count]
+    return Mesh(np.array(devices), ("width",)) if count > 1 else None
+
+
 @dataclass
 class Runner:
     """A learner, with its state."""
@@ -76,10 +82,7 @@ class Descent:
 
     def __init__(self, setup: Setup, seeds: Sequence[Sequence[int]], start: Params = None) -> None:
         self.setup, self.seeds, self.step, network = setup, seeds, 0, setup.network
-        self.dtype, self.mesh = np.dtype(setup.training.dtype), None
-        if setup.devices > 1:
-            devices = jax.local_devices(backend=current_device().platform)[: setup.devices]
-            self.mesh = Mesh(np.array(devices), ("width",))
+        self.dtype, self.mesh = np.dtype(setup.training.dtype), mesh_of(setup.devices)
         self.points = jax.device_put(setup.points.astype(self.dtype))
         if start is None:
             head = setup.points[: setup.head].astype(self.dtype)
@@ -154,15 +157,6 @@ class Descent:
         if now.factors:
             return measure.kernel_from(now.factors, head, head, outputs)
         return self.kernel(change, head, head)[:, :, 0, :, 0]
-
-    def initial_kernel(self, x: Float[np.ndarray, "M ..."]) -> Float[np.ndarray, "M M"]:
-        """The first seed's empirical NTK at its initial weights, averaged over the outputs."""
-        network, size = self.setup.network, len(x)
-        if self._factor_rows == size and np.array_equal(x, self.setup.points):  # `look` has it
-            return measure.kernel_from(
-                self.look(measure.at_rest(network, self.start)).factors, size, size, 1
-            )[0]
-        return measure.initial_kernel(network, self.start, x.astype(self.dtype))
 
     def _tangent_kernel(self, at_rest: Change) -> Float[np.ndarray, "seeds N K P K"] | None:
         """The linear twin's kernel, if that twin runs in function space."""

@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.training import rounding
 from ntklab.training.losses import LOSSES
 from ntklab.training.routine import Record
 from ntklab.training.setup import Setup
@@ -48,9 +49,11 @@ def history(setup: Setup, record: Record) -> Table:
         lost = flags[f"{twin}_diverged"] = has_diverged(setup, arrays[f"{twin}_train_loss"])
         own = [name for name in arrays if name.startswith(f"{twin}_") and name in VARIABLES]
         arrays |= {name: arrays[name] * np.nan for name in own if lost}
+    if not flags["diverged"]:
+        arrays = rounding.blanked(setup, arrays, record.constants["rounding"])
     arrays |= {name: np.array(value) for name, value in record.constants.items()}
     if flags["diverged"]:
-        settings = ("learning_rate", "top_eigenvalue", "weight_decay")
+        settings = ("learning_rate", "top_eigenvalue", "weight_decay", "initial_kernel_norm", "rounding")
         arrays |= {name: value * np.nan for name, value in arrays.items() if name not in settings}
         arrays["step_loss"] = _until_blow_up(batch_losses, losses[0])
         is_before = steps < np.isfinite(arrays["step_loss"]).sum()

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
-from ntklab.kernels.precision import current_device, float64
+from ntklab.kernels.precision import current_device, float64, jit_argument
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training.loop import Rows
 
@@ -34,7 +34,7 @@ class Curvature(NamedTuple):
     """The largest K(x, x) there."""
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Blocks:
     """A kernel that is computed anew whenever it is used."""

@@ -33,22 +33,25 @@ class Recipe:
 
     loss: str = "squared"
     optimizer: Any = "sgd"
-    """One of optax's names, a transformation, or a function from the step to one."""
+    """One of optax's names; or the `Code` of a transformation, or of a function from the step to
+    one."""
     has_momentum: bool = False
     decay: Literal["in the gradient", "apart"] | None = None
     toward_zero: bool = False
     leaf_rates: tuple[float, ...] | None = None
     """Multiply each array's update, and divide its gradient."""
 
+    @property
+    def is_ready_made(self) -> bool:
+        """Whether the optimizer is the user's own transformation, which has its own step."""
+        return not isinstance(self.optimizer, str) and hasattr(self.optimizer.value, "update")
+
     def transformation(self, rates: "Rates") -> Any:
         """The optax optimizer, without a schedule or a decay."""
         if not isinstance(self.optimizer, str):
+            given = self.optimizer.value
             with references.users_code():
-                made = (
-                    self.optimizer
-                    if hasattr(self.optimizer, "update")
-                    else self.optimizer(rates.step)
-                )
+                made = given if self.is_ready_made else given(rates.step)
             return optax.with_extra_args_support(made)
         options = {"momentum": rates.momentum} if self.has_momentum else {}
         options |= {"weight_decay": 0.0} if self.optimizer in ("adamw", "lion") else {}

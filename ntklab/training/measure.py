@@ -16,7 +16,7 @@ from ntklab.families.network import Network, Params, moved, trained_part
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks
 from ntklab.kernels.compiling import brief_jit, numbers_in, quick_jit
 from ntklab.kernels.empirical import Factor, full_kernel, mean_kernel, most_rows
-from ntklab.kernels.precision import by_seed, over_seeds
+from ntklab.kernels.precision import by_seed, over_seeds, seed_of
 from ntklab.training.autodiff import Autodiff, at_points
 from ntklab.training.loop import Change
 from ntklab.training.losses import LOSSES
@@ -132,15 +132,81 @@ def at_rest(network: Network, start: Params) -> Change:
     return jax.tree.map(zeros, trained_part(network.layout, start))
 
 
-def initial_kernel(
-    network: Network, start: Params, x: Float[np.ndarray, "M ..."]
-) -> Float[np.ndarray, "M M"]:
-    """The first seed's empirical NTK at w₀, averaged over the outputs."""
-    if len(jax.tree.leaves(start)[0]) > 1:
-        start = jax.tree.map(lambda leaf: leaf[:1], start)
-    return kernel_in_blocks(network, start, at_rest(network, start), x, len(x), False)[
-        0, :, 0, :, 0
+def _in_chunks(function: Callable[[Any], Any], x: np.ndarray, chunk: int) -> Any:
+    """A function of a batch, whose results have the axes (seeds, examples, ...), on the host.
+
+    It sees batches of one size, so that one compiled program serves any number of examples.
+    """
+    parts = [
+        jax.device_get(function(np.resize(x[first : first + chunk], (chunk, *x.shape[1:]))))
+        for first in range(0, len(x), chunk)
     ]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1)[:, : len(x)], *parts)
+
+
+def kernel_in_chunks(
+    network: Network,
+    start: Params,
+    change: Change | None,
+    x: Float[np.ndarray, "N ..."],
+    columns: int,
+    full: bool,
+    chunk: int,
+) -> Float[np.ndarray, "N K P K"]:
+    """One seed's `kernel_in_blocks`, from a program that is the same for any N and any `columns`.
+
+    A `change` of None stands for the initial weights.
+    """
+    outputs = network.layout.outputs
+    full = full and outputs > 1
+    coupled, most = outputs if full else 1, most_rows(network.factor_shapes(full), full)
+    dtype = x.dtype if full else np.float64
+
+    def factors(rows: np.ndarray) -> list[Factor]:
+        at = partial(_factors, network, start, change, full=full)
+        found = seed_of(_in_chunks(at, rows, min(chunk, most)), 0)
+        return jax.tree.map(lambda array: array.astype(dtype, copy=False), found)
+
+    def between(left: list[Factor], right: list[Factor]) -> np.ndarray:
+        block = _between(left, right, outputs, full)
+        return block if full else block[..., None, None]
+
+    kernel = np.empty((len(x), coupled, columns, coupled), dtype)
+    side = min(most, 4 * chunk)
+    block = even_block(len(x), side), even_block(columns, side)
+    others = x if columns == len(x) else x[:columns]
+    in_blocks(kernel.swapaxes(1, 2), between, x, others, block, factors, held=4)
+    return kernel
+
+
+@brief_jit(numbers_of_pass)
+def _output(network: Network, start: Params, change: Change | None, x: Array) -> Array:
+    return over_seeds(lambda *both: network.apply(moved(*both), x), start, change)
+
+
+def output_in_chunks(
+    network: Network,
+    start: Params,
+    change: Change | None,
+    x: Float[np.ndarray, "N ..."],
+    chunk: int,
+) -> Float[np.ndarray, "N C"]:
+    """One seed's f(x; w), in the same way."""
+    return _in_chunks(partial(_output, network, start, change), x, chunk)[0].astype(float)
+
+
+@brief_jit(numbers_of_pass)
+def pulled_back(
+    network: Network, start: Params, change: Change, x: Array, a: Float[Array, "P C"]
+) -> Change:
+    """`change` + Jᵀ a, where J is the Jacobian of f(x; w) in the trained weights, at w₀."""
+
+    def of_seed(start: Params, change: Change) -> Change:
+        zero = jax.tree.map(jnp.zeros_like, change)
+        (step,) = jax.vjp(lambda change: network.apply(moved(start, change), x), zero)[1](a)
+        return jax.tree.map(jnp.add, change, step)
+
+    return over_seeds(of_seed, start, change)
 
 
 def _from_factors(factors: list[Factor], rows: int, columns: int, outputs: int) -> Any:

@@ -1,7 +1,7 @@
 """How a network is trained."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -174,6 +174,13 @@ class Training:
     def code(self) -> list[Any]:
         """The user's own optimizer, schedule and probes."""
         return list(filter(references.is_code, [self.optimizer, self.schedule, *self.probes]))
+
+    def loaded(self, loader: references.Loader) -> "Training":
+        """The same, with the user's code loaded."""
+        optimizer, schedule, *probes = map(
+            loader.load, (self.optimizer, self.schedule, *self.probes)
+        )
+        return replace(self, optimizer=optimizer, schedule=schedule, probes=tuple(probes))
 
     def batch(self, examples: int) -> int:
         """The number of examples in a step, out of so many."""

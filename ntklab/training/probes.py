@@ -1,6 +1,6 @@
 """What is measured at a checkpoint. A new probe is a function here, and rows in variables.py."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,20 +8,18 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import checks, references
+from ntklab import checks, references, variables
 from ntklab.checks import Refusal
 from ntklab.data.task import accuracy, squared_error
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import measure
 from ntklab.training.losses import LOSSES
 from ntklab.training.snapshot import Moment, Snapshot
-from ntklab.variables import VARIABLES
 
 Probe = Callable[[Moment, int], dict[str, Any]]
 """Named arrays, for the seed with this index."""
 
 EIGENVALUES = 32
-RESERVED = {*VARIABLES, "width", "scale", "seed", *(d for v in VARIABLES.values() for d in v.dims)}
 
 
 def prefix(predictor: str) -> str:
@@ -115,16 +113,14 @@ def weights(moment: Moment, seed: int) -> dict[str, Any]:
     return {"weights": np.concatenate([np.ravel(leaf) for leaf in leaves])}
 
 
-def _users(code: Any, moment: Moment, seed: int) -> dict[str, Any]:
-    name, function = references.name_of(code).rpartition(":")[2], references.load(code)
+def _one_of_users(code: references.Code, moment: Moment, seed: int) -> dict[str, np.ndarray]:
+    name = code.name.rpartition(":")[2]
     with references.users_code():
-        result = function(Snapshot(moment, seed))
+        result = code.value(Snapshot(moment, seed))
     found = {
         k: np.array(v) for k, v in (result if isinstance(result, dict) else {name: result}).items()
     }
-    for key, value in found.items():
-        if key in RESERVED or not str(key).isidentifier():
-            raise Refusal(f"the probe {name} cannot make a variable named {key!r}; rename it")
+    for value in found.values():
         if value.dtype.kind not in "fiub":
             raise Refusal(
                 f"the probe {name} must give real numbers, or a dict of them, not "
@@ -133,14 +129,38 @@ def _users(code: Any, moment: Moment, seed: int) -> dict[str, Any]:
     return {key: value.astype(float) for key, value in found.items()}
 
 
+def _users(
+    codes: Sequence[references.Code], axes: Collection[str], moment: Moment, seed: int
+) -> dict[str, Any]:
+    """What all the user's probes give. A name that would hide another, or be hidden, is refused."""
+    results = [(code, _one_of_users(code, moment, seed)) for code in codes]
+    keys = [str(key) for _, result in results for key in result]
+    for code, result in results:
+        for key in result:
+            others = [*axes, *keys]
+            others.remove(str(key))
+            is_name = isinstance(key, str) and key.isidentifier()
+            if problem := variables.name_problem(key, others) if is_name else "it is no identifier":
+                raise Refusal(
+                    f"the probe {code.name.rpartition(':')[2]} cannot make a variable named "
+                    f"{key!r}: {problem}; rename it"
+                )
+    return {key: value for _, result in results for key, value in result.items()}
+
+
 OPTIONAL = {
     probe.__name__: probe for probe in (sharpness, spectrum, alignment, predictions, weights)
 }
 
 
-def probes_of(asked: Sequence[Any]) -> list[Probe]:
-    """Those that every sweep has, and those that `training.probes` asks for."""
-    more = [
-        partial(_users, p) if references.is_code(p) else OPTIONAL[p] for p in dict.fromkeys(asked)
-    ]
-    return [scores, movement, *more]  # type: ignore[list-item]
+def probes_of(asked: Sequence[Any], axes: Collection[str] = ()) -> list[Probe]:
+    """The probes that every sweep has, and those that `training.probes` asks for.
+
+    Args:
+        asked: Built-in names, and the user's loaded code.
+        axes: The names of a grid's dimensions, which no variable may take.
+    """
+    unique = list(dict.fromkeys(asked))
+    built_in = [OPTIONAL[probe] for probe in unique if not references.is_code(probe)]
+    users = partial(_users, list(filter(references.is_code, unique)), axes)
+    return [scores, movement, *built_in, users]

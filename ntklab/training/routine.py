@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from ntklab.checks import Refusal
 from ntklab.families.network import Params
+from ntklab.training import rounding
 from ntklab.training.descent import Descent
 from ntklab.training.probes import Probe, relative_distance
 from ntklab.training.setup import Setup, numerics
@@ -74,6 +75,9 @@ def _constants(descent: Descent, seed: int) -> dict[str, float]:
         found["top_eigenvalue"] = curvature.top if curvature else np.nan
     if setup.training.decay:
         found["weight_decay"] = setup.training.decay
+    if descent.first_kernel is not None:
+        found["initial_kernel_norm"] = np.linalg.norm(descent.first_kernel[seed])
+        found["rounding"] = rounding.level(setup, np.asarray(descent.first.output)[seed])
     if setup.limit and descent.first_kernel is not None:
         found["kernel_error"] = relative_distance(descent.first_kernel[seed], setup.limit.compared)
     return found

@@ -24,7 +24,7 @@ def step_factors(training: Training, first: int, end: int) -> Float[np.ndarray, 
         drops = training.drop_steps or (total // 2, 3 * total // 4)
         factors *= training.drop_factor ** np.searchsorted(drops, t, side="right")
     elif references.is_code(schedule):
-        function = references.load(schedule)
+        function = references.Loader().load(schedule).value
         with references.users_code():
             factors *= [float(function(step)) for step in t.tolist()]
         if (bad := ~(np.isfinite(factors) & (factors >= 0))).any():

@@ -57,7 +57,7 @@ def limit_twin(network: Network, training: Training, train: int, points: int) ->
     if isinstance(limit, str):
         return limit
     if not training.is_sgd:
-        return f"no fixed kernel describes {references.name_of(training.optimizer)}"
+        return f"no fixed kernel describes {references.short_name(training.optimizer)}"
     if training.shrinks and (
         limit.shrunk(1, 1) is None or points * train * len(NODES) ** 2 > limits.MOST_ENTRIES
     ):
@@ -84,6 +84,11 @@ class Setup:
     """Over how many devices the network is spread."""
     limits: dict[Any, TaskLimit] = field(default_factory=dict)
     """The last limit on this task. Setups that share the dict share the work."""
+
+    def __post_init__(self) -> None:
+        loader = references.Loader()
+        object.__setattr__(self, "model", self.model.loaded(loader))
+        object.__setattr__(self, "training", self.training.loaded(loader))
 
     @cached_property
     def points(self) -> Float[np.ndarray, "N ..."]:
@@ -134,13 +139,12 @@ class Setup:
     def recipe(self) -> Recipe:
         """How the network descends."""
         training, square = self.training, self.width**self.model.scaling.square_power
-        optimizer = training.optimizer
         leaves = [leaf for leaf in self.network.layout.leaves if leaf.trained]
         by_leaf = tuple(square if leaf.square else 1 for leaf in leaves)
         decays = "apart" if training.own_decay and not self.ridge else "in the gradient"
         return Recipe(
             loss=training.loss,
-            optimizer=references.load(optimizer) if references.is_code(optimizer) else optimizer,
+            optimizer=training.optimizer,
             has_momentum=training.momentum > 0,
             decay=decays if training.decay or self.ridge else None,  # type: ignore[arg-type]
             toward_zero=training.shrinks and not self.ridge,
@@ -171,9 +175,8 @@ class Setup:
         """
         training = self.training
         if training.learning_rate or not training.is_sgd or curvature is None:
-            is_ready_made = hasattr(self.recipe.optimizer, "update")
             return training.learning_rate or (
-                np.nan if is_ready_made else self.model.scaling.adaptive_step
+                np.nan if self.recipe.is_ready_made else self.model.scaling.adaptive_step
             )
         if not curvature.top > 0:
             raise Refusal(
@@ -189,21 +192,31 @@ class Setup:
         noisy = (1 - share) * diagonal / (1 - training.momentum)
         return float(0.5 / (share * top + noisy + training.decay))
 
+    def check_images(self) -> None:
+        """Refuse images whose channels seem to come first, if the model uses their shape."""
+        image, source = self.task.image, self.model.source
+        uses_shape = source == "convnet" or references.is_code(source)
+        if image and image.may_be_channels_first and uses_shape:
+            raise Refusal(
+                f"the examples have the shape {image.shape}, which looks channels-first, and a model "
+                "gets images as (height, width, channels); pass np.moveaxis(x, 1, -1). If the model "
+                "should get them as they are, give that shape as data.image_shape, or flatten them and "
+                "reshape them in the model"
+            )
+
     def check(self, other_width: int | None = None) -> None:
         """Refuse what cannot be trained. With `other_width`, the width must also matter."""
         training = self.training
         training.batch(self.examples)
         check_labels(training.loss, self.task)
+        self.check_images()
         x = self.inputs(self.task.x[: self.head]).astype(training.dtype)
         other = self.network_at(other_width) if other_width else None
         with numerics(training):  # as in training, which then reuses the compiled `start`
             vet(self.model, self.network, other, x)
-        for code in training.code:
-            if not (callable(loaded := references.load(code)) or hasattr(loaded, "update")):
-                raise Refusal(f"{code} must be a function, or an optax transformation")
         with numerics(training):
             step_factors(training, 0, min(training.steps, 100))
-        if hasattr(self.recipe.optimizer, "update") and training.learning_rate:
+        if self.recipe.is_ready_made and training.learning_rate:
             raise Refusal(
                 "training.learning_rate cannot reach a transformation that is already made; give "
                 "training.optimizer a function from the step to one, such as optax.adam"

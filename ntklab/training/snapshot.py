@@ -1,5 +1,6 @@
 """A network at one step of its training, as probes see it."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -120,11 +121,18 @@ class Moment:
         return descent.kernel(descent.change, size, size)[:, :, 0, :, 0]
 
 
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 class Snapshot:
     """What a probe is given: one network, at one step of its training.
 
     A probe is a function of this. It returns a number, an array, or a dict of those, and each
-    becomes a variable of the run with the dimension `step`.
+    becomes a variable of the run with the dimension `step`. The arrays of `task` and `kernel` are
+    read-only, since training goes on using them; change a `.copy()`.
 
     >>> import ntklab
     >>> def trace(snapshot):
@@ -139,7 +147,9 @@ class Snapshot:
         self._moment, self._seed = moment, seed
         self.step: int = moment.descent.step
         self.width: int = moment.setup.width
-        self.task: Task = moment.setup.task
+        self.task: Task = copy(moment.setup.task)
+        for name in "x", "y", "x_test", "y_test":
+            object.__setattr__(self.task, name, _read_only(getattr(self.task, name)))
 
     @cached_property
     def _fitted(self) -> Fitted:
@@ -161,7 +171,7 @@ class Snapshot:
 
         As in training, muP's factor 1/width is left out of it.
         """
-        return self._moment.kernel[self._seed]
+        return _read_only(self._moment.kernel[self._seed])
 
     def predict(self, x: ArrayLike) -> Float[np.ndarray, "T outputs"]:
         """The function that is being trained, centred and scaled."""

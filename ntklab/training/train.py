@@ -74,7 +74,7 @@ def train(
     setup.check()
     for note in advice.cautions(setup):
         checks.caution(note)
-    outcome = train_seeds(setup, seeds, probes_of([*training.probes, "predictions"]))
+    outcome = train_seeds(setup, seeds, probes_of([*setup.training.probes, "predictions"]))
     (record,), fitted = outcome.records, outcome.fitted()
     names = {name: f"{prefix(name)}prediction" for name in outcome.descent.runners}
     outcome.descent.end()

@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from ntklab.families.mlp import Affine, Layer, MLPNetwork
-from ntklab.kernels.precision import static
+from ntklab.kernels.precision import jit_argument, static
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.clock import CAPACITY
 from ntklab.training.loop import Change, Problem, Rows, State
@@ -34,7 +33,7 @@ def _product(
     return lax.optimization_barrier(u.T) @ v
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Tuned(Autodiff):
     """For an MLP in which every layer trains."""

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ntklab.kernels.precision import jit_argument
 from ntklab.training.limit import NODES, Blocks
 from ntklab.training.loop import Change, Learner, Rows
 
@@ -42,7 +42,7 @@ def _times(kernel: Float[Array, "N K P K"], a: Float[Array, "P C"]) -> Float[Arr
     ).reshape(count, a.shape[1])
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Formed(Learner):
     """f = f₀ + K a, with the whole kernel in memory. The change is a."""
@@ -64,7 +64,7 @@ class Formed(Learner):
         return self.own.first + jnp.concatenate([_times(part, change) for part in self.own[:2]])
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Streamed(Learner):
     """The limit twin without a matrix. The change is K a, and a step makes its batch's columns."""
@@ -80,7 +80,7 @@ class Streamed(Learner):
         return self.own + change
 
 
-@jax.tree_util.register_dataclass
+@jit_argument
 @dataclass(frozen=True)
 class Shrinking(Learner):
     """The limit twin under a decay toward zero, which changes even an infinitely wide kernel.

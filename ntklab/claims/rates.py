@@ -1,0 +1,137 @@
+"""Which rate of a grid is best at each width, and whether that rate transfers."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Bool, Float
+
+from ntklab.experiments import grid, rounding
+from ntklab.experiments.summary import axis_of, by_setting, final, grid_dims, median_interval
+
+RATES, TRANSFER = ("learning_rate", "relative_rate"), 2
+FITTED = 1e-10  # a loss below this share of its first value says only that training is over
+
+
+@dataclass(frozen=True)
+class BestRates:
+    """At one setting of a grid's other keys: the rate with the lowest median final training loss."""
+
+    at: dict[str, Any]
+    key: str
+    sizes: tuple[float, ...]
+    best: tuple[float | None, ...]
+    """For each width or scale. A rate at which any seed diverged does not count. None if no rate is
+    left, or if several fit to rounding."""
+    transfers: bool | None
+    """Whether they lie within a factor of 2; None if the grid cannot tell."""
+    statement: str
+
+
+def resolved(run: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable's last values by setting, size and seed, for comparing the settings.
+
+    A training loss that is down at rounding level counts as 0, since it ranks nothing.
+    """
+
+    def of_setting(part: xr.Dataset) -> xr.DataArray:
+        values = final(part, name)
+        if name != "train_loss":
+            return values
+        floor = np.fmax(
+            rounding.output_level(part) ** 2, FITTED * part[name].isel(step=0, drop=True)
+        )
+        return values.where((values >= floor) | ~part.finished | part.diverged, 0)
+
+    return by_setting(run, name, of_setting)
+
+
+def contenders(values: Float[np.ndarray, "setting seed"]) -> Bool[np.ndarray, " setting"]:
+    """The settings whose interval overlaps that of the lowest median. One with a NaN is out.
+
+    A single seed gives no interval, so it rules nothing out.
+    """
+    is_whole = ~np.isnan(values).any(axis=1)
+    if not is_whole.any() or values.shape[1] < 2:
+        return is_whole
+    median, low, high = median_interval(values)
+    return is_whole & (low <= high[np.argmin(np.where(is_whole, median, np.inf))])
+
+
+def _lowest(losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray) -> list[float | None]:
+    medians = np.nan_to_num(np.median(losses, axis=2), nan=np.inf)
+    return [
+        float(rates[row.argmin()]) if row.min() < np.inf and np.sum(row == 0) < 2 else None
+        for row in medians
+    ]
+
+
+def _are_close(best: list[float | None]) -> bool | None:
+    known = [rate for rate in best if rate]
+    return None if None in best else max(known) <= TRANSFER * (1 + 1e-9) * min(known)
+
+
+def _transfer(
+    losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray, axis: str
+) -> tuple[bool | None, str]:
+    """Whether the best rate transfers, and a sentence that says so or says what would tell."""
+    best, seeds = _lowest(losses, rates), losses.shape[2]
+    unknown = "Whether it transfers cannot be told"
+    if (np.sum(np.median(losses, axis=2) == 0, axis=1) > 1).any():
+        return None, (
+            f"{unknown}: several rates fit the training set down to rounding, which ranks nothing. "
+            "Use fewer training.steps, or more examples."
+        )
+    more_rates = f"To judge its transfer, try rates on both sides of it at several {axis}s."
+    if (close := _are_close(best)) is None or len(best) < 2:
+        return None, more_rates
+    possible = [rates[contenders(row)] for row in losses]
+    may_be_close = max(map(min, possible)) <= TRANSFER * (1 + 1e-9) * min(map(max, possible))
+    if close and {rates[0], rates[-1]} & set(best):
+        return None, more_rates
+    without_one = (_lowest(np.delete(losses, seed, axis=2), rates) for seed in range(seeds))
+    is_steady = seeds > 1 and all(_are_close(each) == close for each in without_one)
+    reaches_an_end = any({rates[0], rates[-1]} & set(each) for each in possible)
+    if not is_steady or (reaches_an_end if close else may_be_close):
+        return None, f"{unknown}: the seeds do not agree on the best rates. Add seeds."
+    known = [rate for rate in best if rate]
+    ending = "transfers" if close else "does not transfer"
+    return close, f"It varies by a factor of {max(known) / min(known):.3g}, so it {ending}."
+
+
+def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: float | None) -> str:
+    if best is None:
+        return "none"
+    rivals = [f"{rate:g}" for rate in rates[contenders(losses)] if rate != best]
+    if losses.shape[1] < 2 or not rivals:
+        return f"{best:g}"
+    return f"{best:g} (or {', '.join(rivals)}, within the seeds' spread)"
+
+
+def best_rates(run: xr.Dataset) -> tuple[BestRates, ...]:
+    """Nothing, unless the grid varies the rate."""
+    dims, axis = grid_dims(run), axis_of(run)
+    key = next(
+        (d for d in dims if d in RATES and run[d].dtype.kind == "f" and run.sizes[d] > 1), None
+    )
+    if key is None:
+        return ()
+    losses, others = resolved(run, "train_loss"), [d for d in dims if d != key]
+    rates, sizes, found = run[key].values, run[axis].values.tolist(), []
+    for values in itertools.product(*(run[dim].values.tolist() for dim in others)):
+        at = dict(zip(others, values, strict=True))
+        table = losses.sel(at).transpose(axis, key, "seed").values
+        best, (transfers, ending) = _lowest(table, rates), _transfer(table, rates, axis)
+        pairs = "; ".join(
+            f"{_in_words(row, rates, rate)} at {size:g}"
+            for size, row, rate in zip(sizes, table, best, strict=True)
+        )
+        opening = f"With {grid.words(at)}, the" if at else "The"
+        statement = (
+            f"{opening} best {key} by {axis}, by the median over seeds of the final training loss, "
+            f"is {pairs}. {ending}"
+        )
+        found.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement))
+    return tuple(found)

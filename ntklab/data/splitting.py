@@ -1,0 +1,58 @@
+"""The one way in which rows are divided into a training and a test set, and standardized."""
+
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+
+def groups_of(x: Float[np.ndarray, "M dim"]) -> Int[np.ndarray, " M"]:
+    """A number for each row, which identical rows share. They count from 0, in order of appearance."""
+    numbers: dict[bytes, int] = {}
+    # Adding zero turns -0.0 into 0.0. A digest keeps no second copy of the data.
+    digests = (blake2b((row + 0.0).tobytes(), digest_size=16).digest() for row in x)
+    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in digests), int, len(x))
+
+
+def most_to_train_on(groups: Int[np.ndarray, " M"]) -> int:
+    """The largest training set that is sure to leave a whole group of rows to test on."""
+    return len(groups) - int(np.bincount(groups).max())
+
+
+def shuffled(groups: Int[np.ndarray, " M"], rng: np.random.Generator) -> Int[np.ndarray, " M"]:
+    """The rows in a random order, in which each is followed by its copies."""
+    place_of_group = np.argsort(rng.permutation(groups.max() + 1))
+    return np.argsort(place_of_group[groups], kind="stable")
+
+
+def divide(
+    groups: Int[np.ndarray, " M"], rng: np.random.Generator, train: int
+) -> tuple[Int[np.ndarray, " P"], Int[np.ndarray, " T"]]:
+    """`train` random rows, and in a random order all the others that are no copy of one of them."""
+    chosen, rest = np.split(shuffled(groups, rng), [train])
+    return chosen, rest[~np.isin(groups[rest], groups[chosen[-1:]])]
+
+
+class Scale(NamedTuple):
+    """A standardization, (values - mean) / deviation, that was fitted to some training rows."""
+
+    mean: Float[np.ndarray, " column"]
+    deviation: Float[np.ndarray, " #column"]
+    """Infinite for a column that does not vary on those rows, which then becomes zero: they say
+    nothing about its scale or its effect."""
+
+    @classmethod
+    def of(cls, rows: Float[np.ndarray, "P column"], shared: bool) -> "Scale":
+        """With each column's own deviation, or with one that all have `shared`."""
+        varies, variance = (rows != rows[0]).any(axis=0), rows.var(axis=0)
+        if shared:
+            deviation = np.sqrt(variance.mean(keepdims=True)) if varies.any() else np.ones(1)
+        else:
+            deviation = np.where(varies, np.sqrt(variance), np.inf)
+        return cls(rows.mean(axis=0), deviation)
+
+    def __call__(self, values: Float[np.ndarray, "N column"]) -> Float[np.ndarray, "N column"]:
+        centred = values - self.mean
+        centred /= self.deviation
+        return centred

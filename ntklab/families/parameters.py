@@ -1,0 +1,104 @@
+"""Which arrays of a user's parameters are weights. Training and `empirical_ntk` both ask this."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntklab.checks import Refusal
+
+# The collections in which Flax linen keeps state beside its "params".
+LINEN_STATE = ("batch_stats", "cache", "constants", "intermediates", "losses", "perturbations")
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A user's tree of parameters, without its arrays.
+
+    Attributes:
+        paths: The name of each array, such as `params/Dense_0/kernel`.
+        is_weight: For each array, whether it is differentiated and trained. Whole numbers, random
+            keys, running statistics and all in an NNX module but its `nnx.Param`s are not.
+        structure: Of the tree.
+        others: For each leaf, None if it is an array, and otherwise the leaf itself.
+        graph: NNX's description of the tree, if it holds NNX's modules or variables.
+    """
+
+    paths: tuple[str, ...]
+    is_weight: tuple[bool, ...]
+    structure: Any
+    others: tuple[Any, ...]
+    graph: Any = None
+
+    def joined(self, arrays: Sequence[Any]) -> Any:
+        """The user's tree, with these arrays in it."""
+        remaining = iter(arrays)
+        leaves = [next(remaining) if other is None else other for other in self.others]
+        tree = jax.tree.unflatten(self.structure, leaves)
+        return tree if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, tree)
+
+
+def is_linen(function: Any) -> bool:
+    """Whether this is a Flax linen module's method, such as `module.apply`, or a partial of one."""
+    module = getattr(getattr(function, "func", function), "__self__", None)
+    return "flax.linen" in sys.modules and isinstance(module, sys.modules["flax.linen"].Module)
+
+
+def _is_nnx(leaf: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(leaf, nnx.Module | nnx.Variable)
+
+
+def _is_collections(node: Any) -> bool:
+    return isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
+
+
+def _are_weights(tree: Any, of_linen: bool) -> list[bool]:
+    """For each leaf, whether it lies where the model's library keeps weights."""
+    found: list[bool] = []
+    for node in jax.tree.leaves(tree, lambda node: _is_nnx(node) or _is_collections(node)):
+        if _is_nnx(node):
+            found += [isinstance(node, sys.modules["flax.nnx"].Param)] * len(jax.tree.leaves(node))
+        elif _is_collections(node):
+            for (collection, *_), _ in jax.tree.leaves_with_path(node):
+                name = jax.tree_util.keystr((collection,), simple=True)
+                found.append(name == "params" or not (of_linen or name in LINEN_STATE))
+        else:
+            found.append(True)
+    return found
+
+
+def split(
+    tree: Any, name: str, of_linen: bool, array_types: Any = jax.Array | np.ndarray
+) -> tuple[Parameters, list[Any]]:
+    """Take the arrays out of a tree of parameters.
+
+    Args:
+        tree: Any tree. A weight that NNX modules share is taken out once.
+        name: Of the model, for messages.
+        of_linen: Whether the model is known to be a linen module, whose weights are its "params".
+        array_types: The leaves that count as arrays. All others are constants.
+    """
+    graph = None
+    if any(map(_is_nnx, jax.tree.leaves(tree, _is_nnx))):
+        graph, tree = sys.modules["flax.nnx"].split(tree)
+    leaves, structure = jax.tree.flatten_with_path(tree)
+    paths, is_weight, arrays, others = [], [], [], []
+    for (path, leaf), may_be_weight in zip(leaves, _are_weights(tree, of_linen), strict=True):
+        is_array = isinstance(leaf, array_types)
+        others.append(None if is_array else leaf)
+        if not is_array:
+            continue
+        paths.append(jax.tree_util.keystr(path, simple=True, separator="/"))
+        if may_be_weight and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+            raise Refusal(
+                f"{name} has complex weights ({paths[-1] or 'params'}), and ntklab differentiates "
+                "only real ones; keep the real and imaginary parts as two real arrays"
+            )
+        is_weight.append(may_be_weight and bool(jnp.issubdtype(leaf.dtype, jnp.floating)))
+        arrays.append(leaf)
+    return Parameters(tuple(paths), tuple(is_weight), structure, tuple(others), graph), arrays

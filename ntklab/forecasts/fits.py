@@ -1,0 +1,101 @@
+"""The kernel learner's errors on one trial, after any number of steps or at the end."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from ntklab.forecasts.learner import Rate, Trial
+from ntklab.kernels.regression import regress
+from ntklab.theory.contour import Dynamics
+from ntklab.theory.descent import RESOLUTION
+
+DENSE = 300  # up to so many rows, all of a kernel's eigenvectors are cheaper than Lanczos iteration
+
+
+class Fit(NamedTuple):
+    """For each of some steps."""
+
+    test_error: Float[np.ndarray, " t"]
+    test_variance: Float[np.ndarray, " t"]
+    """Of that mean, from the choice of the test points."""
+    train_loss: Float[np.ndarray, " t"]
+    coefficients: Float[np.ndarray, "t P*K columns"]
+    """a, in f(x) = k(x)ᵀ a."""
+
+
+def _scored(
+    trial: Trial, predictions: Float[np.ndarray, "t T*K columns"]
+) -> tuple[np.ndarray, np.ndarray]:
+    tests = len(trial.task.x_test)
+    each = ((predictions - trial.y_test) ** 2).reshape(len(predictions), tests, -1).sum(axis=2)
+    return each.mean(axis=1), each.var(axis=1) / tests
+
+
+def at_the_end(trial: Trial, ridge: float) -> Fit:
+    """Of kernel regression with this ridge. Only the test error is filled in."""
+    prediction = regress(trial.train, trial.y, trial.test, ridge).prediction
+    return Fit(*_scored(trial, prediction[None]), np.zeros(1), np.zeros((1, *trial.y.shape)))
+
+
+def _ritz_modes(trial: Trial) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Ever better eigenvalues and eigenvectors of the kernel, as far as the labels reach them.
+
+    A small kernel gives them all at once. A large one gives those of growing Krylov spaces of the
+    labels, by Lanczos iteration: one of dimension k is exact for k steps of descent.
+    """
+    from scipy.linalg import eigh_tridiagonal
+
+    kernel, size = trial.train, len(trial.train)
+    if size <= DENSE or trial.y.shape[1] > 1 or not trial.y.any():
+        yield np.linalg.eigh(kernel.astype(float))
+        return
+    basis, diagonal, beside = np.empty((size, size)), list[float](), list[float]()  # untouched rows take no memory
+    basis[0], due = trial.y[:, 0] / np.linalg.norm(trial.y), 24
+    for count in range(1, size + 1):
+        known = basis[:count]
+        new = (kernel @ known[-1].astype(kernel.dtype)).astype(float)
+        diagonal.append(new @ known[-1])
+        for _ in range(2):  # once does not keep the basis orthogonal
+            new -= (known @ new) @ known
+        length = float(np.linalg.norm(new))
+        is_last = count == size or length <= 1e-10 * max(diagonal)
+        if is_last or count == due:
+            values, vectors = eigh_tridiagonal(np.array(diagonal), np.array(beside))
+            yield values, known.T @ vectors
+            due = due * 3 // 2
+        if is_last:
+            return
+        beside.append(length)
+        basis[count] = new / length
+
+
+def after_steps(trial: Trial, steps: np.ndarray, rate: Rate, momentum: float) -> Fit | None:
+    """Of full-batch descent on half the sum of squares. None if it diverges.
+
+    A mode of the kernel with the eigenvalue μ has the share q_t(μ) of its residual left, so
+    a = Σ (1 - q_t(μ)) / μ · v vᵀ y over the modes v.
+    """
+    fit, count = None, len(trial.task.x)
+    floor = RESOLUTION * np.sum(trial.y**2) / count
+    for values, vectors in _ritz_modes(trial):
+        dynamics = Dynamics(steps, rate(trial, values[-1]), momentum)
+        if values[-1] >= dynamics.limit:
+            return None
+        values = np.maximum(values, 1e-14 * values[-1] + 1e-300)
+        left, parts = dynamics.residual(values).real, vectors.T @ trial.y
+        by_mode = ((1 - left) / values)[:, :, None] * parts
+        coefficients = np.tensordot(by_mode, vectors, (1, 1)).swapaxes(1, 2)
+        predictions = np.tensordot(coefficients.astype(trial.test.dtype), trial.test, (1, 1))
+        train_loss = left**2 @ (parts**2).sum(axis=1) / count
+        before, fit = (
+            fit,
+            Fit(*_scored(trial, predictions.swapaxes(1, 2)), train_loss, coefficients),
+        )
+        if before and all(
+            np.allclose(getattr(before, name), getattr(fit, name), rtol, floor)
+            for name, rtol in (("test_error", 0.003), ("train_loss", 0.03))
+        ):
+            break
+    return fit

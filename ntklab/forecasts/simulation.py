@@ -1,0 +1,108 @@
+"""The kernel learner's mean errors over training sets, and the rule that checks a formula by them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from ntklab.forecasts.fits import Fit
+from ntklab.forecasts.learner import KernelLearner, Trial
+
+AGREEMENT = 0.10  # a formula stands if it is within this share of the simulation's mean
+PRECISE, USABLE = 0.025, 0.10  # standard errors, as shares of the mean: aimed at, and accepted
+BUDGET = 6e10  # operations for one simulation: about a second
+FEWEST_DRAWS, MOST_DRAWS = 3, 400
+MOST_DIVERGED = 0.1  # the share of training sets that may diverge, and be left out as in a sweep
+
+
+class Estimate(NamedTuple):
+    """A mean over training sets, for each of some steps or sizes. NaN where there is none."""
+
+    mean: Float[np.ndarray, " n"]
+    standard_error: Float[np.ndarray, " n"]
+
+    def agrees_with(self, formula: np.ndarray, floor: float) -> Bool[np.ndarray, " n"]:
+        """Where a formula is within 10% or two standard errors, or both are below the `floor`."""
+        allowed = np.maximum(AGREEMENT * self.mean, 2 * self.standard_error)
+        return abs(formula - self.mean) <= np.maximum(allowed, floor)
+
+    def is_usable(self, floor: float, share: float = USABLE) -> Bool[np.ndarray, " n"]:
+        """Where the standard error is at most this `share` of the mean."""
+        return self.standard_error <= np.maximum(share * self.mean, floor)
+
+    def checked(
+        self, formula: np.ndarray, floor: float, share: float = USABLE
+    ) -> tuple[Float[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
+        """The answer, and where it is the simulation's.
+
+        It is the formula's value where the two agree, and the simulation's where they do not or
+        the formula is NaN. It is NaN where the simulation is too uncertain to tell.
+        """
+        agrees, usable = self.agrees_with(formula, floor), self.is_usable(floor, share)
+        values = np.where(agrees, formula, self.mean)
+        return np.where(usable, values, np.nan), usable & ~agrees
+
+
+class Simulated(NamedTuple):
+    """What a simulation found."""
+
+    test_error: Estimate
+    train_loss: Estimate
+    diverged: float
+    """The share of training sets on which descent diverges."""
+
+
+def _estimate(draws: list[np.ndarray], variances: list[np.ndarray] | None = None) -> Estimate:
+    """A few draws can agree by chance. So their variance is at least that from the test points."""
+    variance = np.var(draws, axis=0, ddof=1)
+    if variances:
+        variance = np.maximum(variance, np.mean(variances, axis=0))
+    return Estimate(np.mean(draws, axis=0), np.sqrt(variance / len(draws)))
+
+
+def _is_settled(estimate: Estimate, formula: np.ndarray, floor: float) -> bool:
+    """Whether each mean is precise, or shows the formula to be within 15% of the truth."""
+    gap, (mean, error) = abs(formula - estimate.mean), estimate
+    confirms = (gap <= AGREEMENT * mean) & (gap + 2 * error <= 1.5 * AGREEMENT * mean)
+    return bool((confirms | estimate.is_usable(floor, PRECISE)).all())
+
+
+def simulate(
+    learner: KernelLearner,
+    samples: int,
+    fit: Callable[[Trial], Fit | None],
+    formula: Float[np.ndarray, " t"],
+    floor: float,
+) -> Simulated:
+    """Fit new training sets until the test error is known well enough, or the budget is spent.
+
+    Args:
+        learner: Draws the trials.
+        samples: P, the size of each training set.
+        fit: A trial's errors, or None if it diverges.
+        formula: The test errors that are to be checked; NaN where there are none.
+        floor: Errors below this count as zero.
+    """
+    most = int(np.clip(BUDGET // learner.work(samples), FEWEST_DRAWS, MOST_DRAWS))
+    least = min(most, 8 if learner.population.is_sphere else 20)  # rare outliers need more draws
+    errors, variances, losses = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
+    tried = diverged = 0
+    for draw in range(MOST_DRAWS):
+        fits = [fit(trial) for trial in learner.trials(samples, draw)]
+        tried, diverged = tried + len(fits), diverged + fits.count(None)
+        if stable := [each for each in fits if each is not None]:
+            errors.append(np.mean([each.test_error for each in stable], axis=0))
+            variances.append(np.mean([each.test_variance for each in stable], axis=0))
+            losses.append(np.mean([each.train_loss for each in stable], axis=0))
+        if diverged > max(1, 2 * MOST_DIVERGED * tried):
+            break
+        if len(errors) >= least:
+            estimate = _estimate(errors, variances)
+            is_spent = len(errors) >= (most if estimate.is_usable(floor).all() else 3 * most)
+            if is_spent or _is_settled(estimate, formula, floor):
+                break
+    if diverged > MOST_DIVERGED * tried:
+        nothing = Estimate(*np.full((2, len(formula)), np.nan))
+        return Simulated(nothing, nothing, diverged / tried)
+    return Simulated(_estimate(errors, variances), _estimate(losses), diverged / tried)
