@@ -28,6 +28,8 @@ class Variable(NamedTuple):
 STEP, LAYER, POINTS = ("step",), ("step", "layer"), ("step", "point", "output")
 WEIGHT_CHANGE, RMS = "‖w − w₀‖ / ‖w₀‖", "RMS difference"
 EPSILONS = 10  # a difference below so many machine epsilons is at the level of rounding
+RICH = 0.5  # the kernel drift from which no fixed kernel can be said to describe a network
+NEAR_DRIFT = 0.2  # and that up to which a network is near its linear twin
 TWINS = {"linear": "the linear twin", "limit": "the limit twin"}
 
 SCORES = {

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ntklab.experiments import grid
-from ntklab.experiments.findings import NEAR_DRIFT, RICH
+from ntklab.variables import NEAR_DRIFT, RICH
 from ntklab.experiments.rounding import is_rounding
 from ntklab.experiments.summary import axis_of, by_setting, final, moments
 

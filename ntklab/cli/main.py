@@ -31,7 +31,8 @@ def _explained(error: Exception) -> tuple[str, int]:
     if isinstance(error, Refusal):
         return f"Error: {error}", REFUSED
     if isinstance(error, Unfinished):
-        return f"Error: {error}. {GO_ON}", UNFINISHED
+        cause = "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else ""
+        return f"{cause}Error: {error}. {GO_ON}", UNFINISHED
     if isinstance(error, OSError) and USERS_CODE not in getattr(error, "__notes__", ()):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = f"The disk is full; free some space. {GO_ON}" if full else "Check the path."

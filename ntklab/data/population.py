@@ -53,6 +53,12 @@ class Population(ABC):
         """The largest training set that can be drawn."""
 
     @property
+    def most_to_try(self) -> float:
+        """The largest training set that is tried unasked. It leaves enough rows to test on."""
+        has_own_test = isinstance(self, Finite) and self.examples.own_test > 0
+        return self.most_trained if has_own_test else max(0.75 * self.most_trained, 1)
+
+    @property
     def is_sphere(self) -> bool:
         """Whether each example is drawn afresh, and is used as it is."""
         return isinstance(self, Sphere)

@@ -20,6 +20,7 @@ from ntklab.experiments.config import CurveConfig
 from ntklab.experiments.curve_theory import CurveTheory
 from ntklab.experiments.driver import Common
 from ntklab.experiments.sweep import form_of, hash_of, sizes_of, with_code
+from ntklab.forecasts import regression
 from ntklab.forecasts.formulas import MOST_POOLED
 from ntklab.forecasts.learner import KernelLearner, gaussian_function, initial_scale
 from ntklab.kernels.regression import ILL_CONDITIONED, regress
@@ -219,8 +220,11 @@ class Curve:
         """The last one is kept, with its Gram matrix, since cells come width by width."""
         if (found := self._theories.get(width)) is None:
             setup = self._any if math.isinf(width) else replace(self._any, width=int(width))
+            is_infinite = math.isinf(width)
+            shared = regression.REACH * is_infinite
+            learner = KernelLearner(setup, self.population, is_infinite, None, shared, is_exact=True)
             found = CurveTheory(
-                self.config, KernelLearner(setup, self.population, math.isinf(width))
+                self.config, learner
             )
             self._theories.clear()
             self._theories[width] = found

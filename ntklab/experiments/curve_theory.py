@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
-from ntklab.data.population import THEORY, Draw, Finite
+from ntklab.data.population import THEORY, Draw
 from ntklab.experiments.config import CurveConfig
 from ntklab.forecasts import formulas, regression
 from ntklab.forecasts.learner import KernelLearner
@@ -88,9 +88,9 @@ class CurveTheory:
             ).error
         return errors
 
-    def _checked(self, formula: regression.Formula, most: float, trusted: float) -> CheckedCurve:
+    def _checked(self, formula: regression.Formula, trusted: float) -> CheckedCurve:
         config, learner = self.config, self.learner
-        sizes = regression.sizes_to_simulate(learner, config.samples, most)
+        sizes = regression.sizes_to_simulate(learner, config.samples)
         return CheckedCurve.of(
             learner, formula, sizes, config.ridge, self.points.unit, self.floor, trusted
         )
@@ -134,7 +134,7 @@ class CurveTheory:
             far = far[
                 ~np.logical_or.accumulate(tail_is_learned(spectrum, far, curve_at(far).kappa))
             ]
-        checked = self._checked(lambda samples: curve_at(samples).error, np.inf, trusted)
+        checked = self._checked(lambda samples: curve_at(samples).error, trusted)
         reach = max(checked.sizes[-1], min(trusted, 2000))
         table = self._answers(checked, np.unique(np.r_[np.arange(1, reach + 1), far]))
         curve, fine = map(curve_at, self._sizes().values())
@@ -153,10 +153,7 @@ class CurveTheory:
 
     def on_rows(self) -> Table:
         """The formula of the rows' Gram matrix, where a simulation bears it out."""
-        population, modes = self.learner.population, self.pool.modes
-        assert isinstance(population, Finite)
-        most = population.most_trained * (1 if population.examples.own_test else 0.75)
-        checked = self._checked(self._on_pool, max(int(most), 1), 0)
+        checked, modes = self._checked(self._on_pool, 0), self.pool.modes
         table = self._answers(checked, np.unique(np.geomspace(1, checked.sizes[-1], 150).round()))
         for prefix, samples in self._sizes().items():
             table[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples * 1.0)[0]

@@ -10,12 +10,11 @@ import xarray as xr
 from ntklab.experiments import divergence, grid, rounding
 from ntklab.experiments.resume import has_wrong_rates
 from ntklab.experiments.summary import ROUNDED_ERROR, axis_of, final, mean_and_spread, settings_of, slices, where
+from ntklab.variables import NEAR_DRIFT, RICH
 
 NOTABLE_GAP = 0.1
 FALSE_ALARMS = 0.02  # the chance of a note where there is no gap, over all the sizes of a curve
 PAIRED = 0.05  # the same for each size of a network, which always has some gap
-RICH = 0.5  # the kernel drift from which no fixed kernel can be said to describe a network
-NEAR_DRIFT = 0.2  # and the drift up to which a network is near its linear twin
 
 
 def _of_rounding(run: xr.Dataset) -> list[str]:

@@ -14,13 +14,14 @@ from ntklab.experiments import curve_theory
 from ntklab.experiments.config import SweepConfig, to_record
 from ntklab.experiments.sweep import Sweep
 from ntklab.forecasts import formulas, needs, training
-from ntklab.forecasts.learner import KernelLearner
+from ntklab.forecasts.learner import MOST_EXAMPLES, KernelLearner
+from ntklab.training.setup import Setup
 from ntklab.forecasts.needs import LONGEST
 from ntklab.forecasts.training import Forecast, Forecaster
 from ntklab.runs.devices import find_hardware
 from ntklab.runs.progress import Progress
 
-POOL = 1500  # points on which a formula measures a kernel
+POOL = 750  # points on which a formula measures a kernel, and the most examples that are tried
 MOST_ROWS = 2600  # P · C, of a network's kernel at sizes other than the config's
 
 
@@ -51,25 +52,24 @@ class Prediction:
         self.description = first.task.description
         self.cautions = plain.drawn.notes
         points = population.pool(min(max(POOL, 3 * self.train), formulas.MOST_POOLED)).task
-        learners = {
-            float(width): KernelLearner(plain.setup(width), population) for width in config.widths
-        }
-        if config.model.scaling.unit_weights and not curve_theory.missing_limit(first):
-            learners[np.inf] = KernelLearner(first, population, is_infinite=True)
         tops: dict[Any, float] = {}
-        self.forecasters = {
-            width: Forecaster(learner, points, config.training.learning_rate, tops)
-            for width, learner in learners.items()
-        }
+
+        def forecaster(setup: Setup, is_infinite: bool) -> Forecaster:
+            learner = KernelLearner(setup, population, is_infinite, shared_points=POOL)
+            return Forecaster(learner, points, config.training.learning_rate, tops)
+
+        self.forecasters = {float(w): forecaster(plain.setup(w), False) for w in config.widths}
+        if config.model.scaling.unit_weights and not curve_theory.missing_limit(first):
+            self.forecasters[np.inf] = forecaster(first, True)
         most = max(each.most_examples for each in self.forecasters.values())
         if self.train > most:
             raise Refusal(
                 f"the theory cannot predict this run: nothing can check it beyond {most:,.0f} "
                 "examples; lower data.train"
             )
-        usual = max(100 * self.train, 10_000) if is_exact else len(points.x) // 2
-        if not population.is_sphere and population.examples.own_test:  # type: ignore[attr-defined]
-            usual = POOL // 2
+        usual = min(POOL, population.most_to_try)
+        if is_exact and most > MOST_EXAMPLES:
+            usual = max(100 * self.train, 10_000)
         self.most = max(int(min(usual, most)), self.train)
 
     def _check_describes(self) -> None:
@@ -130,23 +130,28 @@ def _dataset(
     )
 
 
-def _at_own_size(prediction: Prediction, steps: np.ndarray, done: Any) -> dict[float, Forecast]:
-    """The forecasts for the config itself. It is refused if no network of it has one."""
-    config, train, found = prediction.config, prediction.train, {}
-    for width, forecaster in prediction.forecasters.items():
-        if np.isfinite(width) and (why := forecaster.why_not_lazy(train, config.training.steps)):
-            found[width] = Forecast.nothing(steps, why, is_lazy=False)
+def _at_width(
+    prediction: Prediction, width: float, steps: np.ndarray, progress: Progress
+) -> dict[int, Forecast]:
+    """The forecasts by size. There are none for a network that is not lazy in the config's own run."""
+    forecaster, total, found = prediction.forecasters[width], prediction.config.training.steps, {}
+    is_lazy, doubt = forecaster.laziness(prediction.train, total)
+    for samples in prediction.sizes():
+        if is_lazy:
+            each = prediction.at(width, samples, steps)
+            found[samples] = replace(each, notes=(*each.notes, *filter(None, [doubt])))
         else:
-            found[width] = prediction.at(width, train, steps)
-        done(width, train)
-    networks = [found[width] for width in config.widths]
-    if not any(each.is_lazy for each in networks):
-        raise Refusal(f"the theory cannot predict this run. {networks[-1].notes[0]}")
-    if all(
-        np.isnan(each.test_error[steps == config.training.steps]).all() for each in found.values()
-    ):
-        raise Refusal(f"the theory cannot predict this run. {' '.join(networks[-1].notes)}")
+            found[samples] = Forecast.nothing(steps, doubt, is_lazy=False)
+        progress.advance(1, 1)
     return found
+
+
+def _check_has_answer(own: dict[float, Forecast], is_last_step: np.ndarray) -> None:
+    """Refuse a config for which no width has a forecast, or no network is lazy."""
+    networks = [each for width, each in own.items() if np.isfinite(width)]
+    is_blank = all(np.isnan(each.test_error[is_last_step]).all() for each in own.values())
+    if is_blank or not any(each.is_lazy for each in networks):
+        raise Refusal(f"the theory cannot predict this run. {' '.join(networks[-1].notes)}")
 
 
 def predict(
@@ -191,21 +196,16 @@ def predict(
     )
     parts = len(widths) * (len(sizes) + bool(error))
     progress.begin(parts, parts)
-    own = _at_own_size(prediction, steps, lambda *_: progress.advance(1, 1))
-    found: dict[float, dict[int, Forecast]] = {width: {} for width in widths}
-    for width, samples in ((width, samples) for width in widths for samples in sizes):
-        is_known = samples == prediction.train or not own[width].is_lazy
-        found[width][samples] = own[width] if is_known else prediction.at(width, samples, steps)
-        if samples != prediction.train:
+    found, needed = {}, {}
+    for width, forecaster in prediction.forecasters.items():
+        found[width] = _at_width(prediction, width, steps, progress)
+        if error is not None:
+            needed[width] = needs.to_reach(error, forecaster, found[width], prediction.most_at(width))
             progress.advance(1, 1)
+        forecaster.forget()
+    _check_has_answer({w: row[prediction.train] for w, row in found.items()}, steps == total)
     forecast = _dataset(prediction, found, steps)
     if error is not None:
-        needed = {}
-        for width, forecaster in prediction.forecasters.items():
-            needed[width] = needs.to_reach(
-                error, forecaster, found[width], prediction.most_at(width)
-            )
-            progress.advance(1, 1)
         forecast["samples_needed"] = "width", [each.samples for each in needed.values()]
         forecast["steps_needed"] = "width", [each.steps for each in needed.values()]
         forecast.attrs["answer"] = needs.statement(error, needed)

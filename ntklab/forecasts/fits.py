@@ -11,7 +11,8 @@ from ntklab.kernels.regression import regress
 from ntklab.theory.contour import Dynamics
 from ntklab.theory.descent import RESOLUTION
 
-DENSE = 300  # up to so many rows, all of a kernel's eigenvectors are cheaper than Lanczos iteration
+LOSS_FLOOR = 1e-5  # a training loss is followed down to this share of its first value
+DENSE = 400  # up to so many rows, all of a kernel's eigenvectors are cheaper than Lanczos iteration
 
 
 class Fit(NamedTuple):
@@ -45,26 +46,24 @@ def _ritz_modes(trial: Trial) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     A small kernel gives them all at once. A large one gives those of growing Krylov spaces of the
     labels, by Lanczos iteration: one of dimension k is exact for k steps of descent.
     """
-    from scipy.linalg import eigh_tridiagonal
-
     kernel, size = trial.train, len(trial.train)
     if size <= DENSE or trial.y.shape[1] > 1 or not trial.y.any():
         yield np.linalg.eigh(kernel.astype(float))
         return
     basis, diagonal, beside = np.empty((size, size)), list[float](), list[float]()  # untouched rows take no memory
-    basis[0], due = trial.y[:, 0] / np.linalg.norm(trial.y), 24
+    basis[0], due = trial.y[:, 0] / np.linalg.norm(trial.y), 48
     for count in range(1, size + 1):
         known = basis[:count]
         new = (kernel @ known[-1].astype(kernel.dtype)).astype(float)
         diagonal.append(new @ known[-1])
-        for _ in range(2):  # once does not keep the basis orthogonal
-            new -= (known @ new) @ known
+        for part in known[-2:], known:  # the second pass removes what rounding has left
+            new -= (part @ new) @ part
         length = float(np.linalg.norm(new))
         is_last = count == size or length <= 1e-10 * max(diagonal)
         if is_last or count == due:
-            values, vectors = eigh_tridiagonal(np.array(diagonal), np.array(beside))
+            values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
             yield values, known.T @ vectors
-            due = due * 3 // 2
+            due *= 2
         if is_last:
             return
         beside.append(length)
@@ -78,7 +77,7 @@ def after_steps(trial: Trial, steps: np.ndarray, rate: Rate, momentum: float) ->
     a = Σ (1 - q_t(μ)) / μ · v vᵀ y over the modes v.
     """
     fit, count = None, len(trial.task.x)
-    floor = RESOLUTION * np.sum(trial.y**2) / count
+    first_loss = np.sum(trial.y**2) / count
     for values, vectors in _ritz_modes(trial):
         dynamics = Dynamics(steps, rate(trial, values[-1]), momentum)
         if values[-1] >= dynamics.limit:
@@ -94,8 +93,8 @@ def after_steps(trial: Trial, steps: np.ndarray, rate: Rate, momentum: float) ->
             Fit(*_scored(trial, predictions.swapaxes(1, 2)), train_loss, coefficients),
         )
         if before and all(
-            np.allclose(getattr(before, name), getattr(fit, name), rtol, floor)
-            for name, rtol in (("test_error", 0.003), ("train_loss", 0.03))
+            np.allclose(getattr(before, name), getattr(fit, name), rtol, atol * first_loss)
+            for name, rtol, atol in (("test_error", 0.02, RESOLUTION), ("train_loss", 0.1, LOSS_FLOOR))
         ):
             break
     return fit

@@ -14,10 +14,12 @@ from ntklab.families.network import Params
 from ntklab.kernels.analytic import Limit
 from ntklab.training import measure
 from ntklab.training.descent import cell_key, mesh_of
+from ntklab.training.probes import relative_distance
 from ntklab.training.setup import Setup, numerics
 
 MOST_EXAMPLES, MOST_ROWS = 2000, 6000  # of a simulated training set; and of its kernel, P · C
 BLOCK = 128  # points. Kernels are computed in blocks of one size, which one program serves
+MOST_KEPT = 24  # draws that are shared between sizes
 WIDE = 2**25  # a network with so many parameters has nearly the same kernel from any seed
 
 
@@ -69,12 +71,17 @@ class KernelLearner:
         population: What the training and test sets are drawn from.
         is_infinite: Whether the kernel is the analytic one, and not that of `setup.width`.
         known_start: The initial weights of seed 0, if they are at hand.
+        shared_points: On the sphere, all sizes up to this one are cut from the same draws, so that
+            each draw's kernel is computed once.
+        is_exact: Whether a network's kernel is summed in float64, as ridgeless regression needs.
     """
 
     setup: Setup
     population: Population
     is_infinite: bool = False
     known_start: Params = None
+    shared_points: int = 0
+    is_exact: bool = False
 
     @property
     def coupled(self) -> int:
@@ -109,7 +116,7 @@ class KernelLearner:
         return self.first_start if is_wide else self._drawn_start(0, draw)
 
     def measured(
-        self, start: Params, x: Float[np.ndarray, "N dim"], columns: int, full: bool
+        self, start: Params, x: Float[np.ndarray, "N dim"], columns: int, full: bool, exact: bool
     ) -> tuple[Float[np.ndarray, "N K columns K"], Float[np.ndarray, "N C"]]:
         """A network's initial kernel from these points to the first of them; and the model's
         initial values, which are zero if it is centred."""
@@ -117,7 +124,7 @@ class KernelLearner:
         with numerics(setup.training):
             inputs = setup.inputs(x).astype(setup.training.dtype)
             kernel = measure.kernel_in_chunks(
-                setup.network, start, None, inputs, columns, full, BLOCK
+                setup.network, start, None, inputs, columns, full, exact, BLOCK
             )
             if setup.training.center:
                 return kernel, np.zeros((len(x), setup.network.layout.outputs))
@@ -133,61 +140,84 @@ class KernelLearner:
         others = inputs if columns == len(x) else inputs[: max(columns, BLOCK)]
         return self.limit.matrix(inputs, others, kind, BLOCK)[: len(x), :columns]
 
-    def _sizes(self, samples: int) -> tuple[int, int]:
-        """How many training sets a draw has, and how many test points.
+    def _sizes(self, samples: int, draw: int = 0) -> tuple[int, int, int]:
+        """A draw's training sets, its training points in all, and its test points.
 
-        Small sets on the sphere share a network and a test set. Elsewhere each has its own scaling.
+        On the sphere several sets share a network and a test set. Elsewhere each set has its own
+        scaling, and so its own kernel.
         """
-        sets = max(BLOCK // samples, 1) if self.population.is_sphere else 1
-        return sets, 2 * BLOCK if sets > 1 or self.coupled > 1 else 4 * BLOCK
+        if not self.population.is_sphere:
+            return 1, samples, (2 if self.coupled > 1 else 4) * BLOCK
+        points = max(samples, BLOCK, self.shared_points if draw < MOST_KEPT else 0)
+        sets = min(points // samples, max(2 * BLOCK // samples, 1), 16)
+        return sets, points, min(2 * points, 8 * BLOCK)
 
-    def trials(self, samples: int, draw: int) -> list[Trial]:
-        """One or more independent training sets of this size. Each `draw` has a new network."""
-        (sets, tests), coupled = self._sizes(samples), self.coupled
-        task, unit = self.population.draw(sets * samples, tests, 0, samples, draw)
-        points, size, outputs = task.points, len(task.x), task.y.shape[1]
+    def _whole(self, size: int, tests: int, draw: int) -> Trial:
+        """A draw with all its training points as one set."""
+        task, unit = self.population.draw(size, tests, 0, size, draw)
+        points, outputs = task.points, task.y.shape[1]
         if self.is_infinite:
             kernel, first = self.analytic(points, size), np.zeros((len(points), outputs))
             if scale := initial_scale(self.setup.model, self.setup.training):
-                rng = random_stream(self.population.base_seed, INITIAL_FUNCTION, 0, samples, draw)
-                first = scale * gaussian_function(
-                    self.analytic(points, len(points), "nngp"), outputs, rng
-                )
+                rng = random_stream(self.population.base_seed, INITIAL_FUNCTION, 0, size, draw)
+                covariance = self.analytic(points, len(points), "nngp")
+                first = scale * gaussian_function(covariance, outputs, rng)
         else:
-            kernel, first = self.measured(self.start(draw), points, size, full=True)
-        kernel = kernel.reshape(len(points) * coupled, size * coupled)
+            exact = self.is_exact and self.coupled == 1
+            kernel, first = self.measured(self.start(draw), points, size, True, exact)
+        rows = size * self.coupled
+        kernel = kernel.reshape(-1, rows)
         labels = (np.r_[task.y, task.y_test] - first).reshape(len(kernel), -1)
-        found, test = [], slice(size * coupled, None)
-        for begin in range(0, size, samples):
-            own = slice(begin * coupled, (begin + samples) * coupled)
-            rows = slice(begin, begin + samples)
-            part = task if sets == 1 else Task(task.x[rows], task.y[rows], task.x_test, task.y_test)
-            found.append(
-                Trial(kernel[own, own], kernel[test, own], labels[own], labels[test], part, unit)
-            )
-        return found
+        return Trial(kernel[:rows], kernel[rows:], labels[:rows], labels[rows:], task, unit)
 
-    def network_change(self, draw: int, task: Task, a: Float[np.ndarray, "P C"]) -> np.ndarray:
-        """How the network of a draw changes on the test inputs, if it is given the weights of its
-        linear twin f = K a. Those are w = w₀ + Jᵀ a / α."""
-        setup, network, start = self.setup, self.setup.network, self.start(draw)
-        x, x_test = (setup.inputs(v).astype(setup.training.dtype) for v in (task.x, task.x_test))
+    @cached_property
+    def _shared(self) -> dict[int, Trial]:
+        """The first draws of `shared_points`."""
+        return {}
+
+    def forget(self) -> None:
+        """Free the draws that are kept."""
+        self._shared.clear()
+
+    def trials(self, samples: int, draw: int) -> list[Trial]:
+        """One or more independent training sets of this size. Each `draw` has a new network."""
+        sets, size, tests = self._sizes(samples, draw)
+        if self.population.is_sphere and size == self.shared_points and draw < MOST_KEPT:
+            whole = self._shared[draw] = self._shared.get(draw) or self._whole(size, tests, draw)
+        else:
+            whole = self._whole(size, tests, draw)
+        if size == samples:
+            return [whole]
+        task, parts = whole.task, (slice(n * samples, (n + 1) * samples) for n in range(sets))
+        return [
+            whole._replace(
+                train=whole.train[own, own],
+                test=whole.test[:, own],
+                y=whole.y[own],
+                task=Task(task.x[own], task.y[own], task.x_test, task.y_test),
+            )
+            for own in parts
+        ]
+
+    def drift_at(self, draw: int, task: Task, a: Float[np.ndarray, "P C"]) -> float:
+        """‖K - K₀‖ / ‖K₀‖, if the network of a draw is given the weights of its linear twin f = K₀ a.
+
+        Those are w = w₀ + Jᵀ a / α.
+        """
+        setup, dtype, start = self.setup, self.setup.training.dtype, self.start(draw)
+        x = setup.inputs(task.x).astype(dtype)
         with numerics(setup.training):
-            change = measure.at_rest(network, start)
-            values = -measure.output_in_chunks(network, start, change, x_test, BLOCK)
-            for first in range(0, len(x), BLOCK):
-                rows, part = x[first : first + BLOCK], a[first : first + BLOCK] / setup.scale
-                part = np.pad(part, ((0, BLOCK - len(part)), (0, 0))).astype(x.dtype)
-                change = measure.pulled_back(
-                    network, start, change, np.resize(rows, (BLOCK, *x.shape[1:])), part
-                )
-            values += measure.output_in_chunks(network, start, change, x_test, BLOCK)
-        return setup.scale * values
+            end = measure.moved_along(setup.network, start, x, (a / setup.scale).astype(dtype))
+            now, first = (
+                measure.kernel_in_chunks(setup.network, w, None, x[:BLOCK], len(x[:BLOCK]), False, True, BLOCK)[:, 0, :, 0]
+                for w in (end, start)
+            )
+            return relative_distance(now, first)
 
     def work(self, samples: int) -> float:
         """Roughly the operations in one draw, with its fits."""
-        (sets, tests), network = self._sizes(samples), self.setup.network
-        columns, rows = sets * samples, samples * self.coupled
+        (sets, columns, tests), network = self._sizes(samples), self.setup.network
+        rows = samples * self.coupled
         fitting = 2e8 + sets * (2e7 + 10 * min(rows, 200) * rows**2)
         if self.is_infinite:
             each = 150 * self.limit.numbers_per_entry(self.setup.points)

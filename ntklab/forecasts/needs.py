@@ -85,9 +85,8 @@ def to_reach(
     errors = (fine.get(size := enough[0]) or forecaster.forecast(size, STEPS)).test_error
     reaches = errors <= max(target, np.min(errors, initial=np.inf, where=~np.isnan(errors)))
     steps = STEPS[np.argmax(reaches)] if reaches.any() else tried[size].best_step
-    if not forecaster.learner.is_infinite and (why := forecaster.why_not_lazy(size, int(steps))):
-        return Need(obstacle=why)
-    return Need(size, steps, error_at(size), size)
+    is_lazy, doubt = forecaster.laziness(size, int(steps))
+    return Need(size, steps, error_at(size), size) if is_lazy else Need(obstacle=doubt)
 
 
 def statement(target: float, needs: Mapping[float, Need]) -> str:

@@ -34,9 +34,9 @@ def simulated(
     return simulate(learner, samples, fit, np.array([formula]), floor).test_error
 
 
-def sizes_to_simulate(learner: KernelLearner, asked: Sequence[int], most: float) -> np.ndarray:
-    """Those `asked` for, and others from 1 to `most`, such that none is over √2 times the last."""
-    most = min(most, REACH, learner.most_examples)
+def sizes_to_simulate(learner: KernelLearner, asked: Sequence[int]) -> np.ndarray:
+    """Those `asked` for, and others from 1 to REACH, such that none is over √2 times the last."""
+    most = int(min(REACH, learner.most_examples, learner.population.most_to_try))
     steps = np.r_[2 ** np.arange(0, np.log2(most), 0.5), most].round().astype(int)
     known = np.array([size for size in asked if size <= learner.most_examples], int)
     others = [

@@ -10,7 +10,8 @@ from ntklab.forecasts.fits import Fit
 from ntklab.forecasts.learner import KernelLearner, Trial
 
 AGREEMENT = 0.10  # a formula stands if it is within this share of the simulation's mean
-PRECISE, USABLE = 0.025, 0.10  # standard errors, as shares of the mean: aimed at, and accepted
+# Standard errors, as shares of the mean: for a run's own size, for other sizes, and at the most.
+PRECISE, ROUGH, USABLE = 0.025, 0.04, 0.10
 BUDGET = 6e10  # operations for one simulation: about a second
 FEWEST_DRAWS, MOST_DRAWS = 3, 400
 MOST_DIVERGED = 0.1  # the share of training sets that may diverge, and be left out as in a sweep
@@ -61,11 +62,11 @@ def _estimate(draws: list[np.ndarray], variances: list[np.ndarray] | None = None
     return Estimate(np.mean(draws, axis=0), np.sqrt(variance / len(draws)))
 
 
-def _is_settled(estimate: Estimate, formula: np.ndarray, floor: float) -> bool:
-    """Whether each mean is precise, or shows the formula to be within 15% of the truth."""
+def _is_settled(estimate: Estimate, formula: np.ndarray, floor: float, precision: float) -> bool:
+    """Whether each mean shows the formula to be within 15%, or has this `precision`."""
     gap, (mean, error) = abs(formula - estimate.mean), estimate
     confirms = (gap <= AGREEMENT * mean) & (gap + 2 * error <= 1.5 * AGREEMENT * mean)
-    return bool((confirms | estimate.is_usable(floor, PRECISE)).all())
+    return bool((confirms | estimate.is_usable(floor, precision)).all())
 
 
 def simulate(
@@ -74,6 +75,7 @@ def simulate(
     fit: Callable[[Trial], Fit | None],
     formula: Float[np.ndarray, " t"],
     floor: float,
+    precision: float = PRECISE,
 ) -> Simulated:
     """Fit new training sets until the test error is known well enough, or the budget is spent.
 
@@ -83,9 +85,10 @@ def simulate(
         fit: A trial's errors, or None if it diverges.
         formula: The test errors that are to be checked; NaN where there are none.
         floor: Errors below this count as zero.
+        precision: The standard error to aim at, as a share of the mean.
     """
     most = int(np.clip(BUDGET // learner.work(samples), FEWEST_DRAWS, MOST_DRAWS))
-    least = min(most, 8 if learner.population.is_sphere else 20)  # rare outliers need more draws
+    least = min(most, 6 if learner.population.is_sphere else 20)  # rare outliers need more draws
     errors, variances, losses = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
     tried = diverged = 0
     for draw in range(MOST_DRAWS):
@@ -100,7 +103,7 @@ def simulate(
         if len(errors) >= least:
             estimate = _estimate(errors, variances)
             is_spent = len(errors) >= (most if estimate.is_usable(floor).all() else 3 * most)
-            if is_spent or _is_settled(estimate, formula, floor):
+            if is_spent or _is_settled(estimate, formula, floor, precision):
                 break
     if diverged > MOST_DIVERGED * tried:
         nothing = Estimate(*np.full((2, len(formula)), np.nan))

@@ -12,7 +12,7 @@ from ntklab.data.sources import fingerprint
 from ntklab.data.task import Task
 from ntklab.forecasts import fits, formulas
 from ntklab.forecasts.learner import KernelLearner, Rate, Trial
-from ntklab.forecasts.simulation import MOST_DIVERGED, Simulated, simulate
+from ntklab.forecasts.simulation import BUDGET, MOST_DIVERGED, PRECISE, ROUGH, Simulated, simulate
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.model.custom import AnyModel
@@ -22,11 +22,11 @@ from ntklab.theory.pool import Pool
 from ntklab.theory.spectrum import Spectrum
 from ntklab.training.limit import Curvature
 from ntklab.training.options import Training
+from ntklab.variables import NEAR_DRIFT, RICH
 
 ANCHOR = 1000  # a formula is trusted beyond the simulation's reach only if it is right at this size
 WIDEST = 8192  # a wider hidden layer on the sphere is checked at this width, and is never built
 LOSS_PRECISION = 0.5  # of a training loss, which falls by decades and varies as much between sets
-MOST_NONLINEAR = 1.0  # a network that is further from its linearization is not lazy
 OUTLIER = 10  # in deviations: a value so far out shows heavy tails
 
 
@@ -108,6 +108,12 @@ class Forecaster:
     @cached_property
     def pool(self) -> Pool:
         return formulas.pool_on(self.learner, self.points)
+
+    def forget(self) -> None:
+        """Free the kernels that are kept."""
+        self.learner.forget()
+        for name in "pool", "_narrower":
+            vars(self).pop(name, None)
 
     @property
     def most_examples(self) -> float:
@@ -216,16 +222,15 @@ class Forecaster:
         formula = np.array(
             [curve.error, curve.train_loss] if curve else np.full((2, len(steps)), np.nan)
         )
-        simulated = simulate(
-            self.learner, samples, self._fit(samples, steps), formula[0], self.floor
-        )
+        precision = PRECISE if samples == self.learner.setup.examples else ROUGH
+        simulated = simulate(self.learner, samples, self._fit(samples, steps), formula[0], self.floor, precision)
         if simulated.diverged > MOST_DIVERGED:
             training = self.learner.setup.training
             key = "relative_rate" if training.relative_rate else "learning_rate"
             why = f"Descent diverges at this step on too many training sets of {samples} examples; lower training.{key}."
             return Forecast.nothing(steps, why + heavy_tails(self.points), diverges=True)
         error, is_simulated = simulated.test_error.checked(formula[0], self.floor)
-        loss, _ = simulated.train_loss.checked(formula[1], self.floor, LOSS_PRECISION)
+        loss, _ = simulated.train_loss.checked(formula[1], fits.LOSS_FLOOR / RESOLUTION * self.floor, LOSS_PRECISION)
         error, loss = (np.where(values < self.floor, 0, values) for values in (error, loss))
         notes = self._notes(samples, simulated, error)
         if is_simulated.any():
@@ -282,35 +287,35 @@ class Forecaster:
             return self._by_formula(samples, steps, anchor, f"on {ANCHOR} examples")
         return self._checked(samples, steps)
 
-    def nonlinearity(self, samples: int, step: int) -> float:
-        """How far the network is from its linearization, at the weights where its twin ends:
+    def drift(self, samples: int, step: int) -> float:
+        """How far the network's kernel would have to move, for it to get where its twin gets.
 
-            ‖f(w) - f(w₀) - J (w - w₀)‖ / ‖J (w - w₀)‖,    w = w₀ + Jᵀ a / α
-
-        on test inputs, where a holds the kernel learner's coefficients after so many steps. It is
-        the median of up to three draws, and 0 if descent diverges on them all.
+        It is the median of up to three draws, and 0 if descent diverges on them all.
         """
         if self._narrower:
-            return self._narrower.nonlinearity(samples, step)
+            return self._narrower.drift(samples, step)
         learner, found = self.learner, []
         samples = min(samples, learner.most_examples)
         fit_of = self._fit(samples, np.array([float(step)]))
-        for draw in range(3 if learner.work(samples) < 2e10 else 1):
-            trial: Trial = learner.trials(samples, draw)[0]
-            if (fit := fit_of(trial)) is None:
-                continue
-            a = fit.coefficients[0].reshape(trial.task.y.shape)
-            linear = (trial.test @ fit.coefficients[0]).reshape(trial.task.y_test.shape)
-            moved = learner.network_change(draw, trial.task, a)
-            found.append(np.linalg.norm(moved - linear) / (np.linalg.norm(linear) + 1e-300))
+        for draw in range(3 if learner.work(samples) < BUDGET else 1):
+            trial = learner.trials(samples, draw)[0]
+            if (fit := fit_of(trial)) is not None:
+                a = fit.coefficients[0].reshape(trial.task.y.shape)
+                found.append(learner.drift_at(draw, trial.task, a))
         return float(np.median(np.nan_to_num(found or [0], nan=np.inf)))
 
-    def why_not_lazy(self, samples: int, step: int) -> str:
-        """A sentence if no fixed kernel describes the network up to this step; else nothing."""
-        if (found := self.nonlinearity(samples, step)) <= MOST_NONLINEAR:
-            return ""
-        return (
-            f"The network is not lazy: where its linear twin is after {step:,} steps on {samples} "
-            f"examples, it is {found:.2g} times as far from that twin as the twin has moved. Raise "
-            "training.output_scale or the width, or run the sweep."
+    def laziness(self, samples: int, step: int) -> tuple[bool, str]:
+        """Whether a fixed kernel describes the network up to this step; and a sentence, unless the
+        network stays near its twin."""
+        if self.learner.is_infinite or (drift := self.drift(samples, step)) <= NEAR_DRIFT:
+            return True, ""
+        moves = (
+            f"at the weights that its linear twin has after {step:,} steps on {samples} examples, "
+            f"its kernel has changed by {f'{drift:.0%}' if drift < 10 else 'over 1000%'}"
+        )
+        if drift <= RICH:
+            return True, f"These are the linear twin's errors, and the network's may differ: {moves}."
+        return False, (
+            f"The network is not lazy: {moves}. Raise training.output_scale or the width, or run "
+            "the sweep."
         )

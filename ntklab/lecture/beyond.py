@@ -8,6 +8,9 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+from ntklab.claims.rates import best_rates, contenders, resolved
+from ntklab.experiments.summary import median_interval
+from ntklab.plots.grid import with_intervals
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.experiments.config import SweepConfig
 from ntklab.lecture.tools import Options, run_once
@@ -15,6 +18,9 @@ from ntklab.plots import style
 
 GRIDS = Path(__file__).with_name("grids")
 CROSSOVER = 1.0  # the kernel drift that divides lazy from rich
+# Pre-activations that have grown by this factor are all where erf is flat. The first layer then has
+# no gradient, and the kernel that is left is the readout's, which is small again.
+SATURATED = 10.0
 
 
 def _run(
@@ -26,9 +32,10 @@ def _run(
 
 def lazy_to_rich(options: Options) -> pd.DataFrame:
     """The drift by α and width, and the α at which it passes CROSSOVER."""
-    drift = typical_final(_run("lazy_to_rich", options), "kernel_drift")
-    table, crossovers = drift.rename("kernel_drift").to_dataframe().reset_index().dropna(), {}
-    for width, part in table.groupby("width"):
+    run = _run("lazy_to_rich", options)
+    columns = {name: typical_final(run, name) for name in ("kernel_drift", "feature_change")}
+    table, crossovers = xr.Dataset(columns).to_dataframe().reset_index().dropna(), {}
+    for width, part in table[table.feature_change < SATURATED].groupby("width"):
         logs = np.log(part[["kernel_drift", "output_scale"]].to_numpy()[::-1])
         found = np.interp(
             np.log(CROSSOVER), np.maximum.accumulate(logs[:, 0]), logs[:, 1], np.nan, np.nan
@@ -41,7 +48,9 @@ def draw_lazy_to_rich(table: pd.DataFrame) -> Figure:
     figure, (left, right) = style.new_figure(1, 2, (15, 6), "Laziness ends at a fixed α √m")
     groups, crossover = table.groupby("width"), table.groupby("width").crossover.first().dropna()
     for colour, (width, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
-        left.plot(part.output_scale, part.kernel_drift, "o:", color=colour, label=f"m = {width}")
+        alive, flat = part[part.feature_change < SATURATED], part[part.feature_change >= SATURATED]
+        left.plot(alive.output_scale, alive.kernel_drift, "o:", color=colour, label=f"m = {width}")
+        style.points(left, flat.output_scale, flat.kernel_drift, color=colour, marker="X", markersize=style.big(1.5))
     left.axhline(CROSSOVER, color=style.GREY, linewidth=style.thick(0.5))
     left.set(
         title="Rich above the line, lazy below", xlabel="Output scale α", ylabel="Kernel drift"
@@ -58,7 +67,8 @@ def draw_lazy_to_rich(table: pd.DataFrame) -> Figure:
     for axes in left, right:
         style.log_scale(axes, "y")
     style.legend(figure)
-    style.footnote(figure, "Points: geometric mean over seeds.")
+    cross = " Cross: rich too, but all its units have saturated, which shrinks the kernel again."
+    style.footnote(figure, "Points: median over seeds." + cross * bool((table.feature_change >= SATURATED).any()))
     return figure
 
 
@@ -107,9 +117,10 @@ def edge_of_stability(options: Options) -> pd.DataFrame:
 
 
 def draw_edge_of_stability(table: pd.DataFrame) -> Figure:
-    figure, (left, right) = style.new_figure(
-        1, 2, (15, 6), "Sharpness rises to 2 / η, and stays there"
-    )
+    last = table[table.step == table.step.max()]
+    settles = np.allclose(last.sharpness * last.learning_rate, 2, rtol=0.05)
+    title = "Sharpness overshoots 2 / η, and settles there" if settles else "Sharpness beside 2 / η"
+    figure, (left, right) = style.new_figure(1, 2, (15, 6), title)
     for index, (rate, part) in enumerate(table[table.step > 0].groupby("learning_rate")):
         look = style.series(index) | {"linestyle": ":", "linewidth": style.thick(0.4)}
         style.points(left, part.step, part.sharpness, label=f"η = {rate:.2g}", **look)
@@ -126,35 +137,35 @@ def draw_edge_of_stability(table: pd.DataFrame) -> Figure:
 
 
 def rate_transfer(options: Options) -> pd.DataFrame:
+    """The median loss and its interval, which rates may be best, and `verify`'s view of transfer."""
     run = _run("rate_transfer", options, (32, 512))
-    loss = typical_final(run, "train_loss").where(~run.diverged.any("seed"))
-    return loss.rename("train_loss").to_dataframe().reset_index()
+    losses = resolved(run, "train_loss").transpose(..., "learning_rate", "seed")
+    place = losses.isel(seed=0, drop=True)
+    parts = (*median_interval(losses.values), np.vectorize(contenders, signature="(r,s)->(r)")(losses.values))
+    names = "train_loss", "train_loss_low", "train_loss_high", "may_be_best"
+    columns = {name: place.copy(data=part) for name, part in zip(names, parts, strict=True)}
+    table = xr.Dataset(columns).to_dataframe().reset_index()
+    words = {True: "yes", False: "no", None: "unknown"}
+    transfers = {each.at["parameterization"]: words[each.transfers] for each in best_rates(run)}
+    return table.assign(seeds=run.sizes["seed"], transfers=table.parameterization.map(transfers))
 
 
 def draw_rate_transfer(table: pd.DataFrame) -> Figure:
-    figure, grid = style.new_figure(
-        1, 2, (15, 6), "Adam's best rate transfers across widths only under muP", sharey=True
-    )
+    is_shown = table.groupby("parameterization").transfers.first().tolist() == ["yes", "no"]
+    title = "Adam's best rate transfers across widths only under muP"
+    figure, grid = style.new_figure(1, 2, (15, 6), title if is_shown else "Adam's rate across widths", sharey=True)
     for axes, (name, part) in zip(grid, table.dropna().groupby("parameterization"), strict=True):
         groups = part.groupby("width")
         for colour, (width, rows) in zip(style.ordered_colours(len(groups)), groups, strict=True):
-            axes.plot(rows.learning_rate, rows.train_loss, "o:", color=colour, label=f"m = {width}")
-            best = rows.loc[rows.train_loss.idxmin()]
-            style.points(
-                axes,
-                best.learning_rate,
-                best.train_loss,
-                color=colour,
-                fillstyle="none",
-                markersize=style.big(2.4),
-            )
+            medians = list(rows[["train_loss", "train_loss_low", "train_loss_high"]].to_numpy().T)
+            ringed = rows.may_be_best.to_numpy() & (rows.seeds.iloc[0] > 1)
+            with_intervals(axes, rows.learning_rate.to_numpy(), medians, ringed, color=colour, label=f"m = {width}")
         axes.set(title={"mup": "muP"}.get(name, "Standard"), xlabel="Learning rate η")
     for axes in grid:
         style.log_scale(axes, "x")
         style.log_scale(axes, "y")
     grid[0].set_ylabel("Final training loss")
     style.legend(figure)
-    style.footnote(
-        figure, "Points: geometric mean over seeds, unless one diverged. Rings: the best rate."
-    )
+    said = "Medians over seeds, unless one diverged. Rings: the rates whose bars reach the best's."
+    style.footnote(figure, said if table.seeds.iloc[0] > 1 else "One seed.")
     return figure

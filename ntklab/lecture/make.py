@@ -23,34 +23,13 @@ from ntklab.checks import Refusal
 from ntklab.experiments.config import MOST_REPEATS, WIDEST
 from ntklab.lecture.beyond import GRIDS
 from ntklab.lecture.catalogue import FIGURES, LectureFigure
+from ntklab.lecture.ledger import Ledger
 from ntklab.lecture.tools import Options
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.plots.style import RED, Style, styled
 from ntklab.runs.executors import sharing_blas
 from ntklab.runs.files import UNREADABLE, write_atomically
 from ntklab.runs.progress import Progress, Unfinished
-
-
-class Ledger:
-    """Which options the tables in a folder were computed with."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / "figures.json"
-        self.lock = threading.Lock()
-        self.made: dict[str, dict[str, Any]] = {}
-        with suppress(*UNREADABLE):
-            self.made = json.loads(self.path.read_text())
-
-    def holds(self, name: str, options: dict[str, Any]) -> bool:
-        return self.made.get(name) == options and (self.folder / f"{name}.csv").exists()
-
-    def store(self, name: str, table: pd.DataFrame, options: dict[str, Any]) -> None:
-        write = partial(table.to_csv, index=False, float_format="%.8g")
-        write_atomically(self.folder / f"{name}.csv", write)
-        with self.lock:
-            self.made[name] = options
-            lines = ",\n".join(f'  "{k}": {json.dumps(v)}' for k, v in sorted(self.made.items()))
-            write_atomically(self.path, lambda file: file.write_text(f"{{\n{lines}\n}}\n"))
 
 
 def _laid_out_alike(frames: Iterable[Figure]) -> Iterator[Figure]:
@@ -65,7 +44,7 @@ def _laid_out_alike(frames: Iterable[Figure]) -> Iterator[Figure]:
         yield figure
 
 
-def _save_gif(frames: Iterable[Figure], path: Path) -> Path:
+def _save_gif(frames: Iterable[Figure], path: Path) -> None:
     images = []
     for figure in _laid_out_alike(frames):
         buffer = io.BytesIO()
@@ -78,8 +57,7 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> Path:
     images = [image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images]
     durations = [800, *[350] * (len(images) - 2), 2000]
     options = {"save_all": True, "append_images": images[1:], "duration": durations, "loop": 0}
-    write_atomically(path, lambda file: images[0].save(file, **options))  # type: ignore[arg-type]
-    return path
+    images[0].save(path, **options)  # type: ignore[arg-type]
 
 
 def _compute(
@@ -108,22 +86,43 @@ def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _draw(name: str, out: Path, formats: Sequence[str], is_rough: bool) -> list[Path]:
+def _pictures(name: str, ledger: Ledger, formats: Sequence[str], is_new: bool) -> list[Path]:
+    """Those to draw. New numbers redraw every format that is there, so that none outlives its own."""
+    drawn = [f for f in FORMATS if is_new and f"{name}.{f}" in ledger.files(name)]
+    suffixes = [*formats, *(f for f in drawn if (ledger.folder / f"{name}.{f}").exists())]
+    suffixes += ["gif"] if FIGURES[name].frames else []
+    return [ledger.folder / f"{name}.{suffix}" for suffix in dict.fromkeys(suffixes)]
+
+
+def _check_nothing_is_lost(ledger: Ledger, name: str, pictures: list[Path], is_rough: bool) -> None:
+    """`is_rough` says whether the figure is about to be computed roughly."""
+    table = ledger.folder / f"{name}.csv"
+    ledger.check_are_ours(name, pictures)
+    if is_rough and not ledger.is_rough(name) and any(path.exists() for path in (table, *pictures)):
+        raise Refusal(
+            f"{ledger.folder} holds the full version of {name}, which a rough one would replace; "
+            "nothing was changed. Leave out --quick, choose another --out, or add --overwrite"
+        )
+
+
+def _draw(name: str, ledger: Ledger, paths: Sequence[Path]) -> None:
     def marked(figure: Figure) -> Figure:
-        if is_rough:
+        if ledger.is_rough(name):
             figure.text(
                 0.995, 0.005, "Rough version", ha="right", va="bottom", size="x-small", color=RED
             )
         return figure
 
-    entry, table = FIGURES[name], pd.read_csv(out / f"{name}.csv")
+    entry, out, write = FIGURES[name], ledger.folder, partial(ledger.write, name)
+    table = pd.read_csv(out / f"{name}.csv")
     figure = marked(entry.draw(table))
-    paths = [save_figure(figure, out / f"{name}.{suffix}") for suffix in formats]
-    if entry.frames:
-        paths.append(_save_gif(map(marked, entry.frames(table)), out / f"{name}.gif"))
+    for path in paths:
+        if entry.frames and path.suffix == ".gif":
+            write(path, partial(_save_gif, map(marked, entry.frames(table))))
+        else:
+            save_figure(figure, path, write)
     if (grid := GRIDS / f"{name}.toml").exists() and not (out / grid.name).exists():
         shutil.copy(grid, out)
-    return paths
 
 
 def make_figures(
@@ -133,6 +132,7 @@ def make_figures(
     quick: bool = False,
     formats: Sequence[str] = ("png",),
     redraw: bool = False,
+    overwrite: bool = False,
     progress: Progress | None = None,
     widths: Sequence[int] | None = None,
     seeds: int | None = None,
@@ -150,6 +150,8 @@ def make_figures(
         quick: Make rough versions.
         formats: Any of png, pdf and svg.
         redraw: Draw from the CSV files in `out`, and compute nothing.
+        overwrite: Replace files that ntklab did not write or that were edited, and full figures
+            with rough ones. With `redraw`, draw an edited CSV file as it is.
         progress: Told of each figure as it is done.
         widths: In place of a figure's own. One that shows a single width takes the largest.
         seeds: In place of a figure's own number of seeds, trials or draws.
@@ -170,15 +172,23 @@ def make_figures(
     chosen, folder = [name for name in FIGURES if name in names or not names], Path(out)
     if redraw and (lacking := [name for name in chosen if not (folder / f"{name}.csv").exists()]):
         raise Refusal(f"there is no {folder / lacking[0]}.csv to redraw from; compute it first")
+    ledger, asked = Ledger(folder, overwrite), json.loads(json.dumps(asdict(options)))
+    stale = [name for name in chosen if not (redraw or ledger.holds(name, asked))]
+    pictures = {name: _pictures(name, ledger, formats, name in stale) for name in chosen}
+    for name in () if checks.flag("overwrite", overwrite) else chosen:
+        table = folder / f"{name}.csv"
+        if not redraw or table.name in ledger.files(name):  # a table that was handed in is drawn
+            ledger.check_are_ours(name, [table])
+        _check_nothing_is_lost(ledger, name, pictures[name], quick and name in stale)
     with styled(style, dpi):
         folder.mkdir(parents=True, exist_ok=True)
-        ledger, asked = Ledger(folder), json.loads(json.dumps(asdict(options)))
-        stale = [name for name in chosen if not (redraw or ledger.holds(name, asked))]
-        progress, made, failures = progress or Progress(), [], []
+        progress, failures = progress or Progress(), dict[str, Exception]()
         progress.begin(len(chosen), len(chosen) + sum(FIGURES[name].seconds for name in stale))
 
         def compute(name: str) -> None:
-            ledger.store(name, _compute(FIGURES[name], options, progress, stop), asked)
+            table = _compute(FIGURES[name], options, progress, stop)
+            fill = partial(table.to_csv, index=False, float_format="%.8g")
+            ledger.write(name, folder / f"{name}.csv", fill, **asked)
 
         with _ahead() as (pool, stop):
             longest = sorted(stale, key=lambda name: FIGURES[name].seconds)[-1:]
@@ -190,12 +200,14 @@ def make_figures(
                 try:
                     if name in stale:
                         computed[name].result()
-                    made += _draw(
-                        name, folder, formats, ledger.made.get(name, {}).get("quick", False)
-                    )
+                    _draw(name, ledger, pictures[name])
                 except Exception as error:
-                    failures.append(f"{name} ({type(error).__name__}: {error})")
+                    failures[name] = error
                 progress.advance(1, 1)
     if failures:
-        raise Unfinished(f"these figures failed, and the others were made: {'; '.join(failures)}")
-    return made
+        named = "; ".join(f"{name} ({type(e).__name__}: {e})" for name, e in failures.items())
+        errors = list(failures.values())
+        raise Unfinished(f"these figures failed, and the others were made: {named}") from (
+            ExceptionGroup("the figures' errors", errors) if errors[1:] else errors[0]
+        )
+    return [path for name in chosen for path in pictures[name]]

@@ -17,7 +17,7 @@ from ntklab.checks import Refusal
 from ntklab.claims.rates import RATES, contenders, resolved
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.experiments import grid
-from ntklab.experiments.findings import RICH
+from ntklab.variables import RICH
 from ntklab.experiments.summary import Run, axis_of, grid_dims, median_interval, opened, slices
 from ntklab.plots import style
 from ntklab.plots.curve import log_axes, measured

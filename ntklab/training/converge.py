@@ -63,7 +63,7 @@ def _kernel_drift(descent: Descent) -> float:
     x = setup.points[:DRIFT_POINTS].astype(descent.dtype)
     with numerics(setup.training):
         now, first = (
-            measure.kernel_in_chunks(network, start, change, x, len(x), False, DRIFT_POINTS)[
+            measure.kernel_in_chunks(network, start, change, x, len(x), False, True, DRIFT_POINTS)[
                 :, 0, :, 0
             ]
             for change in (descent.change, None)

@@ -151,16 +151,17 @@ def kernel_in_chunks(
     x: Float[np.ndarray, "N ..."],
     columns: int,
     full: bool,
+    exact: bool,
     chunk: int,
 ) -> Float[np.ndarray, "N K P K"]:
     """One seed's `kernel_in_blocks`, from a program that is the same for any N and any `columns`.
 
-    A `change` of None stands for the initial weights.
+    A `change` of None stands for the initial weights. If `exact`, the sums are in float64.
     """
     outputs = network.layout.outputs
     full = full and outputs > 1
     coupled, most = outputs if full else 1, most_rows(network.factor_shapes(full), full)
-    dtype = x.dtype if full else np.float64
+    dtype = np.float64 if exact else x.dtype
 
     def factors(rows: np.ndarray) -> list[Factor]:
         at = partial(_factors, network, start, change, full=full)
@@ -171,6 +172,9 @@ def kernel_in_chunks(
         block = _between(left, right, outputs, full)
         return block if full else block[..., None, None]
 
+    if len(x) <= most:  # one block, whose columns' factors are among its rows'
+        rows = factors(x)
+        return between(rows, jax.tree.map(lambda array: array[:columns], rows)).swapaxes(1, 2)
     kernel = np.empty((len(x), coupled, columns, coupled), dtype)
     side = min(most, 4 * chunk)
     block = even_block(len(x), side), even_block(columns, side)
@@ -195,18 +199,16 @@ def output_in_chunks(
     return _in_chunks(partial(_output, network, start, change), x, chunk)[0].astype(float)
 
 
-@brief_jit(numbers_of_pass)
-def pulled_back(
-    network: Network, start: Params, change: Change, x: Array, a: Float[Array, "P C"]
-) -> Change:
-    """`change` + Jᵀ a, where J is the Jacobian of f(x; w) in the trained weights, at w₀."""
+@brief_jit(lambda network, start, x, a: numbers_of_pass(network, start, None, x))
+def moved_along(network: Network, start: Params, x: Array, a: Float[Array, "P C"]) -> Params:
+    """w₀ + Jᵀ a, where J is the Jacobian of f(x; w) in the trained weights, at w₀."""
 
-    def of_seed(start: Params, change: Change) -> Change:
-        zero = jax.tree.map(jnp.zeros_like, change)
-        (step,) = jax.vjp(lambda change: network.apply(moved(start, change), x), zero)[1](a)
-        return jax.tree.map(jnp.add, change, step)
+    def of_seed(start: Params) -> Params:
+        zero = jax.tree.map(jnp.zeros_like, trained_part(network.layout, start))
+        (change,) = jax.vjp(lambda change: network.apply(moved(start, change), x), zero)[1](a)
+        return moved(start, change)
 
-    return over_seeds(of_seed, start, change)
+    return over_seeds(of_seed, start)
 
 
 def _from_factors(factors: list[Factor], rows: int, columns: int, outputs: int) -> Any:
