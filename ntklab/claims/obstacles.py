@@ -1,13 +1,11 @@
 """Why no exponent of a sweep can be trusted, and what to change."""
 
-import numpy as np
 import xarray as xr
 
 from ntklab.claims.catalogue import is_constant
 from ntklab.experiments import rounding
 from ntklab.experiments.divergence import why_diverged
-from ntklab.experiments.summary import where
-from ntklab.experiments.summary import axis_of, final, settings_of
+from ntklab.experiments.summary import axis_of, final, where
 
 FEWEST_SEEDS, FEWEST_SIZES, LEAST_SPAN = 3, 3, 4
 HARDLY_TRAINED = 0.9  # the share of the first loss that is left at the end
@@ -23,7 +21,9 @@ def diverged_twins(run: xr.Dataset) -> tuple[str, bool]:
     catapult = " Networks that converge where their twins diverge have left the lazy regime."
     return (
         f"In {int(either.sum())} of {either.size} cells a twin diverged ({where(either, axis)}). "
-        f"{why_diverged(run, either, of_twins=True)}" + catapult * (lasts and not run.diverged.any())
+        f"{why_diverged(run, either, of_twins=True)}"
+        + catapult
+        * (lasts and not run.diverged.any())
     ), lasts
 
 
@@ -44,7 +44,8 @@ def obstacles(run: xr.Dataset) -> list[str]:
         found.append(
             f"{diverged} of {run.diverged.size} seeds diverged ({where(run.diverged, axis)}). "
             f"{why_diverged(run, run.diverged)}"
-            + f" Or leave out those {axis}s." * (not run.diverged.any("seed").all())
+            + f" Or leave out those {axis}s."
+            * (not run.diverged.any("seed").all())
         )
     left = (final(run, "train_loss") / run.train_loss.isel(step=0)).to_pandas().median(axis=1)
     if left.max() > HARDLY_TRAINED:

@@ -17,7 +17,7 @@ FITTED = 1e-10  # a loss below this share of its first value says only that trai
 
 @dataclass(frozen=True)
 class BestRates:
-    """At one setting of a grid's other keys: the rate with the lowest median final training loss."""
+    """The rate with the lowest median final training loss, at one setting of the other keys."""
 
     at: dict[str, Any]
     key: str

@@ -2,15 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ntklab.experiments import grid
-from ntklab.variables import NEAR_DRIFT, RICH
 from ntklab.experiments.rounding import is_rounding
 from ntklab.experiments.summary import axis_of, by_setting, final, moments
+from ntklab.variables import NEAR_DRIFT, RICH
 
 NEAR_GAP = 0.1  # as a share of how far the function moved
 
@@ -93,5 +91,3 @@ def regimes(run: xr.Dataset) -> xr.DataArray:
         )
     found = xr.where(run.diverged.sum("seed") * 2 >= count, "diverged", found)
     return xr.where(count == 0, "missing", found).transpose(*drift.dims)
-
-

@@ -13,9 +13,9 @@ from ntklab.claims.fit import PowerLaw, fit_power_law
 from ntklab.claims.obstacles import FEWEST_SEEDS, are_one_network, diverged_twins, obstacles
 from ntklab.claims.rates import BestRates, best_rates
 from ntklab.claims.regimes import Largest, at_largest
-from ntklab.experiments.rounding import is_rounding
 from ntklab.experiments.findings import WRONG_RATES
 from ntklab.experiments.resume import has_wrong_rates
+from ntklab.experiments.rounding import is_rounding
 from ntklab.experiments.summary import Run, axis_of, final, grid_dims, settings_of, slices, trimmed
 from ntklab.runs.folder import RunFolder
 
@@ -159,7 +159,9 @@ def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
     )
 
 
-def _beyond_twins(run: xr.Dataset, claims: tuple[Claim, ...], twins: str) -> tuple[Answer, list[str]]:
+def _beyond_twins(
+    run: xr.Dataset, claims: tuple[Claim, ...], twins: str
+) -> tuple[Answer, list[str]]:
     """For networks that all converge, though most twins of the largest diverge."""
     is_catapult = "linear_diverged" in run and run.linear_diverged[-1].mean() > 0.5
     answer, reason = _direction(claims, axis_of(run))

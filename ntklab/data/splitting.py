@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 
 def groups_of(x: Float[np.ndarray, "M dim"]) -> Int[np.ndarray, " M"]:
-    """A number for each row, which identical rows share. They count from 0, in order of appearance."""
+    """A number for each row, which identical rows share: 0, 1, … in order of appearance."""
     numbers: dict[bytes, int] = {}
     # Adding zero turns -0.0 into 0.0. A digest keeps no second copy of the data.
     digests = (blake2b((row + 0.0).tobytes(), digest_size=16).digest() for row in x)

@@ -110,17 +110,15 @@ class CodeRecord:
                 if isinstance(source, Code):
                     record._add_program(names[source], at, of_model(setup.network))
                 if isinstance(optimizer := training.optimizer, Code):
-                    if (
-                        key := (setup.recipe, setup.network.layout, training.dtype)
-                    ) not in of_optimizer:
+                    key = setup.recipe, setup.network.layout, training.dtype
+                    if key not in of_optimizer:
                         of_optimizer[key] = _optimizer_hash(setup.recipe, setup.network)
                     record._add_program(names[optimizer], at, of_optimizer[key])
                 if isinstance(schedule := training.schedule, Code):
+                    place = f"{names[schedule]} at {setting or 'every cell'}"
                     for end, found in of_schedule(training).items():
                         kept = record.programs if end == training.steps else record.shorter
-                        kept[f"{names[schedule]} at {setting or 'every cell'}, to step {end}"] = (
-                            found
-                        )
+                        kept[f"{place}, to step {end}"] = found
         return record
 
     def _add_files(self, code: Code, is_probe: bool) -> str:
@@ -144,7 +142,7 @@ class CodeRecord:
             self.files[name] = uuid.uuid4().hex
 
     def check_same(self, stored: Mapping[str, Any], folder: Any) -> None:
-        """Refuse code that is not shown to be what the cells in this manifest were computed with."""
+        """Refuse code that is not shown to be what the stored cells were computed with."""
         files = {references.short_name(key): v for key, v in stored.get("code", {}).items()}
         remedy = "Restore it, or choose another folder"
         for key, found in self.files.items():
@@ -154,8 +152,8 @@ class CodeRecord:
             if name.startswith(FROM_PYTHON):
                 raise Refusal(
                     f"{name} comes from Python, and nothing shows that it is still what the run in "
-                    f"{folder} began with. ntklab.open_run reads that run. To compute again, choose "
-                    "another folder; code that is named as file.py:name can always be resumed"
+                    f"{folder} began with. ntklab.open_run reads that run. To compute again, "
+                    "choose another folder; code that is named as file.py:name can be resumed"
                 )
             if key not in files and files[name] == self.files[name]:
                 raise Refusal(

@@ -126,12 +126,14 @@ class Curve:
                 f"could leave none to test on; keep samples up to {rows.most_trained}"
             )
         tested = f"{self.own_test} of your own test rows" if self.own_test else "the rest"
-        said = f"{examples.description} Each trial trains on some of {self.rows} rows, and tests on {tested}."
+        said = examples.description
+        said += f" Each trial trains on some of {self.rows} rows, and tests on {tested}."
         if (scaling := sources.scaling(rows.data)) != "none":
             how = "by one shared factor" if scaling == "shared" else "one by one"
             said += f" It standardizes the features {how}, on its own training rows."
             if not examples.classes:
-                said += f" So it does the target; all errors are of the target divided by {self.unit:.6g}."
+                said += " It does the same to the target."
+                said += f" All errors are of the target divided by {self.unit:.6g}."
         return said + rows.noise_words()
 
     def _sizes(self, samples: int, width: float) -> memory.Sizes:
@@ -222,10 +224,10 @@ class Curve:
             setup = self._any if math.isinf(width) else replace(self._any, width=int(width))
             is_infinite = math.isinf(width)
             shared = regression.REACH * is_infinite
-            learner = KernelLearner(setup, self.population, is_infinite, None, shared, is_exact=True)
-            found = CurveTheory(
-                self.config, learner
+            learner = KernelLearner(
+                setup, self.population, is_infinite, None, shared, is_exact=True
             )
+            found = CurveTheory(self.config, learner)
             self._theories.clear()
             self._theories[width] = found
         return found

@@ -88,10 +88,12 @@ class CurveTheory:
             ).error
         return errors
 
-    def _checked(self, formula: regression.Formula, trusted: float) -> CheckedCurve:
+    def _checked(
+        self, formula: regression.Formula, trusted: float
+    ) -> tuple[CheckedCurve, CheckedCurve]:
         config, learner = self.config, self.learner
         sizes = regression.sizes_to_simulate(learner, config.samples)
-        return CheckedCurve.of(
+        return regression.checked_curves(
             learner, formula, sizes, config.ridge, self.points.unit, self.floor, trusted
         )
 
@@ -100,9 +102,9 @@ class CurveTheory:
         samples = np.array(self.config.samples)
         return {"": samples, "fine_": np.unique(np.geomspace(samples[0], samples[-1], 120).round())}
 
-    def _answers(self, checked: CheckedCurve, sizes: np.ndarray) -> Table:
+    def _answers(self, checked: CheckedCurve, for_sizes: CheckedCurve, sizes: np.ndarray) -> Table:
         """What `--target-error` reads, and where the formula holds."""
-        errors, holds = checked.at(sizes)
+        errors, holds = for_sizes.at(sizes)
         table: Table = {
             "expected_samples": (("expected_samples",), sizes),
             "expected_error": (("expected_samples",), errors),
@@ -134,9 +136,9 @@ class CurveTheory:
             far = far[
                 ~np.logical_or.accumulate(tail_is_learned(spectrum, far, curve_at(far).kappa))
             ]
-        checked = self._checked(lambda samples: curve_at(samples).error, trusted)
+        checked, for_sizes = self._checked(lambda samples: curve_at(samples).error, trusted)
         reach = max(checked.sizes[-1], min(trusted, 2000))
-        table = self._answers(checked, np.unique(np.r_[np.arange(1, reach + 1), far]))
+        table = self._answers(checked, for_sizes, np.unique(np.r_[np.arange(1, reach + 1), far]))
         curve, fine = map(curve_at, self._sizes().values())
         by_degree = ("samples", "degree")
         return table | _spectrum_table(spectrum, power[:levels]) | {
@@ -153,8 +155,10 @@ class CurveTheory:
 
     def on_rows(self) -> Table:
         """The formula of the rows' Gram matrix, where a simulation bears it out."""
-        checked, modes = self._checked(self._on_pool, 0), self.pool.modes
-        table = self._answers(checked, np.unique(np.geomspace(1, checked.sizes[-1], 150).round()))
+        (checked, for_sizes), modes = self._checked(self._on_pool, 0), self.pool.modes
+        table = self._answers(
+            checked, for_sizes, np.unique(np.geomspace(1, checked.sizes[-1], 150).round())
+        )
         for prefix, samples in self._sizes().items():
             table[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples * 1.0)[0]
         if modes.noise:

@@ -32,9 +32,13 @@ def why_diverged(run: xr.Dataset, flags: xr.DataArray, of_twins: bool = False) -
     if np.isnan(top) or training.loss != "squared" or training.is_scheduled or training.decay:
         return f"The step is {rate:.3g}; lower {key}."
     if batch_share(run) != 1:
-        return f"The step, {rate:.3g}, is too large for batches of {training.batch_size}; lower {key}."
+        return (
+            f"The step, {rate:.3g}, is too large for batches of {training.batch_size}; lower {key}."
+        )
     if rate >= (limit := 2 * (1 + training.momentum) / top):
-        return f"The step is {rate:.3g}, and the kernel's stability limit is {limit:.3g}; lower {key}."
+        return (
+            f"The step is {rate:.3g}, and the kernel's stability limit is {limit:.3g}; lower {key}."
+        )
     stable = f"The step, {rate:.3g}, is stable for the kernel that it was set by"
     twins = run.get("linear_diverged", xr.zeros_like(flags))
     if of_twins or twins.where(flags).mean() > 0.5:

@@ -9,7 +9,15 @@ import xarray as xr
 
 from ntklab.experiments import divergence, grid, rounding
 from ntklab.experiments.resume import has_wrong_rates
-from ntklab.experiments.summary import ROUNDED_ERROR, axis_of, final, mean_and_spread, settings_of, slices, where
+from ntklab.experiments.summary import (
+    ROUNDED_ERROR,
+    axis_of,
+    final,
+    mean_and_spread,
+    settings_of,
+    slices,
+    where,
+)
 from ntklab.variables import NEAR_DRIFT, RICH
 
 NOTABLE_GAP = 0.1
@@ -24,7 +32,9 @@ def _of_rounding(run: xr.Dataset) -> list[str]:
     places = [f"{n} at {where(flags, axis_of(run))}" for n, flags in blanks.items() if flags.any()]
     if not places:
         return []
-    return [f"What rounding could have decided is blank: {'; '.join(places)}. {rounding.remedy(run)}"]
+    return [
+        f"What rounding could have decided is blank: {'; '.join(places)}. {rounding.remedy(run)}"
+    ]
 
 
 def findings(run: xr.Dataset) -> list[str]:
@@ -64,7 +74,7 @@ def theory_notes(run: xr.Dataset) -> list[str]:
         first.setdefault(kind, (width, note))
     notes = []
     for kind, (width, note) in first.items():
-        at = list(dict.fromkeys(widths[kind]))
+        at = sorted(set(widths[kind]), key=float)
         figures = f" (Those figures are for width {width}.)" if kind != note and at[1:] else ""
         notes.append(f"At width {', '.join(at)}: {note}{figures}")
     if "theory_test_error" in run:
@@ -114,7 +124,9 @@ def _of_drift(run: xr.Dataset, width: float) -> list[str]:
             "width or training.output_scale."
         ]
     if gaps and drift.notnull().any():
-        return [f"The kernel at width {width:.0f} drifts by up to {float(drift.max()):.0%}.{departs}"]
+        return [
+            f"The kernel at width {width:.0f} drifts by up to {float(drift.max()):.0%}.{departs}"
+        ]
     return []
 
 

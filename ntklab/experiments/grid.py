@@ -76,7 +76,7 @@ def check_names(config: SweepConfig) -> None:
     for key in config.grid:
         if key not in SAME_AS_KEYS and (problem := name_problem(name := dimension(key))):
             raise Refusal(
-                f"the grid's {key} would be an axis named {name!r}, but {problem}; rename the option"
+                f"the grid's {key} would be an axis named {name!r}, but {problem}; rename it"
             )
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ntklab.checks import Refusal
 from ntklab.data.sphere_task import POLES
-from ntklab.forecasts.learner import MOST_EXAMPLES, MOST_ROWS
 from ntklab.experiments.config import RunConfig
 from ntklab.families.network import Network
 from ntklab.families.registry import network_of
+from ntklab.forecasts.learner import MOST_EXAMPLES, MOST_ROWS
 from ntklab.kernels.blocks import WORKING_NUMBERS
 from ntklab.kernels.regression import LARGE
 from ntklab.model.mlp import MLP

@@ -27,7 +27,7 @@ def _changed(key: str, value: Any, change: Change) -> Any:
 
 
 def with_paths(record: Mapping[str, Any], change: Change) -> dict[str, Any]:
-    """A stored config with each of its paths changed. Those in its grid are coordinates, and stay."""
+    """A stored config with its paths changed. Those in its grid are coordinates, and stay."""
     changed = deepcopy(dict(record))
     for key in DATA_KEYS + CODE_KEYS:
         section, name = key.split(".")
@@ -51,7 +51,7 @@ def grid_without_home(grid: Mapping[str, list], stored: Mapping[str, list]) -> d
 
 
 def relative_to(folder: Path) -> Change:
-    """To a path from this folder; or from `~`, if the way would lead through the home folder's name."""
+    """Make a path relative to this folder; or to `~`, if it would show the home folder's name."""
 
     def change(path: str) -> str:
         given = Path(path).expanduser().absolute()

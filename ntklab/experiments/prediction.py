@@ -15,11 +15,11 @@ from ntklab.experiments.config import SweepConfig, to_record
 from ntklab.experiments.sweep import Sweep
 from ntklab.forecasts import formulas, needs, training
 from ntklab.forecasts.learner import MOST_EXAMPLES, KernelLearner
-from ntklab.training.setup import Setup
 from ntklab.forecasts.needs import LONGEST
 from ntklab.forecasts.training import Forecast, Forecaster
 from ntklab.runs.devices import find_hardware
 from ntklab.runs.progress import Progress
+from ntklab.training.setup import Setup
 
 POOL = 750  # points on which a formula measures a kernel, and the most examples that are tried
 MOST_ROWS = 2600  # P · C, of a network's kernel at sizes other than the config's
@@ -89,8 +89,8 @@ class Prediction:
         return self.most if coupled == 1 else max(min(self.most, MOST_ROWS // coupled), self.train)
 
     def at(self, width: float, samples: int, steps: np.ndarray) -> Forecast:
-        if samples > self.most_at(width):
-            why = f"The kernel across outputs is too large to simulate beyond {self.most_at(width)} examples."
+        if samples > (most := self.most_at(width)):
+            why = f"The kernel across outputs is too large to simulate beyond {most} examples."
             return Forecast.nothing(steps, why)
         return self.forecasters[width].forecast(samples, steps)
 
@@ -133,7 +133,7 @@ def _dataset(
 def _at_width(
     prediction: Prediction, width: float, steps: np.ndarray, progress: Progress
 ) -> dict[int, Forecast]:
-    """The forecasts by size. There are none for a network that is not lazy in the config's own run."""
+    """The forecasts by size. They are blank if the network is not lazy in the config's run."""
     forecaster, total, found = prediction.forecasters[width], prediction.config.training.steps, {}
     is_lazy, doubt = forecaster.laziness(prediction.train, total)
     for samples in prediction.sizes():
@@ -161,7 +161,7 @@ def predict(
     data: sources.Given | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """The mean errors, over training sets, that a sweep's linear twins would have. No network trains.
+    """The mean errors over training sets of a sweep's linear twins, without training a network.
 
     Each number is the theory's formula where a simulation of the kernel learner agrees with it, and
     the simulation's where it does not. It is NaN where neither can be had, as where the step
@@ -200,7 +200,9 @@ def predict(
     for width, forecaster in prediction.forecasters.items():
         found[width] = _at_width(prediction, width, steps, progress)
         if error is not None:
-            needed[width] = needs.to_reach(error, forecaster, found[width], prediction.most_at(width))
+            needed[width] = needs.to_reach(
+                error, forecaster, found[width], prediction.most_at(width)
+            )
             progress.advance(1, 1)
         forecaster.forget()
     _check_has_answer({w: row[prediction.train] for w, row in found.items()}, steps == total)

@@ -13,7 +13,7 @@ from ntklab.variables import Table
 def _forecaster(
     setup: Setup, population: Population, start: Params = None, step: float | None = None
 ) -> training.Forecaster:
-    """Its formula measures the kernel on the task's number of points, or three times its examples."""
+    """The formula measures the kernel on as many points as the task has, and at least 3 P."""
     size = min(max(len(setup.points), 3 * setup.examples), formulas.MOST_POOLED)
     learner = KernelLearner(setup, population, known_start=start)
     return training.Forecaster(learner, population.pool(size).task, step)

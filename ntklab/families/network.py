@@ -139,7 +139,7 @@ def trained_part(layout: Layout, params: Params) -> Params:
 
 
 def moved(start: Params, change: Params) -> Params:
-    """w₀ + (w - w₀), where `change` has the structure of `trained_part`, or is None for no change."""
+    """w₀ + (w - w₀). `change` has the structure of `trained_part`, or is None for no change."""
     if change is None:
         return start
     return jax.tree.map(lambda w, delta: w if delta is None else w + delta, start, change)

@@ -50,7 +50,8 @@ def _ritz_modes(trial: Trial) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     if size <= DENSE or trial.y.shape[1] > 1 or not trial.y.any():
         yield np.linalg.eigh(kernel.astype(float))
         return
-    basis, diagonal, beside = np.empty((size, size)), list[float](), list[float]()  # untouched rows take no memory
+    basis = np.empty((size, size))  # untouched rows take no memory
+    diagonal, beside = list[float](), list[float]()
     basis[0], due = trial.y[:, 0] / np.linalg.norm(trial.y), 48
     for count in range(1, size + 1):
         known = basis[:count]
@@ -88,13 +89,14 @@ def after_steps(trial: Trial, steps: np.ndarray, rate: Rate, momentum: float) ->
         coefficients = np.tensordot(by_mode, vectors, (1, 1)).swapaxes(1, 2)
         predictions = np.tensordot(coefficients.astype(trial.test.dtype), trial.test, (1, 1))
         train_loss = left**2 @ (parts**2).sum(axis=1) / count
-        before, fit = (
-            fit,
-            Fit(*_scored(trial, predictions.swapaxes(1, 2)), train_loss, coefficients),
-        )
+        before = fit
+        fit = Fit(*_scored(trial, predictions.swapaxes(1, 2)), train_loss, coefficients)
         if before and all(
             np.allclose(getattr(before, name), getattr(fit, name), rtol, atol * first_loss)
-            for name, rtol, atol in (("test_error", 0.02, RESOLUTION), ("train_loss", 0.1, LOSS_FLOOR))
+            for name, rtol, atol in (
+                ("test_error", 0.02, RESOLUTION),
+                ("train_loss", 0.1, LOSS_FLOOR),
+            )
         ):
             break
     return fit

@@ -82,7 +82,9 @@ def pool_on(learner: KernelLearner, points: Task) -> Pool:
         if scale := initial_scale(learner.setup.model, learner.setup.training):
             initial = scale**2 * learner.analytic(points.x, size, "nngp")
     else:
-        kernel, first = learner.measured(learner.first_start, points.x, size, full=False, exact=True)
+        kernel, first = learner.measured(
+            learner.first_start, points.x, size, full=False, exact=True
+        )
         gram = kernel[:, 0, :, 0]
     mean, noise = labels.noise_moments(points.y, data.noise_var, data.flip)
     return Pool.of(gram, mean - first, noise, points.y - first, initial)

@@ -20,6 +20,7 @@ from ntklab.training.setup import Setup, numerics
 MOST_EXAMPLES, MOST_ROWS = 2000, 6000  # of a simulated training set; and of its kernel, P · C
 BLOCK = 128  # points. Kernels are computed in blocks of one size, which one program serves
 MOST_KEPT = 24  # draws that are shared between sizes
+TEST_SETS = 3  # the training sets of one draw take turns with so many parts of its test points
 WIDE = 2**25  # a network with so many parameters has nearly the same kernel from any seed
 
 
@@ -136,8 +137,11 @@ class KernelLearner:
     ) -> Float[np.ndarray, "N columns"]:
         """The limit's kernel from these points to the first of them."""
         inputs = self.setup.inputs(x)
-        inputs = np.resize(inputs, (max(len(x), BLOCK), *inputs.shape[1:]))  # which repeats rows
-        others = inputs if columns == len(x) else inputs[: max(columns, BLOCK)]
+        inputs = np.r_[inputs, np.zeros((max(BLOCK - len(x), 0), *inputs.shape[1:]))]
+        # Blocks of two shapes, so that two programs serve all sizes.
+        others = (
+            inputs if columns == len(x) else inputs[: max(columns, 32 if columns <= 32 else BLOCK)]
+        )
         return self.limit.matrix(inputs, others, kind, BLOCK)[: len(x), :columns]
 
     def _sizes(self, samples: int, draw: int = 0) -> tuple[int, int, int]:
@@ -147,10 +151,11 @@ class KernelLearner:
         scaling, and so its own kernel.
         """
         if not self.population.is_sphere:
-            return 1, samples, (2 if self.coupled > 1 else 4) * BLOCK
+            # Small sets differ far more from each other than test sets do, and fill one block.
+            return 1, samples, BLOCK - samples if samples <= BLOCK // 2 else 2 * BLOCK
         points = max(samples, BLOCK, self.shared_points if draw < MOST_KEPT else 0)
-        sets = min(points // samples, max(2 * BLOCK // samples, 1), 16)
-        return sets, points, min(2 * points, 8 * BLOCK)
+        sets = min(points // samples, max(2 * BLOCK // samples, 1), 12)
+        return sets, points, min(2 * points, 6 * BLOCK)
 
     def _whole(self, size: int, tests: int, draw: int) -> Trial:
         """A draw with all its training points as one set."""
@@ -188,19 +193,19 @@ class KernelLearner:
             whole = self._whole(size, tests, draw)
         if size == samples:
             return [whole]
-        task, parts = whole.task, (slice(n * samples, (n + 1) * samples) for n in range(sets))
-        return [
-            whole._replace(
-                train=whole.train[own, own],
-                test=whole.test[:, own],
-                y=whole.y[own],
-                task=Task(task.x[own], task.y[own], task.x_test, task.y_test),
-            )
-            for own in parts
-        ]
+        tested = tests // min(sets, TEST_SETS)
+
+        def part(index: int) -> Trial:
+            task, own = whole.task, slice(index * samples, (index + 1) * samples)
+            test = slice(first := index % TEST_SETS * tested, first + tested)
+            task = Task(task.x[own], task.y[own], task.x_test[test], task.y_test[test])
+            kernels = whole.train[own, own], whole.test[test, own]
+            return Trial(*kernels, whole.y[own], whole.y_test[test], task, whole.unit)
+
+        return [part(index) for index in range(sets)]
 
     def drift_at(self, draw: int, task: Task, a: Float[np.ndarray, "P C"]) -> float:
-        """‖K - K₀‖ / ‖K₀‖, if the network of a draw is given the weights of its linear twin f = K₀ a.
+        """‖K - K₀‖ / ‖K₀‖, if a draw's network is given the weights of its linear twin f = K₀ a.
 
         Those are w = w₀ + Jᵀ a / α.
         """
@@ -209,7 +214,9 @@ class KernelLearner:
         with numerics(setup.training):
             end = measure.moved_along(setup.network, start, x, (a / setup.scale).astype(dtype))
             now, first = (
-                measure.kernel_in_chunks(setup.network, w, None, x[:BLOCK], len(x[:BLOCK]), False, True, BLOCK)[:, 0, :, 0]
+                measure.kernel_in_chunks(
+                    setup.network, w, None, x[:BLOCK], len(x[:BLOCK]), False, True, BLOCK
+                )[:, 0, :, 0]
                 for w in (end, start)
             )
             return relative_distance(now, first)

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ntklab.checks import Refusal
+from ntklab.forecasts.simulation import CLOSE_AGREEMENT
 from ntklab.forecasts.training import Forecast, Forecaster
 
 LONGEST = 10**6
 STEPS = np.unique(np.geomspace(1, LONGEST, 140).round())
-CLOSE = 1.05  # the search ends when its two sizes are within this factor
+CLOSE = 1.1  # the search ends when its two sizes are within this factor
+NEAR = 0.025  # or when an error is within this share of the target, which is its standard error
 
 
 class Need(NamedTuple):
@@ -37,7 +39,7 @@ def _between(low: int, high: int, errors: tuple[float, float], target: float) ->
 def to_reach(
     target: float, forecaster: Forecaster, known: Mapping[int, Forecast], most: int
 ) -> Need:
-    """The fewest examples, to 5%, with which a stop at the best step gives the `target` error.
+    """The fewest examples, to about 10%, with which the best step has the `target` error.
 
     A fixed step diverges on large training sets. So the search also closes in on the last size that
     has an answer, before it says that there is none.
@@ -56,16 +58,19 @@ def to_reach(
     tried = {size: each for size, each in known.items() if size <= most}
     if not all(each.is_lazy for each in tried.values()):
         return Need(obstacle=next(iter(tried.values())).notes[0])
-    fine: dict[int, Forecast] = {}
+    closely_checked = set[int]()
 
     def look_at(size: int) -> None:
-        tried[size] = fine[size] = forecaster.forecast(size, STEPS)
+        tried[size] = forecaster.forecast(size, STEPS, CLOSE_AGREEMENT)
+        closely_checked.add(size)
 
     def error_at(size: int) -> float:
         return tried[size].best_error if size else np.inf
 
     while True:
         sizes = sorted(tried)
+        if enough := [s for s in closely_checked if abs(error_at(s) / target - 1) <= NEAR]:
+            break
         enough = [size for size in sizes if error_at(size) <= target]
         answered = [size for size in sizes if not np.isnan(error_at(size))]
         ends = enough or [size for size in sizes if size > max(answered, default=np.inf)]
@@ -75,15 +80,18 @@ def to_reach(
         if not ends:
             break
         high, low = ends[0], max([0, *(size for size in sizes if size < ends[0])])
-        if high - low <= 1 or high <= CLOSE * low or (error_at(high) > 0.98 * target and enough):
+        if high - low > 1 and high > CLOSE * low:
+            look_at(_between(low, high, (error_at(low), error_at(high)), target))
+        elif enough and high not in closely_checked:
+            look_at(high)
+        else:
             break
-        look_at(_between(low, high, (error_at(low), error_at(high)), target))
     if not enough:
         last = tried[(ends or sizes)[0]] if ends or not answered else None
         lowest = min(map(error_at, answered), default=np.nan)
         return Need(np.nan, np.nan, lowest, max(answered, default=0), last.notes[0] if last else "")
-    errors = (fine.get(size := enough[0]) or forecaster.forecast(size, STEPS)).test_error
-    reaches = errors <= max(target, np.min(errors, initial=np.inf, where=~np.isnan(errors)))
+    errors = tried[size := enough[0]].test_error
+    reaches = errors <= max(target, 1.01 * np.min(errors, initial=np.inf, where=~np.isnan(errors)))
     steps = STEPS[np.argmax(reaches)] if reaches.any() else tried[size].best_step
     is_lazy, doubt = forecaster.laziness(size, int(steps))
     return Need(size, steps, error_at(size), size) if is_lazy else Need(obstacle=doubt)

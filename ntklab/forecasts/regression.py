@@ -1,4 +1,4 @@
-"""The error of kernel regression against the number of examples: a formula, checked by simulation."""
+"""Kernel regression's error against the number of examples: a formula, checked by simulation."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from ntklab.forecasts import fits
 from ntklab.forecasts.learner import KernelLearner, Trial
-from ntklab.forecasts.simulation import Estimate, simulate
+from ntklab.forecasts.simulation import AGREEMENT, CLOSE_AGREEMENT, Estimate, simulate
 
 FLOOR = 1e-16  # as a share of the target's power. Errors below it are rounding
 REACH, MOST_WORK = 1000, 1e11  # the largest size that is simulated unasked, and its operations
@@ -18,7 +18,12 @@ Formula = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, " P"]]
 
 
 def simulated(
-    learner: KernelLearner, samples: int, ridge: float, formula: float, unit: float, floor: float
+    learner: KernelLearner,
+    samples: int,
+    ridge: float,
+    formula: float,
+    unit: float,
+    floor: float,
 ) -> Estimate:
     """The mean error on so many examples.
 
@@ -58,26 +63,6 @@ class CheckedCurve(NamedTuple):
     trusted: float
     """Up to how many examples the formula stands beyond the last size, if it holds there."""
 
-    @classmethod
-    def of(
-        cls,
-        learner: KernelLearner,
-        formula: Formula,
-        sizes: np.ndarray,
-        ridge: float,
-        unit: float,
-        floor: float,
-        trusted: float,
-    ) -> "CheckedCurve":
-        """Simulate the learner at these sizes."""
-        expected = formula(sizes.astype(float))
-        found = [
-            simulated(learner, size, ridge, value, unit, floor)
-            for size, value in zip(sizes.tolist(), expected, strict=True)
-        ]
-        values, is_simulated = Estimate(*np.concatenate(found, axis=1)).checked(expected, floor)
-        return cls(formula, sizes, values, ~is_simulated & ~np.isnan(values), trusted)
-
     def at(
         self, samples: Float[np.ndarray, " P"]
     ) -> tuple[Float[np.ndarray, " P"], Bool[np.ndarray, " P"]]:
@@ -100,3 +85,32 @@ class CheckedCurve(NamedTuple):
         if holds.any():
             values[holds] = self.formula(samples[holds])
         return values, holds
+
+
+def checked_curves(
+    learner: KernelLearner,
+    formula: Formula,
+    sizes: np.ndarray,
+    ridge: float,
+    unit: float,
+    floor: float,
+    trusted: float,
+) -> tuple[CheckedCurve, CheckedCurve]:
+    """Simulate the learner at these sizes, and check the formula in two ways.
+
+    Returns:
+        The curve from which to read the error at a size, and the one from which to read the size
+        that reaches an error. For the second the formula must be closer.
+    """
+    expected = formula(sizes.astype(float))
+    found = [
+        simulated(learner, size, ridge, value, unit, floor)
+        for size, value in zip(sizes.tolist(), expected, strict=True)
+    ]
+    estimate = Estimate(*np.concatenate(found, axis=1))
+
+    def curve(agreement: float) -> CheckedCurve:
+        values, is_simulated = estimate.checked(expected, floor, agreement=agreement)
+        return CheckedCurve(formula, sizes, values, ~is_simulated & ~np.isnan(values), trusted)
+
+    return curve(AGREEMENT), curve(CLOSE_AGREEMENT)

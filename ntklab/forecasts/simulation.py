@@ -1,4 +1,4 @@
-"""The kernel learner's mean errors over training sets, and the rule that checks a formula by them."""
+"""The kernel learner's mean errors over training sets, and how they check a formula."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,9 +7,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ntklab.forecasts.fits import Fit
-from ntklab.forecasts.learner import KernelLearner, Trial
+from ntklab.forecasts.learner import TEST_SETS, KernelLearner, Trial
 
 AGREEMENT = 0.10  # a formula stands if it is within this share of the simulation's mean
+# The same where the answer is the number of examples that reach an error. Errors often fall as
+# slowly as P^(-0.3), and then this share of the error is a tenth of P.
+CLOSE_AGREEMENT = 0.03
 # Standard errors, as shares of the mean: for a run's own size, for other sizes, and at the most.
 PRECISE, ROUGH, USABLE = 0.025, 0.04, 0.10
 BUDGET = 6e10  # operations for one simulation: about a second
@@ -23,24 +26,26 @@ class Estimate(NamedTuple):
     mean: Float[np.ndarray, " n"]
     standard_error: Float[np.ndarray, " n"]
 
-    def agrees_with(self, formula: np.ndarray, floor: float) -> Bool[np.ndarray, " n"]:
-        """Where a formula is within 10% or two standard errors, or both are below the `floor`."""
-        allowed = np.maximum(AGREEMENT * self.mean, 2 * self.standard_error)
-        return abs(formula - self.mean) <= np.maximum(allowed, floor)
-
     def is_usable(self, floor: float, share: float = USABLE) -> Bool[np.ndarray, " n"]:
         """Where the standard error is at most this `share` of the mean."""
         return self.standard_error <= np.maximum(share * self.mean, floor)
 
     def checked(
-        self, formula: np.ndarray, floor: float, share: float = USABLE
+        self,
+        formula: np.ndarray,
+        floor: float,
+        share: float = USABLE,
+        agreement: float = AGREEMENT,
     ) -> tuple[Float[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
         """The answer, and where it is the simulation's.
 
-        It is the formula's value where the two agree, and the simulation's where they do not or
-        the formula is NaN. It is NaN where the simulation is too uncertain to tell.
+        It is the formula's value where that is within the share `agreement` of the mean, or two
+        standard errors, or the `floor`. Elsewhere it is the mean. It is NaN where the standard
+        error is above this `share` of the mean.
         """
-        agrees, usable = self.agrees_with(formula, floor), self.is_usable(floor, share)
+        allowed = np.maximum(agreement * self.mean, 2 * self.standard_error)
+        agrees = abs(formula - self.mean) <= np.maximum(allowed, floor)
+        usable = self.is_usable(floor, share)
         values = np.where(agrees, formula, self.mean)
         return np.where(usable, values, np.nan), usable & ~agrees
 
@@ -62,10 +67,12 @@ def _estimate(draws: list[np.ndarray], variances: list[np.ndarray] | None = None
     return Estimate(np.mean(draws, axis=0), np.sqrt(variance / len(draws)))
 
 
-def _is_settled(estimate: Estimate, formula: np.ndarray, floor: float, precision: float) -> bool:
-    """Whether each mean shows the formula to be within 15%, or has this `precision`."""
+def _is_settled(
+    estimate: Estimate, formula: np.ndarray, floor: float, precision: float, agreement: float
+) -> bool:
+    """Whether each mean has this `precision`, or clearly confirms the formula."""
     gap, (mean, error) = abs(formula - estimate.mean), estimate
-    confirms = (gap <= AGREEMENT * mean) & (gap + 2 * error <= 1.5 * AGREEMENT * mean)
+    confirms = (gap <= agreement * mean) & (gap + 2 * error <= 1.5 * agreement * mean)
     return bool((confirms | estimate.is_usable(floor, precision)).all())
 
 
@@ -76,6 +83,7 @@ def simulate(
     formula: Float[np.ndarray, " t"],
     floor: float,
     precision: float = PRECISE,
+    agreement: float = AGREEMENT,
 ) -> Simulated:
     """Fit new training sets until the test error is known well enough, or the budget is spent.
 
@@ -86,6 +94,7 @@ def simulate(
         formula: The test errors that are to be checked; NaN where there are none.
         floor: Errors below this count as zero.
         precision: The standard error to aim at, as a share of the mean.
+        agreement: How far the formula may be off, as a share of the mean.
     """
     most = int(np.clip(BUDGET // learner.work(samples), FEWEST_DRAWS, MOST_DRAWS))
     least = min(most, 6 if learner.population.is_sphere else 20)  # rare outliers need more draws
@@ -96,14 +105,17 @@ def simulate(
         tried, diverged = tried + len(fits), diverged + fits.count(None)
         if stable := [each for each in fits if each is not None]:
             errors.append(np.mean([each.test_error for each in stable], axis=0))
-            variances.append(np.mean([each.test_variance for each in stable], axis=0))
+            variances.append(
+                np.mean([each.test_variance for each in stable], axis=0)
+                / min(len(stable), TEST_SETS)
+            )
             losses.append(np.mean([each.train_loss for each in stable], axis=0))
         if diverged > max(1, 2 * MOST_DIVERGED * tried):
             break
         if len(errors) >= least:
             estimate = _estimate(errors, variances)
             is_spent = len(errors) >= (most if estimate.is_usable(floor).all() else 3 * most)
-            if is_spent or _is_settled(estimate, formula, floor, precision):
+            if is_spent or _is_settled(estimate, formula, floor, precision, agreement):
                 break
     if diverged > MOST_DIVERGED * tried:
         nothing = Estimate(*np.full((2, len(formula)), np.nan))

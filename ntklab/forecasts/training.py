@@ -1,4 +1,4 @@
-"""The errors of full-batch descent at one width, step by step. Sweeps and `predict` both ask this."""
+"""The errors of full-batch descent at one width, step by step, for sweeps and `predict`."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -11,8 +11,16 @@ from ntklab.checks import Refusal
 from ntklab.data.sources import fingerprint
 from ntklab.data.task import Task
 from ntklab.forecasts import fits, formulas
-from ntklab.forecasts.learner import KernelLearner, Rate, Trial
-from ntklab.forecasts.simulation import BUDGET, MOST_DIVERGED, PRECISE, ROUGH, Simulated, simulate
+from ntklab.forecasts.learner import KernelLearner, Rate
+from ntklab.forecasts.simulation import (
+    AGREEMENT,
+    BUDGET,
+    MOST_DIVERGED,
+    PRECISE,
+    ROUGH,
+    Simulated,
+    simulate,
+)
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.model.custom import AnyModel
@@ -32,8 +40,9 @@ OUTLIER = 10  # in deviations: a value so far out shows heavy tails
 
 def obstacle(model: AnyModel, training: Training, examples: int) -> str | None:
     """Why the theory does not describe this training on so many examples, if it does not."""
+    optimizer = references.short_name(training.optimizer)
     reasons = {
-        f"it describes sgd, and not {references.short_name(training.optimizer)}": not training.is_sgd,
+        f"it describes sgd, and not {optimizer}": not training.is_sgd,
         f"it describes squared error, and not {training.loss}": training.loss != "squared",
         "it has no term for the noise of minibatches": training.batch(examples) < examples,
         "it describes a constant step": training.is_scheduled,
@@ -217,20 +226,33 @@ class Forecaster:
             )
         return notes
 
-    def _checked(self, samples: int, steps: np.ndarray) -> Forecast:
+    def _checked(self, samples: int, steps: np.ndarray, agreement: float) -> Forecast:
         curve = self._formula(samples, steps)
         formula = np.array(
             [curve.error, curve.train_loss] if curve else np.full((2, len(steps)), np.nan)
         )
-        precision = PRECISE if samples == self.learner.setup.examples else ROUGH
-        simulated = simulate(self.learner, samples, self._fit(samples, steps), formula[0], self.floor, precision)
+        is_rough = samples != self.learner.setup.examples and agreement == AGREEMENT
+        precision = ROUGH if is_rough else PRECISE
+        fit = self._fit(samples, steps)
+        simulated = simulate(
+            self.learner, samples, fit, formula[0], self.floor, precision, agreement
+        )
         if simulated.diverged > MOST_DIVERGED:
             training = self.learner.setup.training
             key = "relative_rate" if training.relative_rate else "learning_rate"
-            why = f"Descent diverges at this step on too many training sets of {samples} examples; lower training.{key}."
+            why = (
+                f"Descent diverges at this step on too many training sets of {samples} examples; "
+                f"lower training.{key}."
+            )
             return Forecast.nothing(steps, why + heavy_tails(self.points), diverges=True)
-        error, is_simulated = simulated.test_error.checked(formula[0], self.floor)
-        loss, _ = simulated.train_loss.checked(formula[1], fits.LOSS_FLOOR / RESOLUTION * self.floor, LOSS_PRECISION)
+        error, is_simulated = simulated.test_error.checked(
+            formula[0], self.floor, agreement=agreement
+        )
+        if agreement < AGREEMENT and is_simulated.any():  # a mixture's lowest point is too low
+            error, is_simulated = simulated.test_error.checked(formula[0] * np.nan, self.floor)
+        loss, _ = simulated.train_loss.checked(
+            formula[1], fits.LOSS_FLOOR / RESOLUTION * self.floor, LOSS_PRECISION
+        )
         error, loss = (np.where(values < self.floor, 0, values) for values in (error, loss))
         notes = self._notes(samples, simulated, error)
         if is_simulated.any():
@@ -240,7 +262,7 @@ class Forecaster:
                 f"kernel learner: {error[worst]:.3g} at step {steps[worst]:.0f} on {samples} "
                 f"examples, for the formula's {formula[0, worst]:.3g}."
                 if curve
-                else "No formula applies, so the errors are those of a simulation of the kernel learner."
+                else "Where no formula applies, the error is a simulation's of the kernel learner."
             )
         if curve and not (is_simulated | np.isnan(error)).any():
             best = float(curve.best_step), curve.best_error
@@ -266,11 +288,18 @@ class Forecaster:
             np.where(holds, values, np.nan) for values in (curve.error, curve.train_loss)
         )
         best = (float(curve.best_step), curve.best_error) if holds.all() else (np.nan, np.nan)
-        note = f"What is too large to simulate is the formula's, where a simulation confirms it {where}."
+        note = (
+            f"What is too large to simulate is the formula's, if a simulation confirms it {where}."
+        )
         return Forecast(error, loss, np.zeros(len(steps), bool), *best, (note,))
 
-    def forecast(self, samples: int, steps: Float[np.ndarray, " t"]) -> Forecast:
-        """The errors after these `steps` on so many examples."""
+    def forecast(
+        self, samples: int, steps: Float[np.ndarray, " t"], agreement: float = AGREEMENT
+    ) -> Forecast:
+        """The errors after these `steps` on so many examples.
+
+        The formula stands where it is within the share `agreement` of the simulation.
+        """
         if samples > self.most_examples:
             return Forecast.nothing(
                 steps, f"Nothing can check the formula beyond {self.most_examples:,.0f} examples."
@@ -283,9 +312,9 @@ class Forecaster:
             step = self._typical_step(samples) * self._top(samples) / self._top(ANCHOR)
             smaller = replace(self, step=step)
             vars(smaller)["spectra"] = self.spectra
-            anchor = smaller._checked(ANCHOR, steps)
+            anchor = smaller._checked(ANCHOR, steps, AGREEMENT)
             return self._by_formula(samples, steps, anchor, f"on {ANCHOR} examples")
-        return self._checked(samples, steps)
+        return self._checked(samples, steps, agreement)
 
     def drift(self, samples: int, step: int) -> float:
         """How far the network's kernel would have to move, for it to get where its twin gets.
@@ -302,6 +331,8 @@ class Forecaster:
             if (fit := fit_of(trial)) is not None:
                 a = fit.coefficients[0].reshape(trial.task.y.shape)
                 found.append(learner.drift_at(draw, trial.task, a))
+                if found[0] < NEAR_DRIFT / 2:  # so far from any threshold, one draw will do
+                    break
         return float(np.median(np.nan_to_num(found or [0], nan=np.inf)))
 
     def laziness(self, samples: int, step: int) -> tuple[bool, str]:
@@ -314,7 +345,10 @@ class Forecaster:
             f"its kernel has changed by {f'{drift:.0%}' if drift < 10 else 'over 1000%'}"
         )
         if drift <= RICH:
-            return True, f"These are the linear twin's errors, and the network's may differ: {moves}."
+            return (
+                True,
+                f"These are the linear twin's errors, and the network's may differ: {moves}.",
+            )
         return False, (
             f"The network is not lazy: {moves}. Raise training.output_scale or the width, or run "
             "the sweep."

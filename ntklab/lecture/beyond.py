@@ -9,12 +9,12 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from ntklab.claims.rates import best_rates, contenders, resolved
-from ntklab.experiments.summary import median_interval
-from ntklab.plots.grid import with_intervals
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.experiments.config import SweepConfig
+from ntklab.experiments.summary import median_interval
 from ntklab.lecture.tools import Options, run_once
 from ntklab.plots import style
+from ntklab.plots.grid import with_intervals
 
 GRIDS = Path(__file__).with_name("grids")
 CROSSOVER = 1.0  # the kernel drift that divides lazy from rich
@@ -50,7 +50,14 @@ def draw_lazy_to_rich(table: pd.DataFrame) -> Figure:
     for colour, (width, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
         alive, flat = part[part.feature_change < SATURATED], part[part.feature_change >= SATURATED]
         left.plot(alive.output_scale, alive.kernel_drift, "o:", color=colour, label=f"m = {width}")
-        style.points(left, flat.output_scale, flat.kernel_drift, color=colour, marker="X", markersize=style.big(1.5))
+        style.points(
+            left,
+            flat.output_scale,
+            flat.kernel_drift,
+            color=colour,
+            marker="X",
+            markersize=style.big(1.5),
+        )
     left.axhline(CROSSOVER, color=style.GREY, linewidth=style.thick(0.5))
     left.set(
         title="Rich above the line, lazy below", xlabel="Output scale α", ylabel="Kernel drift"
@@ -68,7 +75,10 @@ def draw_lazy_to_rich(table: pd.DataFrame) -> Figure:
         style.log_scale(axes, "y")
     style.legend(figure)
     cross = " Cross: rich too, but all its units have saturated, which shrinks the kernel again."
-    style.footnote(figure, "Points: median over seeds." + cross * bool((table.feature_change >= SATURATED).any()))
+    style.footnote(
+        figure,
+        "Points: median over seeds." + cross * bool((table.feature_change >= SATURATED).any()),
+    )
     return figure
 
 
@@ -137,11 +147,14 @@ def draw_edge_of_stability(table: pd.DataFrame) -> Figure:
 
 
 def rate_transfer(options: Options) -> pd.DataFrame:
-    """The median loss and its interval, which rates may be best, and `verify`'s view of transfer."""
+    """The median loss with its interval, the rates that may be best, and whether they transfer."""
     run = _run("rate_transfer", options, (32, 512))
     losses = resolved(run, "train_loss").transpose(..., "learning_rate", "seed")
     place = losses.isel(seed=0, drop=True)
-    parts = (*median_interval(losses.values), np.vectorize(contenders, signature="(r,s)->(r)")(losses.values))
+    parts = (
+        *median_interval(losses.values),
+        np.vectorize(contenders, signature="(r,s)->(r)")(losses.values),
+    )
     names = "train_loss", "train_loss_low", "train_loss_high", "may_be_best"
     columns = {name: place.copy(data=part) for name, part in zip(names, parts, strict=True)}
     table = xr.Dataset(columns).to_dataframe().reset_index()
@@ -153,13 +166,22 @@ def rate_transfer(options: Options) -> pd.DataFrame:
 def draw_rate_transfer(table: pd.DataFrame) -> Figure:
     is_shown = table.groupby("parameterization").transfers.first().tolist() == ["yes", "no"]
     title = "Adam's best rate transfers across widths only under muP"
-    figure, grid = style.new_figure(1, 2, (15, 6), title if is_shown else "Adam's rate across widths", sharey=True)
+    figure, grid = style.new_figure(
+        1, 2, (15, 6), title if is_shown else "Adam's rate across widths", sharey=True
+    )
     for axes, (name, part) in zip(grid, table.dropna().groupby("parameterization"), strict=True):
         groups = part.groupby("width")
         for colour, (width, rows) in zip(style.ordered_colours(len(groups)), groups, strict=True):
             medians = list(rows[["train_loss", "train_loss_low", "train_loss_high"]].to_numpy().T)
             ringed = rows.may_be_best.to_numpy() & (rows.seeds.iloc[0] > 1)
-            with_intervals(axes, rows.learning_rate.to_numpy(), medians, ringed, color=colour, label=f"m = {width}")
+            with_intervals(
+                axes,
+                rows.learning_rate.to_numpy(),
+                medians,
+                ringed,
+                color=colour,
+                label=f"m = {width}",
+            )
         axes.set(title={"mup": "muP"}.get(name, "Standard"), xlabel="Learning rate η")
     for axes in grid:
         style.log_scale(axes, "x")

@@ -24,7 +24,9 @@ class Ledger:
             return
         try:
             stored = json.loads(self.path.read_bytes())
-            self.entries = {name: {"quick": entry["quick"]} | entry for name, entry in stored.items()}
+            self.entries = {
+                name: {"quick": entry["quick"]} | entry for name, entry in stored.items()
+            }
         except (ValueError, AttributeError, KeyError, TypeError):
             if not overwrite:
                 raise Refusal(f"{self.path} is damaged, or is not ntklab's. {REMEDY}") from None
@@ -50,7 +52,11 @@ class Ledger:
         """Refuse files that a user made or edited."""
         for path in paths:
             if path.exists() and not self.is_unedited(name, path):
-                what = "was edited: it differs from its hash" if path.name in self.files(name) else "is not listed"
+                what = (
+                    "was edited: it differs from its hash"
+                    if path.name in self.files(name)
+                    else "is not listed"
+                )
                 raise Refusal(f"{path} {what} in {self.path.name}; nothing was changed. {REMEDY}")
 
     def write(self, name: str, path: Path, fill: Callable[[Path], object], **options: Any) -> None:

@@ -8,11 +8,10 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -28,7 +27,6 @@ from ntklab.lecture.tools import Options
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.plots.style import RED, Style, styled
 from ntklab.runs.executors import sharing_blas
-from ntklab.runs.files import UNREADABLE, write_atomically
 from ntklab.runs.progress import Progress, Unfinished
 
 
@@ -87,7 +85,7 @@ def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
 
 
 def _pictures(name: str, ledger: Ledger, formats: Sequence[str], is_new: bool) -> list[Path]:
-    """Those to draw. New numbers redraw every format that is there, so that none outlives its own."""
+    """The pictures to draw. New numbers redraw every format that is there, so none is stale."""
     drawn = [f for f in FORMATS if is_new and f"{name}.{f}" in ledger.files(name)]
     suffixes = [*formats, *(f for f in drawn if (ledger.folder / f"{name}.{f}").exists())]
     suffixes += ["gif"] if FIGURES[name].frames else []

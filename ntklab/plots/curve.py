@@ -49,7 +49,10 @@ def log_axes(axes: Axes, label: str) -> None:
 
 def _theory(axes: Axes, run: xr.Dataset) -> None:
     """Dotted where no simulation confirms the formula."""
-    samples, error = run.fine_samples.values, run.fine_theory_error.where(lambda e: e > ROUNDED_ERROR).values
+    samples, error = (
+        run.fine_samples.values,
+        run.fine_theory_error.where(lambda e: e > ROUNDED_ERROR).values,
+    )
     look: dict[str, Any] = {"color": style.ink(), "linewidth": style.thick(0.6)}
     if "fine_formula_holds" not in run:
         axes.plot(samples, error, label="Theory,\nunchecked", **look)

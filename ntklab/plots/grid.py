@@ -17,14 +17,13 @@ from ntklab.checks import Refusal
 from ntklab.claims.rates import RATES, contenders, resolved
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.experiments import grid
-from ntklab.variables import RICH
 from ntklab.experiments.summary import Run, axis_of, grid_dims, median_interval, opened, slices
 from ntklab.plots import style
 from ntklab.plots.curve import log_axes, measured
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.sweep import AXIS_LABELS, SPREAD, against_size, axis_label, size_axes
 from ntklab.plots.words import title_of
-from ntklab.variables import label_of
+from ntklab.variables import RICH, label_of
 
 MOST_PANELS, MOST_NAMED = 12, 8  # and the most cells in a row of the map that carry a whole word
 LETTERS = "L: lazy, R: rich, C: catapult, D: diverged, M: missing."
@@ -54,14 +53,18 @@ def _others(run: xr.Dataset, dims: Sequence[str]) -> tuple[list[grid.Setting], s
 def _ticks(axes: Axes, which: str, run: xr.Dataset, dim: str) -> None:
     values = run[dim].values.tolist()
     labels = [f"{v:.3g}" if isinstance(v, float) else grid.shown(v) for v in values]
-    labels = style.labels_of(labels if len(set(labels)) == len(values) else list(map(grid.shown, values)), 18)
+    labels = style.labels_of(
+        labels if len(set(labels)) == len(values) else list(map(grid.shown, values)), 18
+    )
     turned = (
         {"rotation": 45, "ha": "right"}
         if which == "x" and len(labels) * max(map(len, labels)) > 22
         else {}
     )
     every = -(-len(labels) // 12)
-    getattr(axes, f"set_{which}ticks")(range(0, len(labels), every), labels[::every], parse_math=False, **turned)
+    getattr(axes, f"set_{which}ticks")(
+        range(0, len(labels), every), labels[::every], parse_math=False, **turned
+    )
     axes.set(**{f"{which}label": AXIS_LABELS.get(dim, dim)})
 
 
@@ -143,7 +146,9 @@ def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
             for size, row, colour in zip(run[axis].values, table, colours, strict=True):
                 lowest = contenders(row)
                 ring = lowest & (lowest.sum() == 1 < seeds)
-                with_intervals(axes, places, median_interval(row), ring, color=colour, label=f"{axis} {size:g}")
+                with_intervals(
+                    axes, places, median_interval(row), ring, color=colour, label=f"{axis} {size:g}"
+                )
             heading = style.wrapped(grid.words(setting), mpl.rcParams["font.size"] / 4)
             axes.set(
                 title=f"{label_of(name)}\n{heading}".strip(),

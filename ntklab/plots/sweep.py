@@ -12,8 +12,8 @@ from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.claims.catalogue import predictions
 from ntklab.claims.verdict import fit_variable
-from ntklab.experiments.findings import is_rich
 from ntklab.experiments.divergence import batch_share
+from ntklab.experiments.findings import is_rich
 from ntklab.experiments.summary import (
     Run,
     axis_of,
@@ -86,7 +86,9 @@ def why_empty(run: xr.Dataset, name: str) -> str:
         return "Every network diverged."
     if twin in run and (run[twin] | run.diverged).all():
         return "Every such twin diverged: the step is too large for it."
-    return "It is exactly zero." if (run[name] == 0).any() else "Nothing was measured above rounding."
+    return (
+        "It is exactly zero." if (run[name] == 0).any() else "Nothing was measured above rounding."
+    )
 
 
 def _stability_limit(axes: Axes, run: xr.Dataset) -> None:
@@ -324,7 +326,9 @@ def weight_movement(run: Run, ax: Ax = None) -> Figure:
 def coordinate_check(run: Run, ax: Ax = None) -> Figure:
     """Each layer's change in pre-activations against the width. Under muP every line is flat."""
     if "preactivation_change" not in (run := one_sweep(run)):
-        raise Refusal("this run has no preactivation_change; only sweeps of an MLP measure it, from format 2 on")
+        raise Refusal(
+            "this run has no preactivation_change; sweeps of an MLP measure it, from format 2 on"
+        )
     with _panels(run, ax, 1, " Under muP every line should be flat.") as grid:
         _by_layer(grid[0], run, "preactivation_change", "Output")
         grid[0].set_title(f"Coordinate check: {grid[0].get_title().lower()}")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from ntklab.claims.regimes import typical_final
 from ntklab.claims.verdict import Claim, Verdict
 from ntklab.experiments import grid
-from ntklab.claims.regimes import typical_final
 from ntklab.experiments.findings import gap_words
 from ntklab.experiments.summary import axis_of, grid_dims, settings_of, slices, summarize
 
@@ -93,7 +93,9 @@ def results_tables(run: xr.Dataset) -> list[Table]:
         rows = [[name, *map(number, summary[name])] for name in SWEEP_ROWS if name in summary]
         return [Table(f"Means over seeds, at step {int(run.step[-1])}", [axis, *sizes], rows)]
     labels = [", ".join(map(grid.shown, setting.values())) for setting, _ in slices(run)]
-    lost, done = (flags.sum("seed").values.reshape(-1, len(sizes)) for flags in (run.diverged, run.finished))
+    lost, done = (
+        flags.sum("seed").values.reshape(-1, len(sizes)) for flags in (run.diverged, run.finished)
+    )
     key = "; * some seeds diverged" if ((lost > 0) & (lost < done)).any() else ""
     tables = []
     for name in (name for name in GRID_TABLES if name in summary):
@@ -179,7 +181,9 @@ def forecast_tables(run: xr.Dataset) -> list[Table]:
     widths = [f"{width:.10g}" for width in run.width.values]
 
     def table(title: str, name: str, part: xr.Dataset) -> Table:
-        cells = zip(part[name].values, part.test_error.values.T, part.simulated.values.T, strict=True)
+        cells = zip(
+            part[name].values, part.test_error.values.T, part.simulated.values.T, strict=True
+        )
         rows = [
             [str(at), *(number(v) + "*" * bool(s) for v, s in zip(values, flags, strict=True))]
             for at, values, flags in cells

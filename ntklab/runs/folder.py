@@ -67,7 +67,7 @@ def name_some(cells: list[Cell], most: int = 6) -> str:
 def first_format(manifest: Manifest) -> int:
     """The format in which a run began. Format 2 marked one from format 1 by its `variables`."""
     first = 1 if "variables" in manifest else manifest["format_version"]
-    return int(manifest.get("first_format", first))
+    return int(manifest.get("first_format") or first)
 
 
 class RunFolder:
@@ -237,8 +237,8 @@ def open_run(path: str | os.PathLike[str]) -> "xr.Dataset":
     """The results in a run folder.
 
     An incomplete run opens too, with a warning. Its missing cells are NaN, are False in
-    `finished`, and are named in the attribute `missing`. A run that an earlier release stored with a
-    leak opens with a warning too, which is in the attribute `leak`.
+    `finished`, and are named in the attribute `missing`. A run that an earlier release stored with
+    a leak opens with a warning too, which is in the attribute `leak`.
     """
     run, missing = RunFolder(path).assemble()
     if run.attrs["leak"]:

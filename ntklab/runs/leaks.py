@@ -1,4 +1,4 @@
-"""The runs of formats 1 and 2 in which test rows reached training. They open, and take no new cells."""
+"""Runs of formats 1 and 2 in which test rows reached training. They open, but cannot grow."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,6 @@ def leak_in(manifest: Mapping[str, Any]) -> str:
     if not causes:
         return ""
     return (
-        f"This run was stored with a leak: {', and '.join(causes)}. Its test errors may be too low; "
-        "make it again in a new folder."
+        f"This run was stored with a leak: {', and '.join(causes)}. Its test errors may be too "
+        "low; make it again in a new folder."
     )

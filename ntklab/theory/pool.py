@@ -36,7 +36,7 @@ class Modes(NamedTuple):
 
 
 def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
-    """The theory takes the eigenvectors for generic, which those of a singular matrix seldom are."""
+    """The theory assumes generic eigenvectors, and those of a singular matrix seldom are."""
     zero = np.isinf(spectrum.log_eigenvalues)
     rank = int((~zero).sum())
     if rank > 0.95 * len(zero) or samples.max() < rank / 10:
@@ -175,9 +175,9 @@ def gram_learning_curve(
     """Predict the held-out error of kernel regression on P points drawn from a set of M.
 
     The error is the mean over the other M - P points, summed over the outputs. The "degrees" of
-    the result are the eigenvectors of `gram`, largest eigenvalue first. `error` is the formula's. Regression
-    on random splits gives `measured`, with identical points on one side, and a note says where the
-    two differ.
+    the result are the eigenvectors of `gram`, largest eigenvalue first. `error` is the formula's.
+    Regression on random splits gives `measured`, with identical points on one side, and a note says
+    where the two differ.
 
     Args:
         gram: Any kernel on all M points, of shape (M, M): analytic, or a finite network's.

@@ -53,7 +53,13 @@ def history(setup: Setup, record: Record) -> Table:
         arrays = rounding.blanked(setup, arrays, record.constants["rounding"])
     arrays |= {name: np.array(value) for name, value in record.constants.items()}
     if flags["diverged"]:
-        settings = ("learning_rate", "top_eigenvalue", "weight_decay", "initial_kernel_norm", "rounding")
+        settings = (
+            "learning_rate",
+            "top_eigenvalue",
+            "weight_decay",
+            "initial_kernel_norm",
+            "rounding",
+        )
         arrays |= {name: value * np.nan for name, value in arrays.items() if name not in settings}
         arrays["step_loss"] = _until_blow_up(batch_losses, losses[0])
         is_before = steps < np.isfinite(arrays["step_loss"]).sum()

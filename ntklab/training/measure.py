@@ -80,9 +80,14 @@ def look(
     return over_seeds(of_seed, start, change)
 
 
-@brief_jit(numbers_of_pass, static_argnames="full")
-def _factors(network: Network, start: Params, change: Change, x: Array, full: bool) -> list[Factor]:
+def _factors_of(
+    network: Network, start: Params, change: Change, x: Array, full: bool
+) -> list[Factor]:
     return over_seeds(lambda *both: network.factors(moved(*both), x, full), start, change)
+
+
+_factors = brief_jit(numbers_of_pass, static_argnames="full")(_factors_of)
+_chunk_factors = quick_jit(_factors_of, static_argnames="full")  # it is called hundreds of times
 
 
 def _between(left: list[Factor], right: list[Factor], outputs: int, full: bool) -> Any:
@@ -164,7 +169,7 @@ def kernel_in_chunks(
     dtype = np.float64 if exact else x.dtype
 
     def factors(rows: np.ndarray) -> list[Factor]:
-        at = partial(_factors, network, start, change, full=full)
+        at = partial(_chunk_factors, network, start, change, full=full)
         found = seed_of(_in_chunks(at, rows, min(chunk, most)), 0)
         return jax.tree.map(lambda array: array.astype(dtype, copy=False), found)
 

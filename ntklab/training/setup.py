@@ -198,10 +198,10 @@ class Setup:
         uses_shape = source == "convnet" or references.is_code(source)
         if image and image.may_be_channels_first and uses_shape:
             raise Refusal(
-                f"the examples have the shape {image.shape}, which looks channels-first, and a model "
-                "gets images as (height, width, channels); pass np.moveaxis(x, 1, -1). If the model "
-                "should get them as they are, give that shape as data.image_shape, or flatten them and "
-                "reshape them in the model"
+                f"the examples have the shape {image.shape}, which looks channels-first, and a "
+                "model gets images as (height, width, channels); pass np.moveaxis(x, 1, -1). If "
+                "the model should get them as they are, give that shape as data.image_shape, or "
+                "flatten them and reshape them in the model"
             )
 
     def check(self, other_width: int | None = None) -> None:

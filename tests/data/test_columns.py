@@ -38,13 +38,16 @@ def test_a_label_before_its_pixels_is_not_passed_over(read, name):
     np.testing.assert_array_equal(read(text, target_column=name).x, pixels)
 
 
-def test_a_first_column_that_may_be_the_target_gets_a_note(read):
-    assert "'y' looks like the target" in read(NUMERIC.replace("a,b", "y,b")).notes[0]
+def test_a_first_column_that_may_be_the_target_is_refused(read):
+    with pytest.raises(Refusal, match="'y' looks like the target"):
+        read(NUMERIC.replace("a,b", "y,b"))
 
 
-def test_an_empty_last_column_is_not_the_target(read):
-    assert_pets(examples := read("a,b,kind,remark\n" + BARE.replace("\n", ",\n")))
-    assert "'remark' is empty, so the target is 'kind'" in examples.notes[0]
+def test_an_empty_last_column_leaves_the_target_to_the_user(read):
+    text = "a,b,kind,remark\n" + BARE.replace("\n", ",\n")
+    with pytest.raises(Refusal, match=r"'remark', is empty; set data\.target_column"):
+        read(text)
+    assert_pets(read(text, target_column="kind"))
 
 
 @pytest.mark.parametrize("name", ["price_index", "NO", "grid"])
@@ -53,9 +56,10 @@ def test_whole_numbers_under_an_ordinary_name_are_a_feature(read, name):
 
 
 @pytest.mark.parametrize(("name", "period"), [("case", 24), ("owner_id", 5)])
-def test_a_feature_that_may_be_an_id_gets_a_note(read, name, period):
+def test_a_feature_that_may_be_an_id_is_refused(read, name, period):
     rows = [[i % period, row] for i, row in enumerate(BARE.splitlines() * 2)]
-    assert f"'{name}' looks like row numbers" in read(table(rows, f"{name},a,b,kind")).notes[0]
+    with pytest.raises(Refusal, match=f"'{name}' looks like row numbers"):
+        read(table(rows, f"{name},a,b,kind"))
 
 
 def test_the_description_counts_the_classes_and_names_what_was_left_out(read):

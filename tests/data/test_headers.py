@@ -48,15 +48,10 @@ def test_a_label_that_comes_first_is_asked_for(read, labels):
     assert labels_of(examples) == list(map(str, labels))
 
 
-def test_a_first_column_that_counts_the_rows_is_left_out(read):
-    examples = read(table([i + 1, *row] for i, row in enumerate(PETS)))
-    np.testing.assert_array_equal(examples.x, WIDE)
-    assert "Left out as row numbers or IDs: 1." in examples.description
-
-
-def test_a_first_column_of_case_numbers_gets_a_note(read):
+def test_a_first_column_of_case_numbers_is_refused(read):
     text = table([84000 + i * i, kind, *x] for i, (*x, kind) in enumerate(PETS))
-    assert "'1' looks like row numbers or IDs" in read(text, target_column=2).notes[0]
+    with pytest.raises(Refusal, match="'1' looks like row numbers or IDs"):
+        read(text, target_column=2)
     np.testing.assert_array_equal(read(text, target_column=2, drop=[1]).x, WIDE)
 
 

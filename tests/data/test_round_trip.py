@@ -62,6 +62,7 @@ def random_table(rng):
         "separator": separator[0],
         "decimal": decimal,
         "target_column": names[-1] if names else count + 1,
+        "keep": names[-count - 1 : -1] if names else [1],
     }
     content = (newline.join(lines) + pick(newline, "")).encode(encoding)
     return content, keys, np.array(features, float).T, y

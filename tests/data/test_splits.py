@@ -9,7 +9,8 @@ import ntklab
 from ntklab import Data, Task
 from ntklab.checks import NTKLabWarning, Refusal
 from ntklab.data.labels import noise_moments, with_noise
-from ntklab.data.sources import make_task, read_examples
+from ntklab.data.population import population_of
+from ntklab.data.sources import read_examples
 
 X_TEST, TEST_LABELS = (50 + 9 * normal(5, 2, seed=1)).round(3), ["dog", "cat", "dog", "dog", "cat"]
 TEST_ROWS = [[*x, label] for x, label in zip(X_TEST, TEST_LABELS, strict=True)]
@@ -110,17 +111,18 @@ def test_a_test_set_that_does_not_match_is_refused(read, save, train, test, mess
 
 def test_a_task_is_used_exactly_as_given():
     given = Task(5 + normal(300, 2, 2), normal(300), normal(200, 2, 2, seed=1), normal(200))
-    task, notes = make_task(data := Data("task"), read_examples(data, given), 3)
+    examples = read_examples(data := Data("task"), given)
+    task = population_of(data, examples, 3).sweep_task()
     for name in ("x", "y", "x_test", "y_test", "image"):
         np.testing.assert_equal(getattr(task, name), getattr(given, name))
-    assert not notes
+    assert not examples.notes
 
 
-def test_test_rows_that_are_training_rows_are_counted(save):
-    with pytest.warns(NTKLabWarning, match="test rows are also training rows") as caught:
-        task = ntklab.load_task(Data(save(CLEAN + BARE), train=14, test=10))
-    count = (task.x_test[:, None] == task.x).all(axis=2).any(axis=1).sum()
-    assert str(caught[0].message).startswith(f"{count} of the 10 ")
+def test_training_rows_that_are_in_ones_own_test_set_are_left_out(save):
+    path = save(KERAS | {"x_test": np.r_[X_TEST[:3], X[:2]]})
+    with pytest.warns(NTKLabWarning, match="2 training rows .* are also test rows"):
+        task = ntklab.load_task(Data(path, scaling="none"))
+    np.testing.assert_array_equal(task.x, X[2:])
 
 
 def clean_and_noisy(save, y, **noise):

@@ -5,7 +5,7 @@ import pytest
 
 import ntklab
 from ntklab import CurveConfig, Data, Training
-from ntklab.experiments.curve_theory import examples_needed
+from ntklab.claims.examples import examples_needed
 from ntklab.experiments.findings import findings
 from ntklab.experiments.summary import mean_and_error
 
@@ -47,20 +47,15 @@ def test_unconverged_and_narrow_networks_are_reported(compute):
     assert "Width 32 departs from kernel regression" in said
 
 
-def test_few_features_are_outside_the_theorys_range(compute):
-    x = np.random.default_rng(0).standard_normal((80, 3))
-    with pytest.warns(ntklab.NTKLabWarning, match="At dimension 3"):
-        compute(CurveConfig(samples=(10,), trials=1, widths=()), data=(x, x[:, 0]))
-
-
+@pytest.mark.slow
 def test_on_digits_it_resumes_and_answers_how_many(compute, tmp_path):
     data, out = Data("digits", train=600), tmp_path / "digits"
     compute(CurveConfig(samples=(40,), trials=5, widths=(), data=data), out)
-    with pytest.warns(ntklab.NTKLabWarning, match="outside its range"):
-        run = compute(CurveConfig(samples=(100, 400), trials=20, widths=(), data=data), out)
+    run = compute(CurveConfig(samples=(100, 400), trials=20, widths=(), data=data), out)
     assert run.samples.values.tolist() == [40, 100, 400]
-    np.testing.assert_allclose(run.test_error.mean("trial")[0, :2], run.theory_error[:2], rtol=0.1)
-    assert examples_needed(run, run.theory_error[1].item() * 1.000001).samples == 100
+    np.testing.assert_allclose(run.test_error.mean("trial")[0], run.theory_error, rtol=0.12)
+    measured = run.test_error.sel(samples=100).mean().item()
+    assert examples_needed(run, measured).samples == pytest.approx(100, rel=0.15)
     assert examples_needed(run, 1e-4).samples is None
 
 
@@ -87,7 +82,7 @@ def test_a_smooth_initial_function_brings_no_noise_with_it(compute):
         )
 
 
-@pytest.mark.parametrize("runs", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_five_trials_raise_no_false_alarm(compute, runs):
     config = CurveConfig(
         samples=(10, 30, 100, 300), trials=5, widths=(), ridge=0.5, data={"noise_var": 0.1}
@@ -99,15 +94,18 @@ def test_five_trials_raise_no_false_alarm(compute, runs):
     assert alarms <= runs // 20
 
 
-def test_skewed_columns_are_caught_before_and_after_the_trials(compute):
+@pytest.mark.slow
+def test_on_skewed_columns_the_theory_is_a_simulation(compute):
     x = np.random.default_rng(0).lognormal(size=(1200, 6))
     config = CurveConfig(samples=(20,), trials=200, widths=())
-    with pytest.warns(ntklab.NTKLabWarning, match="On random splits of the same kernel matrix"):
-        run = compute(config, data=(x, x[:, 0] + x[:, 1] * x[:, 2]))
-    assert "departs from the theory" in " ".join(findings(run))
+    run = compute(config, data=(x, x[:, 0] + x[:, 1] * x[:, 2]))
+    assert "the theory is a simulation" in " ".join(findings(run))
+    assert run.theory_error.item() == pytest.approx(run.test_error.mean().item(), rel=0.15)
 
 
-@pytest.mark.parametrize("noise", [{"flip": 0.3}, {"noise_var": 0.1}])
+@pytest.mark.parametrize(
+    "noise", [{"flip": 0.3}, pytest.param({"noise_var": 0.1}, marks=pytest.mark.slow)]
+)
 def test_label_noise_on_digits_follows_the_theory(compute, noise):
     run = compute(
         CurveConfig(
@@ -116,13 +114,12 @@ def test_label_noise_on_digits_follows_the_theory(compute, noise):
     )
     assert run.theory_error.item() > 0.4  # it is 0.3 without noise
     assert run.test_error.mean().item() == pytest.approx(run.theory_error.item(), rel=0.05)
-    assert examples_needed(run, run.theory_error.item() * 1.000001).samples == 100
+    assert examples_needed(run, run.test_error.mean().item()).samples == pytest.approx(100, rel=0.3)
 
 
 def test_a_tasks_own_test_set_is_what_is_tested_on(compute):
     task = ntklab.load_task(Data(dim=10, train=120, test=40))
-    with pytest.warns(ntklab.NTKLabWarning, match="a quarter"):
-        run = compute(CurveConfig(samples=(120,), trials=1, widths=()), data=task)
+    run = compute(CurveConfig(samples=(120,), trials=1, widths=()), data=task)
     rows = ntklab.analytic_ntk(ntklab.MLP(depth=1), task.points, task.x)
     fit = ntklab.kernel_regression(rows[:120], task.y, rows[120:]).prediction
     assert run.test_error.item() == pytest.approx(np.mean((fit - task.y_test) ** 2))

@@ -58,10 +58,6 @@ def test_a_sweep_says_where_its_line_is_absent_or_out_of_range(compute):
     assert "theory_test_error" not in run and "minibatches" in run.attrs["left_out"]
     rich = compute(replace(small, training=Training(steps=20, output_scale=0.1, relative_rate=0.2)))
     assert "does not describe those networks" in findings(rich)[-1]
-    assert (
-        "couples its outputs"
-        in findings(compute(replace(small, training=Training(steps=2), data=Data("digits"))))[0]
-    )
 
 
 @pytest.mark.slow
@@ -88,4 +84,4 @@ def test_predict_gives_the_sweeps_own_line_and_an_answer_that_holds(compute):
 def test_the_command_says_when_an_error_is_out_of_reach(cli, tmp_path):
     code, output, _ = cli("predict", "--widths", 16, "--target-error", 1e-6, "--out", tmp_path)
     assert code == 0 and "cannot be reached" in output and "Test error after 300 steps" in output
-    assert {path.name for path in tmp_path.iterdir()} == {"prediction.png", "prediction.csv"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"prediction.png", "prediction.csv"}

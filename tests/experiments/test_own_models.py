@@ -32,7 +32,7 @@ def test_only_training_imports_the_file_and_a_changed_one_is_refused(compute, cl
     file.write_text("raise SystemExit(77)")
     assert cli("verify", out)[0] == 1 and cli("plot", out, "--dpi", 30)[0] == 0
     file.write_text(RESIDUAL.replace("relu", "gelu"))
-    code, _, errors = cli("sweep", "--out", out, "--seeds", 2)
+    code, _, errors = cli("sweep", "--model.source", f"{file}:build", "--out", out, "--seeds", 2)
     assert code == 2 and "own.py:build has changed" in errors
 
 

@@ -22,13 +22,34 @@ def test_the_effort_follows_the_size():
     assert (program(few), program(many)) == (len(few), len(many))
 
 
-@pytest.mark.parametrize("batch", [None, 4])
+@pytest.fixture
+def optimizing():
+    """The tests switch XLA's optimizations off, which would make every effort the least."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.mark.parametrize("batch", [None, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("optimizing")
 def test_every_effort_trains_to_the_same_numbers(monkeypatch, batch):
-    task, net = ntklab.load_task(ntklab.Data(train=16, test=8)), ntklab.MLP(activation="erf")
+    # No other test has these shapes, so no program comes from JAX's cache.
+    task, net = ntklab.load_task(ntklab.Data(train=17, test=7)), ntklab.MLP(activation="erf")
     training = ntklab.Training(steps=20, batch_size=batch, dtype="float64")
-    brief = ntklab.train(net, task, 24, training).history
+    efforts, call = [], compiling.Program.__call__
+
+    def recorded(program, *arguments, **named):
+        efforts.append(program.effort(*arguments, **named))
+        return call(program, *arguments, **named)
+
+    monkeypatch.setattr(compiling.Program, "__call__", recorded)
+    brief = ntklab.train(net, task, 23, training).history
+    assert "least" in efforts and "most" not in efforts
+    efforts.clear()
     monkeypatch.setattr(compiling, "FEW_NUMBERS", 0)
     monkeypatch.setattr(descent, "LONG_RUN", 0)
-    thorough = ntklab.train(net, task, 24, training).history
+    thorough = ntklab.train(net, task, 23, training).history
+    assert "most" in efforts and "least" not in efforts
     for name in "test_error", "linear_test_error", "kernel_drift", "weight_change":
         np.testing.assert_allclose(thorough[name], brief[name], rtol=1e-9, atol=1e-14)

@@ -10,32 +10,18 @@ from PIL import Image
 
 import ntklab
 from ntklab.lecture.catalogue import FIGURES
+from ntklab.lecture.ledger import Ledger
 
 GALLERY = TESTS.parent / "figures"
-# These take longest. Their claims are checked on the gallery's tables, and computed anew if `slow`.
-COSTLY = {
-    *("rate_transfer", "catapult", "lazy_to_rich", "edge_of_stability"),
-    *("deep_double_descent", "weight_matrices", "training_loss", "weight_change", "lazy_and_mup"),
-    *(
-        "linearization",
-        "mode_errors",
-        "early_stopping",
-        "curves_by_width",
-        "overfitting",
-        "ensemble_band",
-    ),
-}
 
 
-@pytest.fixture(params=["quickly", pytest.param("anew", marks=pytest.mark.slow)])
+@pytest.fixture(params=["computed", pytest.param("gallery", marks=pytest.mark.slow)])
 def numbers(request, tmp_path):
+    """A figure's table: a rough one that is computed now, and the full one of the gallery."""
+
     def make(name):
-        if name in COSTLY and request.param == "quickly":
-            table = pd.read_csv(GALLERY / f"{name}.csv")
-            assert FIGURES[name].draw(table).axes
-            return table
-        if name not in COSTLY and request.param == "anew":
-            pytest.skip("the quick test computes it")
+        if request.param == "gallery":
+            return pd.read_csv(GALLERY / f"{name}.csv")
         ntklab.make_figures([name], tmp_path, quick=True)
         assert Image.open(tmp_path / f"{name}.png").width > 1000
         if FIGURES[name].frames:
@@ -67,6 +53,7 @@ def test_random_features_peak_at_p_and_descend_to_the_kernel(numbers):
     assert error[10_000] == pytest.approx(error[np.inf], rel=0.1)
 
 
+@pytest.mark.slow
 def test_trained_networks_descend_twice(numbers):
     wrong = numbers("deep_double_descent").set_index("width").test_percent_wrong
     assert wrong[4] > wrong[16] < wrong[64] - 10 and wrong[512] < wrong[16]
@@ -80,12 +67,14 @@ def test_wide_matrices_hardly_change(numbers):
     assert weights[0].abs().max() <= 1 and change[10] > 3 * change[100] > 9 * change[1000] > 0
 
 
+@pytest.mark.slow
 def test_wider_trains_faster_only_without_forward_scaling(numbers):
     loss = numbers("training_loss").set_index(["parameterization", "step", "width"]).train_loss
     assert loss["pytorch", 50, 10] > 2 * loss["pytorch", 50, 100] > 4 * loss["pytorch", 50, 1000]
     assert loss["ntk", 50, 100] == pytest.approx(loss["ntk", 50, 1000], rel=0.25)
 
 
+@pytest.mark.slow
 def test_the_final_weight_changes_are_the_originals(numbers):
     end = numbers("weight_change").query("parameterization == 'pytorch' and step == 1000")
     np.testing.assert_allclose(end.weight_change, [0.305, 0.047, 0.006], rtol=0.3)
@@ -105,6 +94,7 @@ def test_descent_ends_at_the_projection(numbers):
         )
 
 
+@pytest.mark.slow
 def test_the_three_curves_merge(numbers):
     end = numbers("linearization").query("step == 3000")
     for other in "linear", "kernel_regression":
@@ -125,6 +115,7 @@ def test_depth_flattens_the_spectrum(numbers):
     assert (mass.loc[10] / mass.loc[1]).is_monotonic_increasing
 
 
+@pytest.mark.slow
 def test_networks_and_kernel_regression_follow_the_theory(numbers):
     table = numbers("mode_errors").dropna(subset="width").query("samples >= 20")
     late = table.query("samples > 100 and width == 10000")  # where the finite width shows
@@ -147,7 +138,10 @@ def test_degrees_are_learned_in_turn_and_approach_the_limit(numbers):
 
 
 def test_the_crossover_falls_as_the_root_of_the_width(numbers):
-    crossover = numbers("lazy_to_rich").groupby("width").crossover.first()
+    table = numbers("lazy_to_rich")
+    for _, part in table.query("feature_change < 10").groupby("width"):  # the others have a cross
+        assert (part.query("output_scale < crossover").kernel_drift > 1).all()
+    crossover = table.groupby("width").crossover.first()
     assert np.polyfit(np.log(crossover.index), np.log(crossover), 1)[0] == pytest.approx(
         -0.5, abs=0.15
     )
@@ -160,12 +154,15 @@ def test_a_catapult_converges_where_both_twins_diverge(numbers):
     assert rate.top_over_first.iloc[0] < 2 / 3
 
 
+@pytest.mark.slow
 def test_sharpness_rises_to_the_edge(numbers):
     for rate, part in numbers("edge_of_stability").groupby("learning_rate"):
-        assert part.sharpness.iloc[-1] == pytest.approx(2 / rate, rel=0.1)
+        assert part.sharpness.iloc[-1] == pytest.approx(2 / rate, rel=0.05)
+        assert part.sharpness.max() > 2 / rate
         assert part.sharpness.iloc[0] < 0.8 * 2 / rate
 
 
+@pytest.mark.slow
 def test_adams_rate_transfers_only_under_mup(numbers):
     loss = numbers("rate_transfer").set_index("learning_rate")
     best = loss.groupby(["parameterization", "width"]).train_loss.idxmin()
@@ -191,6 +188,7 @@ def test_networks_follow_the_theory_of_their_own_width(numbers):
     assert table.ratio_to_theory.max() > 2
 
 
+@pytest.mark.slow
 def test_overfitting_harms_only_the_narrow_network(numbers):
     narrow, wide = (part for _, part in numbers("overfitting").groupby("width"))
     assert max(narrow.train_loss.iloc[-1], wide.train_loss.iloc[-1]) < 0.01
@@ -249,5 +247,6 @@ def test_names_are_listed_and_in_the_gallery(cli):
     assert code == 2
     for name in FIGURES:
         assert name in errors and name in listing and (gallery / f"{name}.png").exists()
-        assert (gallery / f"{name}.csv").exists()
+        for file in gallery.glob(f"{name}.*"):
+            assert file.suffix == ".toml" or Ledger(gallery, False).is_unedited(name, file)
         assert f"({name}.png)" in (gallery / "README.md").read_text("utf-8")

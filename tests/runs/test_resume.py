@@ -103,11 +103,12 @@ def test_a_damaged_cell_is_named_and_computed_again(compute, cli, tmp_path, dama
 def test_a_different_config_or_data_is_refused(compute, tmp_path):
     out, file = tmp_path / "run", tmp_path / "data.npz"
     np.savez(file, x=normal(20, 3), y=normal(20))
-    config = replace(SMALL, data=Data(file))
+    small = replace(SMALL, widths=(8,), training=Training(steps=20, batch_size=4))
+    config = replace(small, data=Data(file))
     first = compute(config, out)
-    assert_same_results(first, compute(SMALL, data=(normal(20, 3), normal(20))))
+    assert_same_results(first, compute(small, data=(normal(20, 3), normal(20))))
     with pytest.raises(ValueError, match=r"training\.steps was 20 and is now 21"):
-        compute(replace(config, training=Training(steps=21)), out)
+        compute(replace(config, training=Training(steps=21, batch_size=4)), out)
     with pytest.raises(ValueError, match="it is a width sweep"):
         compute(ntklab.CurveConfig(), out)
     np.savez(file, x=normal(20, 3), y=normal(20, seed=1))
@@ -140,7 +141,8 @@ def test_a_full_disk_leaves_finished_cells_whole(compute, cli, tmp_path, monkeyp
         assert_same_results(ntklab.open_run(out).sel(seed=[0]), before)
 
 
-@pytest.mark.parametrize("name", ["run-v1", "curve-v1", "grid-v2"])
+@pytest.mark.parametrize("name", ["run-v1", "curve-v1", "grid-v2", "leak-v2", "curve-v3", "run-v3"])
+@pytest.mark.filterwarnings("ignore:This run was stored with a leak")
 def test_each_format_opens_whole(cli, tmp_path, name):
     stored = shutil.copytree(TESTS / "reference" / name, tmp_path / name)
     xr.testing.assert_equal(ntklab.open_run(stored), xr.load_dataset(stored / "results.nc"))
@@ -153,7 +155,7 @@ def test_format_1_resumes_with_the_same_random_numbers(cli, tmp_path):
     before = ntklab.open_run(stored)
     (stored / "cells" / "width=8,seed=1.npz").unlink()
     assert cli(*FLAGS, stored)[0] == 0
-    xr.testing.assert_allclose(ntklab.open_run(stored), before, rtol=1e-3, atol=1e-5)
+    xr.testing.assert_allclose(ntklab.open_run(stored)[list(before)], before, rtol=1e-3, atol=1e-5)
 
 
 def test_a_curve_of_format_1_resumes_and_grows(compute, tmp_path):
@@ -162,7 +164,7 @@ def test_a_curve_of_format_1_resumes_and_grows(compute, tmp_path):
     (stored / "cells" / "width=16,samples=10,trial=0.npz").unlink()
     config = ntklab.CurveConfig.from_run(stored)
     after = compute(replace(config, trials=2), stored)
-    xr.testing.assert_allclose(after.sel(trial=[0]), before, rtol=1e-2, atol=1e-4)
+    xr.testing.assert_allclose(after.sel(trial=[0])[list(before)], before, rtol=1e-2, atol=1e-4)
 
 
 def test_format_1_with_the_wrong_rates_opens_but_gets_no_more_cells(compute, tmp_path):
@@ -175,8 +177,27 @@ def test_format_1_with_the_wrong_rates_opens_but_gets_no_more_cells(compute, tmp
     assert (stored / "run.json").read_text() == text
 
 
+def test_a_run_with_a_leak_says_so_and_takes_no_new_cells(cli, tmp_path):
+    stored = shutil.copytree(TESTS / "reference" / "leak-v2", tmp_path / "run")
+    with pytest.warns(ntklab.NTKLabWarning, match="test rows helped to standardize"):
+        assert "leak" in ntklab.open_run(stored).attrs["leak"]
+    before = stamps(stored)
+    code, _, errors = cli("curve", "--out", stored, "--trials", 3)
+    assert code == 2 and "takes no new cells" in errors and stamps(stored) == before
+
+
+@pytest.mark.usefixtures("undrawn")
+@pytest.mark.filterwarnings("ignore::ntklab.NTKLabWarning")
+def test_a_grid_of_format_2_resumes_with_the_same_numbers(cli, tmp_path):
+    stored = shutil.copytree(TESTS / "reference" / "grid-v2", tmp_path / "run")
+    before = ntklab.open_run(stored)
+    (stored / "cells" / "activation=erf,relative_rate=0.5,width=8,seed=1.npz").unlink()
+    assert cli("sweep", "--out", stored)[0] == 0
+    xr.testing.assert_allclose(ntklab.open_run(stored)[list(before)], before, rtol=1e-3, atol=1e-5)
+
+
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format_version": 3}))
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 4}))
     with pytest.raises(ValueError, match=r"newer.*upgrade ntklab"):
         ntklab.open_run(tmp_path)
 

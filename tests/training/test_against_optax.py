@@ -95,12 +95,15 @@ def test_held_updates_match_optax_under_a_schedule(x64):
     check_against_optax(MLP(depth=3), training_with(options | {"output_scale": 2.0}), 512)
 
 
-@pytest.mark.parametrize(("model", "options"), CASES)
+# With frozen layers there is only one engine. Those cases are held against optax alone.
+@pytest.mark.parametrize(("model", "options"), [c for c in CASES if "trainable" not in c.values[1]])
 def test_both_engines_give_the_same(monkeypatch, model, options):
-    setup = Setup(MLP(**model), TASK, training_with(options), 12)
-    picked = results(setup)
+    setup, pick, picked = Setup(MLP(**model), TASK, training_with(options), 12), engines.pick, []
+    monkeypatch.setattr(engines, "pick", lambda *given: picked.append(pick(*given)) or picked[-1])
+    tuned = results(setup)
+    assert {type(engine).__name__ for engine in picked} == {"Tuned"}
     monkeypatch.setattr(engines, "pick", lambda general, *rest: general)
-    assert_same(picked, results(setup))
+    assert_same(tuned, results(setup))
 
 
 def test_the_quick_cases_set_every_key_of_training():
