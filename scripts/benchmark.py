@@ -135,7 +135,10 @@ def kernels(peer, options):
         )
         cases.append((f"{name}, width {width}", apply, params, x, theirs))
     for name, net, params, x, theirs in cases:
-        ours, turns = partial(ntklab.empirical_ntk, net, params, x), []
+        kernel = partial(ntklab.empirical_ntk, net)
+        if not isinstance(net, ntklab.MLP):  # a function is compiled at each call, unless under jit
+            kernel = jax.jit(kernel)
+        ours, turns = lambda k=kernel, given=(params, x): np.asarray(k(*given)), []
         for _ in range(options.repeats):
             result = theirs()[0]
             turns.append((fastest(ours, 10), result["seconds"]))

@@ -57,6 +57,11 @@ def _doubts(labels: np.ndarray, what: str, where: Callable[[int], str] | None) -
             if where:
                 raise Refusal(f"{where(first)}: {problem}; spell each class one way")
             notes.append(f"In {what}, {problem}. They are two classes.")
+        elif label in marks_of_missing([label]):
+            raise Refusal(
+                f"{what} holds {label!r} at index {first}, which marks a missing value; remove "
+                "those rows, or rename the class"
+            )
         elif label in marks:
             notes.append(
                 f"In {what}, {label!r} is taken as a class (rows: {np.sum(labels == label)}). "

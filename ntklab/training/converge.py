@@ -29,7 +29,7 @@ class Ending:
     converged: bool
     diverged: bool
     kernel_drift: float = 0.0
-    """‖K - K₀‖ / ‖K₀‖, on the first DRIFT_POINTS training inputs."""
+    """‖K - K₀‖ / ‖K₀‖, on the first DRIFT_POINTS inputs."""
 
 
 def _fit(moment: Moment, seed: int) -> dict[str, Any]:
