@@ -45,7 +45,7 @@ def _doubts(labels: np.ndarray, what: str, where: Callable[[int], str] | None) -
     """Classes that may be misspelt or missing. In a table, which people type, a twin is refused."""
     notes, spellings = [], dict[str, str]()
     found, firsts = np.unique(labels, return_index=True)
-    marks = marks_of_missing(found.tolist(), f"{MISSING}|{PERHAPS_MISSING}")
+    missing, doubtful = (marks_of_missing(found.tolist(), p) for p in (MISSING, PERHAPS_MISSING))
     for first in np.sort(firsts):
         label = str(labels[first])
         plain = unicodedata.normalize("NFKC", label).casefold().strip(".,;:\"' ") or label
@@ -57,12 +57,12 @@ def _doubts(labels: np.ndarray, what: str, where: Callable[[int], str] | None) -
             if where:
                 raise Refusal(f"{where(first)}: {problem}; spell each class one way")
             notes.append(f"In {what}, {problem}. They are two classes.")
-        elif label in marks_of_missing([label]):
+        elif label in missing:
             raise Refusal(
                 f"{what} holds {label!r} at index {first}, which marks a missing value; remove "
                 "those rows, or rename the class"
             )
-        elif label in marks:
+        elif label in doubtful:
             notes.append(
                 f"In {what}, {label!r} is taken as a class (rows: {np.sum(labels == label)}). "
                 "If it means that the label is missing, remove those rows."

@@ -110,7 +110,11 @@ def test_a_missing_label_is_refused(read, mark):
 
 def test_a_label_that_may_be_missing_gets_a_note(read):
     assert "'None' is taken as a class" in read(CLEAN.replace("dog", "None", 1)).notes[0]
-    assert "'N.A.' is taken as a class" in read({"x": X, "y": ["N.A.", *LABELS[1:]]}).notes[0]
+
+
+def test_a_missing_label_in_an_array_is_refused(read):
+    with pytest.raises(Refusal, match=r"'N\.A\.' at index 0, which marks a missing value"):
+        read({"x": X, "y": ["N.A.", *LABELS[1:]]})
 
 
 def test_minus_beside_plus_is_a_class(read):

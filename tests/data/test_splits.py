@@ -84,10 +84,10 @@ def test_fewer_rows_are_drawn_from_each_of_the_own_sets(save):
 
 
 def test_both_files_share_their_categories_and_classes(read, save):
-    train = table([["long", "cat"], ["short", "dog"]] * 3, "coat,kind")
-    test = save(table([["short", "dog"], ["wiry", "fox"]], "coat,kind"), "test.csv")
+    train = table([["long", 0.5, "cat"], ["short", 1.5, "dog"]] * 3, "coat,age,kind")
+    test = save(table([["short", 2.5, "dog"], ["wiry", 2.5, "fox"]], "coat,age,kind"), "test.csv")
     examples = read(train, test_source=test, categorical=["coat"])
-    np.testing.assert_array_equal(examples.x[-3:], [[0, 1], [0, 1], [0, 0]])
+    np.testing.assert_array_equal(examples.x[-3:], [[0, 1, 1.5], [0, 1, 2.5], [0, 0, 2.5]])
     assert examples.classes == ("cat", "dog", "fox") and "row of: fox" in examples.notes[0]
 
 
@@ -96,7 +96,7 @@ def test_both_files_share_their_categories_and_classes(read, save):
     [
         (CLEAN, table(TEST_ROWS, "a,c,kind"), "has the columns a, c, kind"),
         (BARE, table([0.5, *row] for row in TEST_ROWS), "has the columns 1, 2, 3, 4"),
-        (CLEAN, CLEAN.replace("dog", "dog."), r"test\.csv, row 8.*one way"),
+        (CLEAN, table(TEST_ROWS, "a,b,kind").replace("dog", "dog."), r"test\.csv, row 2.*one way"),
         ({"x": X, "y": LABELS}, {"x": X[:, :1], "y": LABELS}, "save both the same way"),
         ({"x": X, "y": LABELS}, {"x": X, "y": np.arange(12)}, "save both the same way"),
         ({"x": X, "y": LABELS}, {"x": X, "y": ["é".encode()] * 12}, "save both the same way"),

@@ -4,7 +4,7 @@ import pytest
 
 import ntklab
 from ntklab.kernels import compiling
-from ntklab.training import descent
+from ntklab.training import descent, loop
 
 
 def test_a_cells_key_is_its_coordinates_folded_in_one_by_one():
@@ -34,22 +34,25 @@ def optimizing():
 @pytest.mark.parametrize("batch", [None, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("optimizing")
 def test_every_effort_trains_to_the_same_numbers(monkeypatch, batch):
-    # No other test has these shapes, so no program comes from JAX's cache.
+    # No other test has these shapes, so none has compiled their programs without optimization.
     task, net = ntklab.load_task(ntklab.Data(train=17, test=7)), ntklab.MLP(activation="erf")
     training = ntklab.Training(steps=20, batch_size=batch, dtype="float64")
-    efforts, call = [], compiling.Program.__call__
+    assert compiling.OPTIONS["least"] != compiling.OPTIONS["most"]
 
-    def recorded(program, *arguments, **named):
-        efforts.append(program.effort(*arguments, **named))
-        return call(program, *arguments, **named)
+    def trained_at(effort):
+        """Every program is compiled so, the steps too. From JAX 0.11 on, some is the most."""
+        used = set()
 
-    monkeypatch.setattr(compiling.Program, "__call__", recorded)
-    brief = ntklab.train(net, task, 23, training).history
-    assert "least" in efforts and "most" not in efforts
-    efforts.clear()
-    monkeypatch.setattr(compiling, "FEW_NUMBERS", 0)
-    monkeypatch.setattr(descent, "LONG_RUN", 0)
-    thorough = ntklab.train(net, task, 23, training).history
-    assert "most" in efforts and "least" not in efforts
-    for name in "test_error", "linear_test_error", "kernel_drift", "weight_change":
-        np.testing.assert_allclose(thorough[name], brief[name], rtol=1e-9, atol=1e-14)
+        def call(program, *arguments, **named):
+            used.add(program)
+            return program.at[effort](*arguments, **named)
+
+        monkeypatch.setattr(compiling.Program, "__call__", call)
+        history = ntklab.train(net, task, 23, training).history
+        assert loop.advance in used
+        return history
+
+    thorough = trained_at("most")
+    for brief in map(trained_at, ["least", "some"]):
+        for name in "test_error", "linear_test_error", "kernel_drift", "weight_change":
+            np.testing.assert_allclose(thorough[name], brief[name], rtol=1e-9, atol=1e-14)
