@@ -96,6 +96,7 @@ def test_predict(tmp_path, name):
         check(f"{name}, predict at {width}", error, after_descent(problem, width, STEPS, 100))
 
 
+@pytest.mark.filterwarnings("ignore:.*outside its range")  # said of the formula that a curve draws
 @pytest.mark.parametrize("name", CASES)
 def test_the_examples_needed(compute, tmp_path, name):
     """The target is the error that the task's own size has."""

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import ntklab
+from ntklab.families import mlp
 from ntklab.kernels import compiling
 from ntklab.training import descent, loop
 
@@ -38,6 +39,7 @@ def test_every_effort_trains_to_the_same_numbers(monkeypatch, batch):
     task, net = ntklab.load_task(ntklab.Data(train=17, test=7)), ntklab.MLP(activation="erf")
     training = ntklab.Training(steps=20, batch_size=batch, dtype="float64")
     assert compiling.OPTIONS["least"] != compiling.OPTIONS["most"]
+    monkeypatch.setattr(mlp, "quick_jit", jax.jit)  # the same float32 weights for all
 
     def trained_at(effort):
         """Every program is compiled so, the steps too. From JAX 0.11 on, some is the most."""
