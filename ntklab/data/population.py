@@ -15,7 +15,8 @@ from ntklab.data.options import Data
 from ntklab.data.sphere_task import SphereTarget
 from ntklab.data.task import Task, random_stream
 
-TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY = range(5)  # independent streams of random numbers
+# Independent streams of random numbers.
+TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY, TEST_ORDER = range(6)
 
 
 class Draw(NamedTuple):
@@ -37,6 +38,10 @@ class Population(ABC):
     @abstractmethod
     def draw(self, train: int, test: int, *coordinates: int) -> Draw:
         """So many examples to train on, with the label noise; and up to `test` others."""
+
+    def draw_in_turn(self, train: int, test: int, turn: int) -> Draw:
+        """Number `turn` of a series of draws, from which a mean error is to be taken."""
+        return self.draw(train, test, 0, train, turn)
 
     @abstractmethod
     def pool(self, size: int, *coordinates: int) -> Draw:
@@ -130,6 +135,16 @@ class Finite(Population):
 
     def draw(self, train: int, test: int, *coordinates: int) -> Draw:
         return self._noisy(self._scaled(*self._rows(train, test, *coordinates)), *coordinates)
+
+    def draw_in_turn(self, train: int, test: int, turn: int) -> Draw:
+        """The draws go round the test rows, so that each is tested about equally often. A few
+        outlying rows can carry much of the error, and random test sets would often miss them."""
+        coordinates, count = (0, train, turn), self.examples.own_test or self.examples.pool
+        chosen, others = self._rows(train, count, *coordinates)
+        places = random_stream(self.base_seed, TEST_ORDER).permutation(count)
+        first_row = self.examples.pool if self.examples.own_test else 0
+        waits = (places[others - first_row] - turn * test) % count
+        return self._noisy(self._scaled(chosen, others[np.argsort(waits)[:test]]), *coordinates)
 
     def pool(self, size: int, *coordinates: int) -> Draw:
         rng = random_stream(self.base_seed, *coordinates or [SAMPLE])

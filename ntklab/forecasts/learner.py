@@ -159,7 +159,7 @@ class KernelLearner:
 
     def _whole(self, size: int, tests: int, draw: int) -> Trial:
         """A draw with all its training points as one set."""
-        task, unit = self.population.draw(size, tests, 0, size, draw)
+        task, unit = self.population.draw_in_turn(size, tests, draw)
         points, outputs = task.points, task.y.shape[1]
         if self.is_infinite:
             kernel, first = self.analytic(points, size), np.zeros((len(points), outputs))

@@ -10,6 +10,8 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 
 import ntklab
 from ntklab import CurveConfig, Data
+from ntklab.data.population import population_of
+from ntklab.data.sources import read_examples
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -116,3 +118,16 @@ def test_images_with_their_channels_first_are_refused_for_a_convnet(compute, sav
     config = ntklab.SweepConfig(widths=(2,), seeds=1, model={"source": "convnet"}, data=Data(path))
     with pytest.raises(ntklab.Refusal, match=r"channels-first.*np\.moveaxis\(x, 1, -1\)"):
         compute(config)
+
+
+@pytest.mark.parametrize("own_test", [False, True])
+def test_a_simulation_tests_each_row_in_turn_and_never_a_training_row(save, own_test):
+    arrays = {"x": np.arange(100.0)[:, None], "y": np.arange(100.0)}
+    arrays |= {"x_test": 100 + arrays["x"], "y_test": arrays["y"]} if own_test else {}
+    data = Data(save(arrays), scaling="none")
+    population = population_of(data, read_examples(data), 0)
+    tasks = [population.draw_in_turn(2, 25, turn).task for turn in range(40)]
+    assert not any(np.isin(task.x_test, task.x).any() for task in tasks)
+    rows, counts = np.unique([task.x_test for task in tasks], return_counts=True)
+    assert len(rows) == 100 and rows[0] == 100 * own_test
+    assert np.std(counts) < 1.5  # of random test sets, 2.7
