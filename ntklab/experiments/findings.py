@@ -65,18 +65,17 @@ def is_rich(run: xr.Dataset) -> xr.DataArray:
 
 def theory_notes(run: xr.Dataset) -> list[str]:
     """One note of each kind, though its numbers differ from width to width."""
-    widths, first = defaultdict(list), dict[str, tuple[str, str]]()
+    by_kind = defaultdict[str, dict[str, str]](dict)
     for width, _, note in (
         n.partition(": ") for n in json.loads(run.attrs.get("theory_notes", "[]"))
     ):
-        kind = re.split(r"\d", note)[0]
-        widths[kind].append(width)
-        first.setdefault(kind, (width, note))
+        by_kind[re.split(r"\d", note)[0]].setdefault(width, note)
     notes = []
-    for kind, (width, note) in first.items():
-        at = sorted(set(widths[kind]), key=float)
-        figures = f" (Those figures are for width {width}.)" if kind != note and at[1:] else ""
-        notes.append(f"At width {', '.join(at)}: {note}{figures}")
+    for by_width in by_kind.values():
+        width, note = next(iter(by_width.items()))
+        differ = len(set(by_width.values())) > 1
+        figures = f" (Those figures are for width {width}.)" if differ else ""
+        notes.append(f"At width {', '.join(sorted(by_width, key=float))}: {note}{figures}")
     if "theory_test_error" in run:
         if run.attrs.get("first_format", 1) < 3:
             notes.append(UNCHECKED)

@@ -226,7 +226,9 @@ class Forecaster:
             )
         return notes
 
-    def _checked(self, samples: int, steps: np.ndarray, agreement: float) -> Forecast:
+    def _checked(
+        self, samples: int, steps: np.ndarray, agreement: float, by_step: bool = False
+    ) -> Forecast:
         curve = self._formula(samples, steps)
         formula = np.array(
             [curve.error, curve.train_loss] if curve else np.full((2, len(steps)), np.nan)
@@ -248,7 +250,7 @@ class Forecaster:
         error, is_simulated = simulated.test_error.checked(
             formula[0], self.floor, agreement=agreement
         )
-        if agreement < AGREEMENT and is_simulated.any():  # a mixture's lowest point is too low
+        if is_simulated.any() and not by_step:
             error, is_simulated = simulated.test_error.checked(formula[0] * np.nan, self.floor)
         loss, _ = simulated.train_loss.checked(
             formula[1], fits.LOSS_FLOOR / RESOLUTION * self.floor, LOSS_PRECISION
@@ -258,8 +260,8 @@ class Forecaster:
         if is_simulated.any():
             worst = np.argmax(np.where(is_simulated, abs(formula[0] / (error + self.floor) - 1), 0))
             notes.append(
-                "Where the formula is over a tenth off, the error is that of a simulation of the "
-                f"kernel learner: {error[worst]:.3g} at step {steps[worst]:.0f} on {samples} "
+                "The formula is over a tenth off, so a simulation of the kernel learner takes its "
+                f"place: {error[worst]:.3g} at step {steps[worst]:.0f} on {samples} "
                 f"examples, for the formula's {formula[0, worst]:.3g}."
                 if curve
                 else "Where no formula applies, the error is a simulation's of the kernel learner."
@@ -268,7 +270,7 @@ class Forecaster:
             best = float(curve.best_step), curve.best_error
         elif np.isnan(error[steps > 0]).all():
             best = np.nan, np.nan
-        else:  # from the simulation alone, since the answer jumps where it changes its source
+        else:
             mean = np.where(np.isnan(error), np.inf, simulated.test_error.mean)
             index = np.argmax(mean <= (1 + 1e-4) * mean.min() + self.floor)
             best = float(steps[index]), float(np.nanmin(error))
@@ -294,27 +296,33 @@ class Forecaster:
         return Forecast(error, loss, np.zeros(len(steps), bool), *best, (note,))
 
     def forecast(
-        self, samples: int, steps: Float[np.ndarray, " t"], agreement: float = AGREEMENT
+        self,
+        samples: int,
+        steps: Float[np.ndarray, " t"],
+        agreement: float = AGREEMENT,
+        by_step: bool = False,
     ) -> Forecast:
         """The errors after these `steps` on so many examples.
 
-        The formula stands where it is within the share `agreement` of the simulation.
+        The formula stands where it is within the share `agreement` of the simulation. Unless
+        it is checked `by_step`, it stands at all steps or at none: a jump from one source to the
+        other would look like a rise of the error, with a false minimum before it.
         """
         if samples > self.most_examples:
             return Forecast.nothing(
                 steps, f"Nothing can check the formula beyond {self.most_examples:,.0f} examples."
             )
         if self._narrower:
-            anchor = self._narrower.forecast(samples, steps)
+            anchor = self._narrower.forecast(samples, steps, by_step=True)
             return self._by_formula(samples, steps, anchor, f"at width {WIDEST}")
         if samples > self.learner.most_examples:
             # The anchor takes the same step relative to its stability limit.
             step = self._typical_step(samples) * self._top(samples) / self._top(ANCHOR)
             smaller = replace(self, step=step)
             vars(smaller)["spectra"] = self.spectra
-            anchor = smaller._checked(ANCHOR, steps, AGREEMENT)
+            anchor = smaller._checked(ANCHOR, steps, AGREEMENT, by_step=True)
             return self._by_formula(samples, steps, anchor, f"on {ANCHOR} examples")
-        return self._checked(samples, steps, agreement)
+        return self._checked(samples, steps, agreement, by_step)
 
     def drift(self, samples: int, step: int) -> float:
         """How far the network's kernel would have to move, for it to get where its twin gets.

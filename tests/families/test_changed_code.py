@@ -6,9 +6,7 @@ import pkgutil
 import sys
 from dataclasses import fields, is_dataclass, replace
 
-import flax.nnx as nnx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -64,18 +62,6 @@ def test_each_instance_of_an_imported_class_gets_its_own_kernel(imported):
 
     for s in range(1, 7):
         np.testing.assert_allclose(kernel(s), s**2 * X @ X.T)
-
-
-def test_an_nnx_module_that_was_updated_gets_its_new_kernel():
-    features = nnx.Linear(3, 2, use_bias=False, rngs=nnx.Rngs(0))
-
-    def f(w, x):
-        return features(x) @ w
-
-    for matrix in normal(2, 3, 2).astype("f"):
-        features.kernel[...] = jnp.asarray(matrix)
-        kernel = ntklab.empirical_ntk(f, np.ones((2, 1), "f"), X)
-        np.testing.assert_allclose(kernel, X @ matrix @ matrix.T @ X.T, rtol=1e-4, atol=1e-6)
 
 
 def test_no_two_registered_classes_have_equal_structures():

@@ -26,8 +26,9 @@ def needed(cli, folder, target, *flags):
 
 def test_a_narrow_networks_line_on_digits_counts_its_coupled_outputs(compute):
     """With the kernel averaged over the outputs it is 0.32."""
-    end = compute(replace(DIGITS, seeds=1)).isel(step=-1)
-    assert end.theory_test_error.item() == pytest.approx(TWINS, rel=0.07) and end.theory_simulated
+    run = compute(replace(DIGITS, seeds=1))
+    assert run.theory_test_error.isel(step=-1).item() == pytest.approx(TWINS, rel=0.07)
+    assert run.theory_simulated.all()  # early on too, so that the line has no jump
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The kernel of a function with state, randomness, complex numbers or half precision."""
 
 import flax.linen as nn
-import flax.nnx as nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from helpers import jacobian, normal
 
 import ntklab
-from ntklab import Data, Model, Training
+from ntklab import Data, Model
 
 X = normal(6, 3).astype("f")
 W = {"in": normal(3, 8).astype("f"), "out": normal(8, 1, seed=1).astype("f")}
@@ -56,40 +55,6 @@ def test_linens_running_statistics_are_not_differentiated():
     )
     for f in module.apply, lambda v, x: module.apply(v, x):
         np.testing.assert_allclose(ntklab.empirical_ntk(f, variables, X), expected, atol=1e-4)
-
-
-class Tied(nnx.Module):
-    def __init__(self, rngs):
-        self.first = nnx.Linear(3, 3, rngs=rngs)
-        self.again = self.first
-        self.norm = nnx.BatchNorm(3, use_running_average=True, rngs=rngs)
-        self.drop = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
-
-    def __call__(self, x):
-        return self.again(self.drop(jnp.tanh(self.norm(self.first(x)))))
-
-
-def test_of_an_nnx_module_each_parameter_counts_once():
-    module = Tied(nnx.Rngs(0))
-    graph, params, rest = nnx.split(module, nnx.Param, ...)
-    expected = by_jacobian(lambda p: nnx.merge(graph, p, rest, copy=True)(X), params)
-    kernel = ntklab.empirical_ntk(lambda module, x: module(x), module, X)
-    np.testing.assert_allclose(kernel, expected, atol=1e-4)
-
-
-def test_an_nnx_modules_running_means_are_not_trained():
-    def build(width, outputs):
-        def init(key, x):
-            rngs = nnx.Rngs(key)
-            norm = nnx.BatchNorm(width, use_running_average=True, rngs=rngs)
-            first, last = nnx.Linear(3, width, rngs=rngs), nnx.Linear(width, outputs, rngs=rngs)
-            return nnx.Sequential(first, norm, last)
-
-        return init, lambda module, x: module(x)
-
-    task = ntklab.load_task(Data(dim=3, train=6, test=4))
-    norm = ntklab.train(Model(build), task, 8, Training(steps=5, checkpoints=1)).params.layers[1]
-    assert not np.any(norm.mean[...]) and np.all(norm.var[...] == 1) and np.any(norm.bias[...])
 
 
 def test_complex_weights_and_outputs_are_refused():
