@@ -185,16 +185,21 @@ class Finite(Population):
                     f"the {train} training rows do not vary, so they cannot be standardized; "
                     "raise data.train, or set data.scaling to none"
                 )
-            said += self.scaling_words(raw, draw.unit)
+            said += self._scaling_words(raw, draw.unit)
         said += _using(draw.task)
         said += ", from your own two sets." if examples.own_test else ", drawn at random."
         return replace(self._noisy(draw).task, description=said + self.noise_words())
 
-    def scaling_words(self, raw: np.ndarray, unit: float) -> str:
+    @property
+    def how_scaled(self) -> str:
+        """How the features are standardized, in words."""
+        return "by one shared factor" if sources.scaling(self.data) == "shared" else "one by one"
+
+    def _scaling_words(self, raw: np.ndarray, unit: float) -> str:
         """Sentences on how these inputs, and their target, are standardized."""
         typical = np.linalg.norm(raw) / raw.size**0.5
-        how = "by one shared factor" if sources.scaling(self.data) == "shared" else "one by one"
-        said = f" The inputs' scale was {typical:.3g}; the features are standardized {how}."
+        said = f" The inputs' scale was {typical:.3g};"
+        said += f" the features are standardized {self.how_scaled}."
         if not self.examples.classes:
             said += f" The target is centred and divided by {unit:.6g}."
         return said

@@ -128,9 +128,8 @@ class Curve:
         tested = f"{self.own_test} of your own test rows" if self.own_test else "the rest"
         said = examples.description
         said += f" Each trial trains on some of {self.rows} rows, and tests on {tested}."
-        if (scaling := sources.scaling(rows.data)) != "none":
-            how = "by one shared factor" if scaling == "shared" else "one by one"
-            said += f" It standardizes the features {how}, on its own training rows."
+        if sources.scaling(rows.data) != "none":
+            said += f" It standardizes the features {rows.how_scaled}, on its own training rows."
             if not examples.classes:
                 said += " It does the same to the target."
                 said += f" All errors are of the target divided by {self.unit:.6g}."

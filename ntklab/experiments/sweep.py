@@ -188,9 +188,8 @@ class Sweep:
     def _draw(config: SweepConfig, examples: Examples | None) -> Drawn:
         population = population_of(config.data, examples, config.base_seed)
         task = population.sweep_task()
-        if (
-            examples is None
-        ):  # rounded first, because the points' last bit can depend on the machine
+        if examples is None:
+            # Rounded first, because the points' last bit can depend on the machine.
             return Drawn(population, task, [], sources.fingerprint(task.points.astype(np.float32)))
         return Drawn(population, task, list(examples.notes), hash_of(examples))
 

@@ -14,7 +14,7 @@ from ntklab.families.network import Params
 from ntklab.kernels.analytic import Limit
 from ntklab.training import measure
 from ntklab.training.descent import cell_key, mesh_of
-from ntklab.training.probes import relative_distance
+from ntklab.training.probes import drift_on
 from ntklab.training.setup import Setup, numerics
 
 MOST_EXAMPLES, MOST_ROWS = 2000, 6000  # of a simulated training set; and of its kernel, P · C
@@ -213,13 +213,7 @@ class KernelLearner:
         x = setup.inputs(task.x).astype(dtype)
         with numerics(setup.training):
             end = measure.moved_along(setup.network, start, x, (a / setup.scale).astype(dtype))
-            now, first = (
-                measure.kernel_in_chunks(
-                    setup.network, w, None, x[:BLOCK], len(x[:BLOCK]), False, True, BLOCK
-                )[:, 0, :, 0]
-                for w in (end, start)
-            )
-            return relative_distance(now, first)
+            return drift_on(setup.network, start, end, None, x, BLOCK)
 
     def work(self, samples: int) -> float:
         """Roughly the operations in one draw, with its fits."""

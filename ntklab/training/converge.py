@@ -11,7 +11,7 @@ from ntklab.data.task import squared_error
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
-from ntklab.training.probes import relative_distance
+from ntklab.training.probes import drift_on
 from ntklab.training.routine import Keeper, Record, train_seeds
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Moment
@@ -62,13 +62,7 @@ def _kernel_drift(descent: Descent) -> float:
     setup, network, start = descent.setup, descent.setup.network, descent.start
     x = setup.points[:DRIFT_POINTS].astype(descent.dtype)
     with numerics(setup.training):
-        now, first = (
-            measure.kernel_in_chunks(network, start, change, x, len(x), False, True, DRIFT_POINTS)[
-                :, 0, :, 0
-            ]
-            for change in (descent.change, None)
-        )
-        return relative_distance(now, first)
+        return drift_on(network, start, start, descent.change, x, DRIFT_POINTS)
 
 
 def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from ntklab import checks, references, variables
 from ntklab.checks import Refusal
 from ntklab.data.task import accuracy, squared_error
+from ntklab.families.network import Network, Params
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import measure
 from ntklab.training.losses import LOSSES
@@ -25,6 +26,26 @@ EIGENVALUES = 32
 def prefix(predictor: str) -> str:
     """How the names of its variables begin."""
     return "" if predictor == "network" else f"{predictor}_"
+
+
+def drift_on(
+    network: Network,
+    start: Params,
+    weights: Params,
+    change: Params,
+    x: Float[np.ndarray, "N ..."],
+    chunk: int,
+) -> float:
+    """‖K - K₀‖ / ‖K₀‖ of one seed, on the first `chunk` inputs.
+
+    K₀ is the kernel at `start`, and K that at `weights` + `change`, which may be None.
+    """
+    x = x[:chunk]
+    now, first = (
+        measure.kernel_in_chunks(network, w, dw, x, len(x), False, True, chunk)[:, 0, :, 0]
+        for w, dw in ((weights, change), (start, None))
+    )
+    return relative_distance(now, first)
 
 
 def relative_distance(a: Float[np.ndarray, "n n"], b: Float[np.ndarray, "n n"]) -> float:
