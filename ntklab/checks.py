@@ -1,6 +1,11 @@
-"""Checks of users' values. One check serves Python, config files and flags, with one message."""
+"""Checks of the values that users give.
+
+Python, config files and flags all go through these checks, so a mistake gets one message. Each
+check takes the name to use in that message, and returns the value in a plain type.
+"""
 
 import dataclasses
+import difflib
 import json
 import math
 import numbers
@@ -14,6 +19,8 @@ import numpy as np
 from jaxtyping import Float
 
 T = TypeVar("T")
+Check = Callable[[str, Any], Any]
+"""Takes a value's name and the value. It returns the value in a plain type, or raises `Refusal`."""
 
 
 class Refusal(ValueError):
@@ -24,8 +31,8 @@ class NTKLabWarning(UserWarning):
     """A result was computed, but it may not mean what it seems to."""
 
 
-def caution(message: str) -> None:
-    """Warn the caller of the public function that calls this."""
+def warn(message: str) -> None:
+    """Issue an `NTKLabWarning`, attributed to the caller of the function that calls this."""
     warnings.warn(message, NTKLabWarning, stacklevel=3)
 
 
@@ -34,7 +41,7 @@ def _is_number(value: Any) -> bool:
 
 
 def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    """Return `value` as an int, if it is a whole number from `least` to `most`. 32.0 is one."""
+    """Return `value` as an int, if it is a whole number from `least` to `most`. 32.0 counts."""
     if not (_is_number(value) and least <= value < math.inf and value == int(value)):
         raise Refusal(f"{name} must be a whole number of at least {least}, not {value!r}")
     if value > most:
@@ -84,7 +91,7 @@ def text(name: str, value: Any) -> str:
 
 
 def instance(name: str, value: T, *kinds: type) -> T:
-    """Return `value`, if it is of one of these classes of ntklab's."""
+    """Return `value`, if it is an instance of one of `kinds`, which are public ntklab classes."""
     if not isinstance(value, kinds):
         allowed = " or ".join(f"a ntklab.{kind.__name__}" for kind in kinds)
         raise Refusal(f"{name} must be {allowed}, not {reprlib.repr(value)}")
@@ -92,7 +99,7 @@ def instance(name: str, value: T, *kinds: type) -> T:
 
 
 def table(name: str, value: Any) -> dict[str, Any]:
-    """Return a dict as a run stores it, if it holds nothing but what a config file could."""
+    """Return a dict as JSON would give it back, if it holds only what a config file can."""
     try:
         return dict(json.loads(json.dumps(value, allow_nan=False, default=_as_list)).items())
     except (AttributeError, TypeError, ValueError):
@@ -109,20 +116,22 @@ def _as_list(value: Any) -> Any:
 def names(name: str, value: Any) -> tuple[str, ...]:
     """Return one name or a list of names as a tuple. Whole numbers count as names."""
     values = [value] if isinstance(value, str | numbers.Integral) else value
-    return each(text, least=0)(name, each(_as_name, least=0)(name, values))
+    return each(single_name, least=0)(name, values)
 
 
-def _as_name(name: str, value: Any) -> Any:
-    return str(value) if _is_number(value) and isinstance(value, numbers.Integral) else value
+def single_name(name: str, value: Any) -> str:
+    """Return a name as text. A whole number counts as a name, as for a layer or a column."""
+    is_whole = _is_number(value) and isinstance(value, numbers.Integral)
+    return text(name, str(value) if is_whole else value)
 
 
 def optional(check: Callable[[str, Any], T]) -> Callable[[str, Any], T | None]:
-    """A check that also lets None through."""
+    """Make a check that accepts None, and passes anything else to `check`."""
     return lambda name, value: None if value is None else check(name, value)
 
 
 def each(check: Callable[[str, Any], T], least: int = 1) -> Callable[[str, Any], tuple[T, ...]]:
-    """A check of a list of at least `least` entries."""
+    """Make a check for a list of at least `least` entries, each of which must pass `check`."""
 
     def check_each(name: str, values: Any) -> tuple[T, ...]:
         if isinstance(values, str | dict) or not isinstance(values, Iterable):
@@ -135,19 +144,37 @@ def each(check: Callable[[str, Any], T], least: int = 1) -> Callable[[str, Any],
     return check_each
 
 
-def axis(check: Callable[[str, Any], Any], least: int = 1) -> Callable[[str, Any], tuple]:
-    """A check of a list of values to sweep over, which it sorts and rids of repeats."""
+def axis(check: Check, least: int = 1) -> Callable[[str, Any], tuple]:
+    """Make a check like `each`, for values to sweep over. It sorts them and drops repeats."""
     return lambda name, values: tuple(sorted(set(each(check, least)(name, values))))
 
 
-def check_fields(config: object, prefix: str, **checks: Callable[[str, Any], Any]) -> None:
-    """Check the named fields of a frozen dataclass, and store them in their plain types."""
-    for name, check in checks.items():
-        object.__setattr__(config, name, check(prefix + name, getattr(config, name)))
+def key(default: Any, check: Callable[..., Any], **limits: Any) -> Any:
+    """Declare a field of a config dataclass, with its default and its check.
+
+    `limits` are further keywords for `check`. A key whose default is None also accepts None. A
+    default that is a function is called to make the value, as a mutable default needs.
+    """
+    checked: Check = partial(check, **limits)
+    metadata = {"check": optional(checked) if default is None else checked}
+    if callable(default):
+        return dataclasses.field(default_factory=default, hash=False, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def check_keys(config: Any, prefix: str = "") -> None:
+    """Check every `key` of a frozen dataclass, and store its value in its plain type.
+
+    Messages put `prefix`, such as "training.", before the key's name.
+    """
+    for field in dataclasses.fields(config):
+        if check := field.metadata.get("check"):
+            value = check(prefix + field.name, getattr(config, field.name))
+            object.__setattr__(config, field.name, value)
 
 
 def unmasked(name: str, value: Any) -> np.ndarray:
-    """Return `value` as an array. NumPy would turn masked entries into ordinary ones."""
+    """Return `value` as an array. Masked entries are refused, since NumPy would drop the mask."""
     if np.ma.isMaskedArray(value) and value.mask.any():
         raise Refusal(f"{name} has masked entries; fill them in or remove their rows")
     return np.asarray(value)
@@ -184,13 +211,23 @@ def labels(name: str, value: Any, rows: int) -> Float[np.ndarray, "rows outputs"
 
 
 def listed(names: Iterable[Any], most: int = 12) -> str:
-    """Names joined by commas for a message, cut short if there are many."""
+    """Join names with commas for a message, and cut the list short after `most` of them."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (", ..." if len(words) > most else "")
 
 
-class Brief:
-    """Gives a dataclass a repr that shows each array's shape, and not its entries."""
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown `name`: the closest `known` one, or else all of them.
+
+    Names may be dotted. One with the same last part, as training.steps has for steps, is closest.
+    """
+    same_ending = [other for other in known if other.split(".")[-1] == name.split(".")[-1]]
+    close = same_ending or difflib.get_close_matches(name, known, 1, cutoff=0.7)
+    return f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+
+
+class BriefRepr:
+    """A base class for dataclasses, whose repr shows each array's shape and not its entries."""
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:

@@ -90,8 +90,11 @@ class Code:
         return isinstance(other, Code) and other.token == self.token
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker gets a function from Python by value. If it imported the function's module, it
-        would miss what this process has since done to that module's globals."""
+        """Pickle a function from Python by value, and not by its name.
+
+        A worker that imported the function's module would miss what this process has since done
+        to that module's globals.
+        """
         import cloudpickle
 
         module = inspect.getmodule(getattr(self.given, "func", self.given))
@@ -123,9 +126,8 @@ class Code:
         module = self.loader.module(place)
         if not hasattr(module, name):
             defined = [key for key, value in vars(module).items() if _is_from(value, module)]
-            raise Refusal(
-                f"{place} has nothing named {name}; it defines {', '.join(defined) or 'nothing'}"
-            )
+            others = ", ".join(defined) or "nothing"
+            raise Refusal(f"{place} has nothing named {name}; it defines {others}")
         return getattr(module, name)
 
     @property
@@ -146,7 +148,7 @@ class Loader:
     Attributes:
         files: For each file or module that a reference names: its own path under "", and those of
             the user's modules that it imports.
-        hashes: Of each of those files, when it was loaded.
+        hashes: The hash of each of those files, when it was loaded.
     """
 
     def __init__(self) -> None:

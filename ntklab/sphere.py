@@ -160,7 +160,7 @@ def _moments(
 def _pair_sums_by_moments(
     unit: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], degrees: int
 ) -> Float[np.ndarray, " degree"]:
-    """The same as `_pair_sums`, without pairs."""
+    """The sums of `_pair_sums`, from `_moments`. In low dimension that is faster than all pairs."""
     nodes = np.cos(np.linspace(0, np.pi, degrees))
     in_powers = np.linalg.solve(
         np.vander(nodes, increasing=True), gegenbauer(unit.shape[1], degrees - 1, nodes).T

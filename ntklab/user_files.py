@@ -28,6 +28,7 @@ class Imports:
     folders: list[str] = field(default_factory=list)
 
     def begin(self, call: object) -> None:
+        """Forget what an earlier call imported, unless `call` is still that one."""
         if call == self.call:
             return
         for name in self.module_names:
@@ -76,6 +77,7 @@ def imported(place: str, path: Path, call: object) -> ModuleType:
 
 
 def _run(path: Path) -> ModuleType:
+    """Run a file as a new module, and note the user's modules that it imports."""
     module = ModuleType(f"_ntklab_file_{len(_IMPORTS.files)}")
     module.__file__, before = str(path), set(sys.modules)
     sys.modules[module.__name__] = module
@@ -100,7 +102,7 @@ def _is_users(path: Path) -> bool:
 
 
 def is_users_module(module: ModuleType) -> bool:
-    """Whether it is neither part of Python, nor of ntklab, nor of an installed library."""
+    """Whether a module is neither part of Python, nor of ntklab, nor of an installed library."""
     return bool(file := getattr(module, "__file__", None)) and _is_users(Path(str(file)).resolve())
 
 
@@ -145,14 +147,14 @@ def imports_of(module: ModuleType, others: Mapping[str, Path]) -> dict[str, Path
     """
     path = Path(str(module.__file__))
     beside = () if module.__spec__ else (str(path.parent),)
-    found: dict[str, Path] = {}
+    files_by_name: dict[str, Path] = {}
     waiting = [(path, module.__package__ or "")] if path.suffix == ".py" else []
     while waiting:
         for name in _names_imported(*waiting.pop()):
             files = [at for at in _locations(name, beside) if at.suffix == ".py" and _is_users(at)]
-            if name in found or not files:
+            if name in files_by_name or not files:
                 continue
-            found[name] = file = files[0]
+            files_by_name[name] = file = files[0]
             in_use = others.get(name) or getattr(sys.modules.get(name), "__file__", None) or file
             if Path(in_use).resolve() != file:
                 raise Refusal(
@@ -160,4 +162,4 @@ def imports_of(module: ModuleType, others: Mapping[str, Path]) -> dict[str, Path
                     f"{in_use}; rename one of the two files, or use each in a process of its own"
                 )
             waiting.append((file, name if file.stem == "__init__" else name.rpartition(".")[0]))
-    return found
+    return files_by_name

@@ -6,30 +6,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Table = dict[str, tuple[tuple[str, ...], np.ndarray]]
+NamedArrays = dict[str, tuple[tuple[str, ...], np.ndarray]]
 """Arrays with their dimensions, by name. One that is named after its dimension is a coordinate."""
 
 
 class Variable(NamedTuple):
-    """What a variable is."""
+    """The declaration of one variable.
+
+    Attributes:
+        dims: Its dimensions, besides those of the cells.
+        label: Its name in the title of a plot.
+        meaning: What it is, for the docs and for the dataset's attributes.
+        formula: What the axis of a plot shows, where the label does not say enough.
+        probe: The name in `training.probes` that asks for it, if it is optional.
+        shared: Whether it is the same for every seed or trial, and so lacks that dimension.
+    """
 
     dims: tuple[str, ...]
-    """Besides those of the cells."""
     label: str
     meaning: str
     formula: str = ""
-    """For the axis of a plot, where the label does not say enough."""
     probe: str | None = None
-    """The name in `training.probes` that asks for it."""
     shared: bool = False
-    """Whether it is the same for every seed or trial, and so lacks that dimension."""
 
 
 STEP, LAYER, POINTS = ("step",), ("step", "layer"), ("step", "point", "output")
 WEIGHT_CHANGE, RMS = "‖w − w₀‖ / ‖w₀‖", "RMS difference"
+# Differences of nearly equal numbers, which rounding can swamp: relative ones, and absolute ones.
+DRIFTS, GAPS = ("feature_change", "kernel_drift"), ("linear_gap", "limit_gap")
 EPSILONS = 10  # a difference below so many machine epsilons is at the level of rounding
 RICH = 0.5  # the kernel drift from which no fixed kernel can be said to describe a network
-NEAR_DRIFT = 0.2  # and that up to which a network is near its linear twin
+NEAR_DRIFT = 0.2  # the kernel drift up to which a network is near its linear twin
 TWINS = {"linear": "the linear twin", "limit": "the limit twin"}
 
 SCORES = {
@@ -252,15 +259,14 @@ def name_problem(name: str, others: Collection[str] = ()) -> str | None:
     for other in *VARIABLES, *others:
         by_layer = other in VARIABLES and VARIABLES[other].dims == LAYER
         stem = re.escape(other)
-        if re.fullmatch(
-            rf"{stem}_{'.+' if by_layer else 'std'}|(linear|limit|theory|fine)_{stem}", name
-        ):
+        ending = ".+" if by_layer else "std"  # of the columns that summary.csv makes from it
+        if re.fullmatch(rf"{stem}_{ending}|(linear|limit|theory|fine)_{stem}", name):
             return f"the run's files and plots derive that name from {other}"
     return None
 
 
 def label_of(name: str) -> str:
-    """The words for a variable. A user's own has only its name."""
+    """A variable's label. For a user's own variable it is made from the name."""
     return VARIABLES[name].label if name in VARIABLES else name.replace("_", " ").capitalize()
 
 

@@ -25,8 +25,8 @@ from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
 from ntklab.data.sources import read_examples
-from ntklab.experiments import memory
 from ntklab.runs.devices import environment, find_hardware
+from ntklab.studies import memory
 from ntklab.training.clock import Clock
 
 NET, DATA, SEEDS = ntklab.MLP(depth=2), ntklab.Data(dim=16, train=32, test=128), 2

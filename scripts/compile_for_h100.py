@@ -9,6 +9,9 @@ V is JAX's version. It needs no GPU and runs nothing, so it says nothing of spee
 import os
 import re
 import sys
+from dataclasses import replace
+
+from ntklab.training.tuned import Tuned
 
 os.environ |= {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
 
@@ -18,10 +21,10 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ntklab
-from ntklab.experiments import memory
 from ntklab.families.mlp import Layer
 from ntklab.families.network import sharding_of
-from ntklab.training import engines, loop, measure
+from ntklab.studies import memory
+from ntklab.training import loop, measure
 from ntklab.training.autodiff import Autodiff, Start
 from ntklab.training.clock import Segment
 from ntklab.training.setup import Setup, numerics
@@ -46,7 +49,7 @@ def programs(config, width, cards):
         "h100", "cuda", target_config=CARD, topology=f"1x1x{cards}"
     )
     mesh, task = Mesh(np.array(cluster.devices), ("width",)), ntklab.load_task(config.data)
-    setup = Setup(config.model, task, config.training, width, devices=cards)
+    setup = Setup.of(config.model, task, config.training, width, devices=cards)
 
     def whole(*shape, dtype="float32"):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
@@ -57,18 +60,21 @@ def programs(config, width, cards):
         for leaf in network.layout.leaves
     ]
     start = tuple(map(Layer, arrays[::2], arrays[1::2]))
-    general = Autodiff(Start(start, whole(1, len(setup.points), 1)), network, points, whole())
-    engine = engines.pick(general, config.training, setup.recipe, setup.batch, cards > 1)
-    rates = loop.Rates(*[whole(1)] * 4)
+    parts = Start(start, whole(1, len(setup.points), 1)), network, points, whole()
+    plan = replace(setup, devices=cards)
+    engine = Tuned(*parts, plan.held_steps) if plan.engine == "tuned" else Autodiff(*parts)
+    rates = loop.Hyperparameters(*[whole(1)] * 4)
     state = loop.State(
         start,
-        jax.eval_shape(lambda *a: loop.optimizer_at_rest(setup.recipe, *a), engine, rates, start),
+        jax.eval_shape(
+            lambda *a: loop.initial_optimizer_state(setup.update_rule, *a), engine, rates, start
+        ),
     )
     segment = Segment(whole(dtype="int32"), None, None)
     with numerics(config.training):
         return {
             "training": loop.advance.at["most"]
-            .lower(setup.recipe, engine, whole(*task.y.shape), rates, state, segment)
+            .lower(setup.update_rule, engine, whole(*task.y.shape), rates, state, segment)
             .compile(),
             "probes": measure.look.at["most"]
             .lower(network, start, start, points, setup.head, len(setup.points))

@@ -11,10 +11,10 @@ from collections import Counter
 
 import ntklab
 from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
-from ntklab.experiments import driver
-from ntklab.experiments.curve import Curve
-from ntklab.experiments.sweep import Sweep
 from ntklab.runs.progress import Progress
+from ntklab.studies import driver
+from ntklab.studies.curve import Curve
+from ntklab.studies.sweep import Sweep
 
 
 def run(name, config):

@@ -74,15 +74,9 @@ def cli(capsys):
 @pytest.fixture
 def compute(tmp_path):
     """Compute a sweep or a curve without drawing it, by default in a new folder."""
-    from ntklab.experiments import driver
-    from ntklab.experiments.curve import Curve
-    from ntklab.experiments.sweep import Sweep
-    from ntklab.runs.progress import Progress
+    from helpers import computed
 
     def call(config, out=None, data=None):
-        out = out or tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        return driver.run(
-            Sweep if config.command == "sweep" else Curve, config, out, data, Progress()
-        )
+        return computed(config, out or tmp_path / f"run{len(list(tmp_path.iterdir()))}", data)
 
     return call

@@ -11,9 +11,36 @@ import numpy as np
 import xarray as xr
 from beartype import BeartypeConf, beartype
 
+from ntklab.config.kinds import kind_of
+
 TESTS = Path(__file__).parent
 NTKLAB = [sys.executable, "-m", "ntklab"]
 typechecked = beartype(conf=BeartypeConf(is_pep484_tower=True))
+
+
+def notes_on(run):
+    """What a run says of its results, as text."""
+    return [str(note) for note in kind_of(run).load("notes")(run)]
+
+
+def computed(config, out, data=None):
+    """Compute a sweep or a curve in the folder `out`, without drawing it."""
+    from ntklab.results.exports import export
+    from ntklab.runs.progress import Progress
+    from ntklab.studies import driver
+
+    with driver.completed(config, out, data, Progress()) as folder:
+        run, _ = folder.assemble()
+        export(run, folder.path)
+    return run
+
+
+def config_from(command, words):
+    """The config that these words of a command line stand for."""
+    from ntklab.cli import arguments
+    from ntklab.cli.commands import COMMANDS
+
+    return arguments.parse(COMMANDS[command], words)["config"]
 
 
 def reference(name):

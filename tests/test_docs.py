@@ -6,7 +6,6 @@ import pytest
 from helpers import TESTS
 
 import ntklab
-from ntklab.experiments.config import keys_of
 from ntklab.variables import OF_CURVES, OF_SWEEPS
 
 ROOT = TESTS.parent
@@ -29,7 +28,7 @@ def test_every_public_name_and_config_key_is_documented():
         name for name in ntklab.__all__ if not (getattr(ntklab, name) and f"`{name}" in api)
     ] == []
     for config in ntklab.SweepConfig(), ntklab.CurveConfig():
-        keys = keys_of(type(config))
+        keys = config.key_names()
         assert [key for key in keys if f"`{key}`" not in configs] == []
 
 

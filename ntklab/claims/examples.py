@@ -6,12 +6,11 @@ import numpy as np
 import xarray as xr
 
 from ntklab import checks
-from ntklab.checks import Refusal
 from ntklab.theory.sample_size import SampleSize
 
 
 def _source(run: xr.Dataset, index: int) -> str:
-    """Where the number at this index comes from."""
+    """A sentence on where the `expected_error` at this index comes from."""
     if not run.expected_formula_holds[index]:
         return "That is from a simulation of kernel regression, since the formula is off there."
     if run.expected_samples[index] <= (most := int(run.most_simulated)):
@@ -22,14 +21,10 @@ def _source(run: xr.Dataset, index: int) -> str:
 def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
     """The fewest examples with which kernel regression's mean error is at most `error`."""
     error = checks.positive("the target error", error)
-    if run.attrs["kind"] != "curve":
-        raise Refusal(f"this run is a {run.attrs['kind']}; the answer needs a learning curve")
     if "expected_error" not in run:
-        why = (
-            "an earlier release stored it without a simulation. Make it again in a new folder"
-            if "level" in run.dims
-            else "its model has no kernel at infinite width"
-        )
+        why = "its model has no kernel at infinite width"
+        if "level" in run.dims:
+            why = "an earlier release stored it without a simulation. Make it again in a new folder"
         return SampleSize(None, f"This run cannot say how many examples reach an error: {why}.")
     sizes, errors = run.expected_samples.values, run.expected_error.values
     known, reached = np.flatnonzero(~np.isnan(errors)), errors <= error
@@ -56,10 +51,9 @@ def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
         logs = np.log(np.maximum(errors[[index, index - 1]], 1e-300))
         between = np.exp(np.interp(np.log(error), logs, np.log(sizes[[index, index - 1]])))
         needed = min(math.ceil(between), needed)
-    said = [
-        f"The theory reaches an error of {error:g} with {needed:,} examples.",
-        _source(run, index),
-    ]
+    text = (
+        f"The theory reaches an error of {error:g} with {needed:,} examples. {_source(run, index)}"
+    )
     if len(again := sizes[index:][errors[index:] > 1.1 * error]):
-        said.append(f"It is above that again between about {again[0]:,.0f} and {again[-1]:,.0f}.")
-    return SampleSize(needed, " ".join(said))
+        text += f" It is above that again between about {again[0]:,.0f} and {again[-1]:,.0f}."
+    return SampleSize(needed, text)

@@ -18,16 +18,16 @@ class PowerLaw:
     """The exponent and the intercept, fitted again to each bootstrap sample of the seeds."""
     seeds: int
     sizes: Float[np.ndarray, " size"]
-    """Those that it was fitted to."""
+    """The widths or scales that it was fitted to."""
 
     def __call__(self, size: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
         return np.exp(self.intercept) * size**self.exponent
 
     def around(self, estimate: float, resampled: np.ndarray) -> tuple[float, float] | None:
-        """A 95% interval from a statistic's bootstrap values; None with a single seed, or if
-        the seeds all gave the same.
+        """A 95% interval around the `estimate` of a statistic, from its `resampled` values.
 
-        With n seeds it is ± t_{n-1} · sqrt(n / (n - 1)) · their standard deviation. The plain
+        It is None with a single seed, or if the seeds all gave the same. With n seeds
+        it is ± t_{n-1} · sqrt(n / (n - 1)) · their standard deviation. The plain
         percentile interval is too narrow for the handful of seeds that a sweep has.
         """
         if (n := self.seeds) < 2 or self.resampled.std(axis=1).max() < 1e-7:
@@ -39,7 +39,7 @@ class PowerLaw:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Of the exponent."""
+        """The 95% interval of the exponent."""
         return self.around(self.exponent, self.resampled[0])
 
 

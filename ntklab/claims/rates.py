@@ -1,6 +1,5 @@
 """Which rate of a grid is best at each width, and whether that rate transfers."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,19 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
 
-from ntklab.experiments import grid, rounding
-from ntklab.experiments.summary import axis_of, by_setting, final, grid_dims, median_interval
+from ntklab.notes import setting_words
+from ntklab.results import rounding
+from ntklab.results.datasets import (
+    all_settings,
+    axis_of,
+    by_setting,
+    final,
+    grid_dims,
+    median_interval,
+)
 
-RATES, TRANSFER = ("learning_rate", "relative_rate"), 2
+RATES = ("learning_rate", "relative_rate")
+TRANSFER = 2  # a rate transfers if the best ones at all sizes lie within this factor
 FITTED = 1e-10  # a loss below this share of its first value says only that training is over
 
 
@@ -20,17 +28,22 @@ class BestRates:
     """The rate with the lowest median final training loss, at one setting of the other keys."""
 
     at: dict[str, Any]
+    """The setting of the other keys."""
     key: str
+    """Which rate the grid varies."""
     sizes: tuple[float, ...]
+    """The widths or scales."""
     best: tuple[float | None, ...]
-    """For each width or scale. A rate at which any seed diverged does not count. None if no rate is
-    left, or if several fit to rounding."""
+    """The best rate at each size. A rate at which any seed diverged does not count.
+
+    It is None if no rate is left, or if several fit to rounding.
+    """
     transfers: bool | None
     """Whether they lie within a factor of 2; None if the grid cannot tell."""
     statement: str
 
 
-def resolved(run: xr.Dataset, name: str) -> xr.DataArray:
+def comparable_finals(run: xr.Dataset, name: str) -> xr.DataArray:
     """A variable's last values by setting, size and seed, for comparing the settings.
 
     A training loss that is down at rounding level counts as 0, since it ranks nothing.
@@ -40,18 +53,17 @@ def resolved(run: xr.Dataset, name: str) -> xr.DataArray:
         values = final(part, name)
         if name != "train_loss":
             return values
-        floor = np.fmax(
-            rounding.output_level(part) ** 2, FITTED * part[name].isel(step=0, drop=True)
-        )
+        first = part[name].isel(step=0, drop=True)
+        floor = np.fmax(rounding.output_level(part) ** 2, FITTED * first)
         return values.where((values >= floor) | ~part.finished | part.diverged, 0)
 
     return by_setting(run, name, of_setting)
 
 
 def contenders(values: Float[np.ndarray, "setting seed"]) -> Bool[np.ndarray, " setting"]:
-    """The settings whose interval overlaps that of the lowest median. One with a NaN is out.
+    """Which settings may have the lowest value: their interval overlaps the lowest median's.
 
-    A single seed gives no interval, so it rules nothing out.
+    One with a NaN is out. A single seed gives no interval, so it rules nothing out.
     """
     is_whole = ~np.isnan(values).any(axis=1)
     if not is_whole.any() or values.shape[1] < 2:
@@ -60,7 +72,10 @@ def contenders(values: Float[np.ndarray, "setting seed"]) -> Bool[np.ndarray, " 
     return is_whole & (low <= high[np.argmin(np.where(is_whole, median, np.inf))])
 
 
-def _lowest(losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray) -> list[float | None]:
+def _best_by_size(
+    losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray
+) -> list[float | None]:
+    """The rate with the lowest median loss at each size, as in `BestRates.best`."""
     medians = np.nan_to_num(np.median(losses, axis=2), nan=np.inf)
     return [
         float(rates[row.argmin()]) if row.min() < np.inf and np.sum(row == 0) < 2 else None
@@ -69,6 +84,7 @@ def _lowest(losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray) -> l
 
 
 def _are_close(best: list[float | None]) -> bool | None:
+    """Whether these rates lie within the factor TRANSFER; None if one is unknown."""
     known = [rate for rate in best if rate]
     return None if None in best else max(known) <= TRANSFER * (1 + 1e-9) * min(known)
 
@@ -77,7 +93,7 @@ def _transfer(
     losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray, axis: str
 ) -> tuple[bool | None, str]:
     """Whether the best rate transfers, and a sentence that says so or says what would tell."""
-    best, seeds = _lowest(losses, rates), losses.shape[2]
+    best, seeds = _best_by_size(losses, rates), losses.shape[2]
     unknown = "Whether it transfers cannot be told"
     if (np.sum(np.median(losses, axis=2) == 0, axis=1) > 1).any():
         return None, (
@@ -91,7 +107,7 @@ def _transfer(
     may_be_close = max(map(min, possible)) <= TRANSFER * (1 + 1e-9) * min(map(max, possible))
     if close and {rates[0], rates[-1]} & set(best):
         return None, more_rates
-    without_one = (_lowest(np.delete(losses, seed, axis=2), rates) for seed in range(seeds))
+    without_one = (_best_by_size(np.delete(losses, seed, axis=2), rates) for seed in range(seeds))
     is_steady = seeds > 1 and all(_are_close(each) == close for each in without_one)
     reaches_an_end = any({rates[0], rates[-1]} & set(each) for each in possible)
     if not is_steady or (reaches_an_end if close else may_be_close):
@@ -102,6 +118,7 @@ def _transfer(
 
 
 def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: float | None) -> str:
+    """The best rate at one size, and any others that the seeds cannot tell from it."""
     if best is None:
         return "none"
     rivals = [f"{rate:g}" for rate in rates[contenders(losses)] if rate != best]
@@ -111,27 +128,25 @@ def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: f
 
 
 def best_rates(run: xr.Dataset) -> tuple[BestRates, ...]:
-    """Nothing, unless the grid varies the rate."""
+    """The best rates at each setting of the grid's other keys. Empty unless it varies a rate."""
     dims, axis = grid_dims(run), axis_of(run)
-    key = next(
-        (d for d in dims if d in RATES and run[d].dtype.kind == "f" and run.sizes[d] > 1), None
-    )
-    if key is None:
+    varied = [d for d in dims if d in RATES and run[d].dtype.kind == "f" and run.sizes[d] > 1]
+    if not varied:
         return ()
-    losses, others = resolved(run, "train_loss"), [d for d in dims if d != key]
-    rates, sizes, found = run[key].values, run[axis].values.tolist(), []
-    for values in itertools.product(*(run[dim].values.tolist() for dim in others)):
-        at = dict(zip(others, values, strict=True))
+    key = varied[0]
+    losses, others = comparable_finals(run, "train_loss"), [d for d in dims if d != key]
+    rates, sizes, results = run[key].values, run[axis].values.tolist(), []
+    for at in all_settings(run, others):
         table = losses.sel(at).transpose(axis, key, "seed").values
-        best, (transfers, ending) = _lowest(table, rates), _transfer(table, rates, axis)
+        best, (transfers, ending) = _best_by_size(table, rates), _transfer(table, rates, axis)
         pairs = "; ".join(
             f"{_in_words(row, rates, rate)} at {size:g}"
             for size, row, rate in zip(sizes, table, best, strict=True)
         )
-        opening = f"With {grid.words(at)}, the" if at else "The"
+        opening = f"With {setting_words(at)}, the" if at else "The"
         statement = (
             f"{opening} best {key} by {axis}, by the median over seeds of the final training loss, "
             f"is {pairs}. {ending}"
         )
-        found.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement))
-    return tuple(found)
+        results.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement))
+    return tuple(results)

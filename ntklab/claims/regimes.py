@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from ntklab.experiments.rounding import is_rounding
-from ntklab.experiments.summary import axis_of, by_setting, final, moments
+from ntklab.results.datasets import axis_of, by_setting, final, moments
+from ntklab.results.rounding import is_rounding
 from ntklab.variables import NEAR_DRIFT, RICH
 
-NEAR_GAP = 0.1  # as a share of how far the function moved
+NEAR_GAP = 0.1  # a network is near its twin up to this gap, as a share of how far it moved
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,11 @@ class Largest:
     """Whether this network is itself close to linear, whatever the trend is."""
 
     def sentence(self, verdict: str) -> str:
-        """With a "but" where it cuts against the verdict."""
-        against = verdict == ("not lazy" if self.near_twin else "lazy")
-        gap = (
-            ""
-            if self.linear_gap is None
-            else (
-                f", and the gap to the linear twin is {self.linear_gap:.2g} "
-                f"({_percent(self.relative_gap or 0)} of the function's change)"
-            )
-        )
+        """These sizes in words. It begins with "But" if they cut against the `verdict`."""
+        against, gap = verdict == ("not lazy" if self.near_twin else "lazy"), ""
+        if self.linear_gap is not None:
+            gap = f", and the gap to the linear twin is {self.linear_gap:.2g} "
+            gap += f"({_percent(self.relative_gap or 0)} of the function's change)"
         return (
             f"{'But at' if against else 'At'} {self.axis} {self.size:g} the kernel moves by "
             f"{_percent(self.kernel_drift)}{gap}: that network is "
@@ -49,7 +44,7 @@ def _percent(share: float) -> str:
 
 
 def at_largest(run: xr.Dataset) -> Largest | None:
-    """None if no network of that size trained to the end."""
+    """How large the changes are at the largest size; None if all networks there diverged."""
     axis = axis_of(run)
 
     def mean(values: xr.DataArray) -> float | None:
@@ -61,11 +56,8 @@ def at_largest(run: xr.Dataset) -> Largest | None:
     gap = relative = None
     if "linear_gap" in run:
         # Format 1 lacks output_change. A function that fits has moved about as far as it was off.
-        moved = (
-            final(run, "output_change")
-            if "output_change" in run
-            else run.test_error.isel(step=0) ** 0.5
-        )
+        first_error = run.test_error.isel(step=0) ** 0.5
+        moved = final(run, "output_change") if "output_change" in run else first_error
         gap, relative = mean(final(run, "linear_gap")), mean(final(run, "linear_gap") / moved)
     is_tiny = "linear_gap" not in run or bool(is_rounding(run, "linear_gap")[-1])
     is_near = drift <= NEAR_DRIFT and (is_tiny or (relative is not None and relative <= NEAR_GAP))
@@ -84,10 +76,9 @@ def regimes(run: xr.Dataset) -> xr.DataArray:
     A catapult is a network that converges although its linear twin diverges.
     """
     count, drift = run.finished.sum("seed"), typical_final(run, "kernel_drift")
-    found = xr.where(drift > RICH, "rich", "lazy")
+    regime = xr.where(drift > RICH, "rich", "lazy")
     if "linear_diverged" in run:
-        found = xr.where(
-            (run.linear_diverged & ~run.diverged).sum("seed") * 2 > count, "catapult", found
-        )
-    found = xr.where(run.diverged.sum("seed") * 2 >= count, "diverged", found)
-    return xr.where(count == 0, "missing", found).transpose(*drift.dims)
+        catapults = (run.linear_diverged & ~run.diverged).sum("seed")
+        regime = xr.where(2 * catapults > count, "catapult", regime)
+    regime = xr.where(run.diverged.sum("seed") * 2 >= count, "diverged", regime)
+    return xr.where(count == 0, "missing", regime).transpose(*drift.dims)

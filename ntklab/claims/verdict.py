@@ -8,21 +8,26 @@ import numpy as np
 import xarray as xr
 
 from ntklab.checks import Refusal
-from ntklab.claims.catalogue import Prediction, is_constant, predictions
+from ntklab.claims.catalogue import Expectation, expectations, is_constant
 from ntklab.claims.fit import PowerLaw, fit_power_law
-from ntklab.claims.obstacles import FEWEST_SEEDS, are_one_network, diverged_twins, obstacles
+from ntklab.claims.preconditions import (
+    FEWEST_SEEDS,
+    are_one_network,
+    diverged_twins,
+    failed_preconditions,
+)
 from ntklab.claims.rates import BestRates, best_rates
 from ntklab.claims.regimes import Largest, at_largest
-from ntklab.experiments.findings import WRONG_RATES
-from ntklab.experiments.resume import has_wrong_rates
-from ntklab.experiments.rounding import is_rounding
-from ntklab.experiments.summary import Run, axis_of, final, grid_dims, settings_of, slices, trimmed
+from ntklab.config.kinds import kind_of
+from ntklab.results.datasets import Run, axis_of, config_of, final, grid_dims, slices, trimmed
+from ntklab.results.formats import format_notes
+from ntklab.results.rounding import is_rounding
 from ntklab.runs.folder import RunFolder
+from ntklab.variables import DRIFTS
 
 Answer = Literal["lazy", "not lazy", "inconclusive"]
 Status = Literal["supported", "refuted", "inconclusive"]
 
-DECISIVE = ("feature_change", "kernel_drift")
 DIVIDE = -0.25  # halfway between muP's exponent, 0, and the slowest lazy one, -1/2
 TOLERANCE, MARGIN = 0.15, 0.25  # for a claim's exponent, and for its interval
 
@@ -39,7 +44,7 @@ class Claim:
     expected: float
     exponent: float | None
     interval: tuple[float, float] | None
-    """95%, by bootstrap over the seeds."""
+    """The exponent's 95% interval, by bootstrap over the seeds."""
     status: Status
     fit: PowerLaw | None = field(repr=False, compare=False)
     tolerance: float = TOLERANCE
@@ -60,28 +65,28 @@ class Verdict:
     slices: tuple["Verdict", ...] = field(default=(), repr=False)
     """For a grid: the verdict of each setting."""
     at: dict[str, Any] = field(default_factory=dict, hash=False)
-    """For one of those: its setting."""
+    """For one of a grid's `slices`: its setting."""
     rates: tuple[BestRates, ...] = field(default=(), repr=False)
     """For a grid of rates: the best one at each width."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `ntklab verify --json` prints."""
         claims = [{k: v for k, v in vars(claim).items() if k != "fit"} for claim in self.claims]
-        found = {"verdict": self.verdict, "reasons": list(self.reasons), "claims": claims}
+        always = {"verdict": self.verdict, "reasons": list(self.reasons), "claims": claims}
         extras = {
             "at": self.at,
             "largest": self.largest and asdict(self.largest),
             "slices": [part.to_dict() for part in self.slices],
             "rates": list(map(asdict, self.rates)),
         }
-        return found | {key: value for key, value in extras.items() if value}
+        return always | {key: value for key, value in extras.items() if value}
 
 
 def as_sweep(run: Run) -> xr.Dataset:
     """Open the run if it is a path, and refuse it unless it is a sweep."""
     dataset = run if isinstance(run, xr.Dataset) else RunFolder(run).assemble()[0]
-    if dataset.attrs["kind"] == "curve":
-        raise Refusal("this run is a learning curve; only a run of ntklab sweep can be judged")
+    if not (kind := kind_of(dataset)).verdict:
+        raise Refusal(f"this run is a {kind.noun}; only a run of ntklab sweep can be judged")
     if not dataset.finished.any():
         raise Refusal("this run has no finished cell yet; repeat its command to go on")
     return trimmed(dataset)
@@ -97,16 +102,17 @@ def fit_variable(run: xr.Dataset, name: str, layer: int | str | None = None) -> 
     return fit_power_law(values[axis_of(run)].values.astype(float), values.values)
 
 
-def judge(prediction: Prediction, fit: PowerLaw | None) -> Status:
-    """Supported if the exponent is within 0.15 of what is allowed, and its interval within 0.25.
+def judge(expectation: Expectation, fit: PowerLaw | None) -> Status:
+    """Whether a fitted power law bears an expectation out.
 
-    Refuted if the whole interval is further off than 0.15.
+    It is "supported" if the exponent is within 0.15 of what is allowed, and its interval within
+    0.25. It is "refuted" if the whole interval is further off than 0.15.
     """
     if fit is None or fit.interval is None or fit.seeds < FEWEST_SEEDS:
         return "inconclusive"
     low, high = fit.interval
-    fastest = -np.inf if prediction.is_bound else prediction.expected
-    slowest = prediction.expected if prediction.slowest is None else prediction.slowest
+    fastest = -np.inf if expectation.is_bound else expectation.expected
+    slowest = expectation.expected if expectation.slowest is None else expectation.slowest
     if low > slowest + TOLERANCE or high < fastest - TOLERANCE:
         return "refuted"
     close = fastest - TOLERANCE <= fit.exponent <= slowest + TOLERANCE
@@ -115,30 +121,31 @@ def judge(prediction: Prediction, fit: PowerLaw | None) -> Status:
 
 
 def _claims(run: xr.Dataset, is_blocked: bool) -> tuple[Claim, ...]:
+    """Fit and judge each expectation. If a precondition failed, all are inconclusive."""
     claims, is_one = [], are_one_network(run)
-    for prediction in predictions(run):
-        fit = fit_variable(run, prediction.name, prediction.layer)
+    for expectation in expectations(run):
+        fit = fit_variable(run, expectation.name, expectation.layer)
+        is_judged = not (is_blocked or is_one or expectation.caveat)
         claims.append(
             Claim(
-                name=prediction.name,
-                layer=prediction.layer,
-                sentence=prediction.sentence(axis_of(run)),
-                kind="bound" if prediction.is_bound else "rate",
-                expected=prediction.expected,
+                name=expectation.name,
+                layer=expectation.layer,
+                sentence=expectation.sentence(axis_of(run)),
+                kind="bound" if expectation.is_bound else "rate",
+                expected=expectation.expected,
                 exponent=fit.exponent if fit else None,
                 interval=fit.interval if fit and not is_one else None,
-                status="inconclusive"
-                if is_blocked or is_one or prediction.caveat
-                else judge(prediction, fit),
+                status=judge(expectation, fit) if is_judged else "inconclusive",
                 fit=fit,
-                slowest=max(prediction.expected, prediction.slowest or -np.inf),
+                slowest=max(expectation.expected, expectation.slowest or -np.inf),
             )
         )
     return tuple(claims)
 
 
 def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
-    decisive = [claim for claim in claims if claim.name in DECISIVE]
+    """The verdict and its reason, from the exponents of the features' and the kernel's drift."""
+    decisive = [claim for claim in claims if claim.name in DRIFTS]
     intervals = [claim.interval or (-np.inf, np.inf) for claim in decisive]
     falls, stays = [high < DIVIDE for _, high in intervals], [low > DIVIDE for low, _ in intervals]
     measured = " and ".join(
@@ -149,10 +156,8 @@ def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
         subject = "The features and the kernel freeze" if decisive[1:] else "The kernel freezes"
         return "lazy", f"{subject} as the {axis} grows: {measured}."
     if any(stays) and not any(falls):
-        return (
-            "not lazy",
-            f"The features' movement does not die away as the {axis} grows: {measured}.",
-        )
+        reason = f"The features' movement does not die away as the {axis} grows: {measured}."
+        return "not lazy", reason
     return "inconclusive", (
         f"The evidence does not fall on one side of {DIVIDE}: {measured}. "
         f"Add seeds, and larger {axis}s."
@@ -162,7 +167,7 @@ def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
 def _beyond_twins(
     run: xr.Dataset, claims: tuple[Claim, ...], twins: str
 ) -> tuple[Answer, list[str]]:
-    """For networks that all converge, though most twins of the largest diverge."""
+    """The verdict where all networks converge, but most twins at the largest size diverge."""
     is_catapult = "linear_diverged" in run and run.linear_diverged[-1].mean() > 0.5
     answer, reason = _direction(claims, axis_of(run))
     if is_catapult and answer == "not lazy":
@@ -175,18 +180,17 @@ def _beyond_twins(
 
 
 def _of_sweep(run: xr.Dataset) -> Verdict:
-    config, blocked, largest = settings_of(run), obstacles(run), at_largest(run)
+    """The verdict on a plain sweep, or on one setting of a grid."""
+    config, blocked, largest = config_of(run), failed_preconditions(run), at_largest(run)
     twins, twins_last = diverged_twins(run)
     claims, answer = _claims(run, bool(blocked) or twins_last), cast(Answer, "inconclusive")
     if blocked:
-        reasons = blocked + [twins] * twins_last
+        reasons = [*blocked, twins] if twins_last else blocked
     elif twins_last:
         answer, reasons = _beyond_twins(run, claims, twins)
     elif is_constant(run, "kernel_drift"):
-        answer, reasons = (
-            "lazy",
-            ["The kernel does not move at all: the model is linear in what trains."],
-        )
+        answer = "lazy"
+        reasons = ["The kernel does not move at all: the model is linear in what trains."]
         claims = tuple(claim for claim in claims if claim.name != "linear_gap")
     else:
         answer, reason = _direction(claims, axis_of(run))
@@ -198,9 +202,7 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
             "A decay toward zero shrinks the weights, and so moves the kernel at any width without "
             "any features being learned. Set training.decay_toward to initial to leave that out."
         )
-    if run.attrs.get("first_format", 1) == 1 and has_wrong_rates(config):
-        reasons.append(WRONG_RATES)
-    reasons += filter(None, [run.attrs.get("leak")])
+    reasons += map(str, format_notes(run))
     return Verdict(answer, tuple(reasons), claims, largest)
 
 
@@ -216,9 +218,12 @@ def verify(run: Run) -> Verdict:
         return _of_sweep(run)
     parts = tuple(replace(_of_sweep(part), at=setting) for setting, part in slices(run))
     counts = Counter(part.verdict for part in parts)
-    said = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
+    tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
     rates = best_rates(run)
-    reasons = (f"Of the grid's {len(parts)} settings: {said}.", *(each.statement for each in rates))
-    reasons += tuple(filter(None, [run.attrs.get("leak")]))
+    reasons = (
+        f"Of the grid's {len(parts)} settings: {tally}.",
+        *(each.statement for each in rates),
+    )
+    reasons += tuple(map(str, format_notes(run)))
     answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
     return Verdict(answer, reasons, (), slices=parts, rates=rates)

@@ -8,7 +8,7 @@ import xarray as xr
 
 from ntklab import checks
 from ntklab.claims.verdict import as_sweep, fit_variable, verify
-from ntklab.experiments.summary import grid_dims
+from ntklab.results.datasets import grid_dims
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class WidthNeeded:
     width: float | None = None
     """None where the sweep supports no answer."""
     interval: tuple[float, float] | None = None
-    """95%, by bootstrap over the seeds. It assumes that the power law holds."""
+    """Its 95% interval, by bootstrap over the seeds. It assumes that the power law holds."""
     extrapolated: bool = False
     """Whether the width lies outside those that were run."""
 

@@ -3,23 +3,10 @@
 import os
 import warnings
 from contextlib import suppress
-from itertools import accumulate
-from pathlib import Path
 
 import platformdirs
 
-MOST_BYTES = 200_000_000
-
-
-def _prune(folder: Path, most: int) -> None:
-    """Remove the programs used longest ago, until the rest fit.
-
-    JAX can do this too, but then it reads the whole folder again for each program that it stores.
-    """
-    files = sorted(os.scandir(folder), key=lambda file: -file.stat().st_atime)
-    for file, total in zip(files, accumulate(f.stat().st_size for f in files), strict=True):
-        if total > most:
-            os.remove(file)
+MOST_BYTES = 20_000_000  # JAX lists the whole folder for each program that it adds, so it is small
 
 
 def keep_compiled_programs() -> None:
@@ -31,20 +18,14 @@ def keep_compiled_programs() -> None:
     if os.environ.get("JAX_ENABLE_COMPILATION_CACHE", "").lower() in ("false", "0"):
         return
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    folder = platformdirs.user_cache_path("ntklab") / "compiled"
+    folder = platformdirs.user_cache_path("ntklab") / "programs"
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
-        is_private = os.name != "posix" or (
-            status.st_uid == os.getuid() and not status.st_mode & 0o022
-        )
-        if (
-            is_private
-            and os.access(folder, os.W_OK)
-            and "JAX_COMPILATION_CACHE_DIR" not in os.environ
+        is_shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022)
+        if os.access(folder, os.W_OK) and not (
+            is_shared or "JAX_COMPILATION_CACHE_DIR" in os.environ
         ):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_BYTES))
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-            most = int(os.environ.pop("JAX_COMPILATION_CACHE_MAX_SIZE", MOST_BYTES))
-            if most >= 0:  # JAX's -1 means no limit
-                _prune(folder, most)

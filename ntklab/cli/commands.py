@@ -1,10 +1,12 @@
-"""What each command calls, and what it prints. Each imports only what it needs."""
+"""The commands: what each calls, and what it prints. `cli.arguments` makes their flags.
 
-import gc
+Each imports what it needs only when it runs, so that --help loads neither JAX nor matplotlib.
+"""
+
 import json
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib import import_module
@@ -14,218 +16,307 @@ from typing import Any
 import ntklab
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.cli import flags
-from ntklab.cli.finisher import Finisher, Step
-from ntklab.cli.terminal import TerminalProgress, say, show, warn
+from ntklab.cli.finisher import finisher
+from ntklab.cli.terminal import TerminalProgress, say, show, show_warning
+from ntklab.config import CurveConfig, RunConfig, SweepConfig
+from ntklab.config.kinds import KINDS, RunKind, kind_of
+from ntklab.model.mlp import MLP
+from ntklab.notes import value_words
 
 
-def _look(command: flags.Look) -> dict[str, Any]:
-    return {"style": command.style, "dpi": command.dpi}
-
-
-def _list_cells(command: flags.Sweep | flags.Curve) -> None:
-    from ntklab.experiments import curve, driver, grid, memory, sweep
+def _list_cells(config: RunConfig, out: str | None) -> None:
     from ntklab.report.tables import Table
+    from ntklab.studies import driver, memory
 
-    build = sweep.Sweep if isinstance(command, flags.Sweep) else curve.Curve
-    cells = driver.dry_run(build, command.settings, command.out, TerminalProgress())
-    cells["memory"] = cells["memory"].map(memory.gigabytes)
-    cells["stored"] = cells["stored"].map({True: "yes", False: "no"})
-    rows = [list(map(grid.shown, row)) for row in cells.values.tolist()]
-    show(Table(f"{len(cells)} cells", list(cells.columns), rows))
+    cells = list(driver.dry_run(config, out, TerminalProgress()))
+    rows = [
+        [*map(value_words, cell.values()), memory.gigabytes(peak), "yes" if is_stored else "no"]
+        for cell, peak, is_stored in cells
+    ]
+    show(Table(f"{len(cells)} cells", [*cells[0][0], "memory", "stored"], rows))
 
 
-def _warm_up(command: flags.Sweep | flags.Curve) -> None:
+def _warm_up(kind: RunKind) -> None:
     """Load what `_finish` will need."""
-    from ntklab.plots.save import warm_up
+    import_module("ntklab.plots.save").warm_up()
+    for part in "plots", "tables", "notes":
+        kind.load(part)
+    if not kind.verdict:
+        import_module("ntklab.report.page")
+        import_module("scipy.special")
 
-    warm_up()
-    for_curves = ["ntklab.report.page", "scipy.special"] * isinstance(command, flags.Curve)
-    for name in "ntklab.report.tables", "ntklab.experiments.findings", "rich.table", *for_curves:
-        import_module(name)
 
-
-def _finish(command: flags.Sweep | flags.Curve, take: Callable[[Sequence[Step]], None]) -> None:
+def _finish(out: str, target_error: float | None, style: Any, dpi: Any, call_all: Any) -> None:
     """Write the files of a run whose cells are all stored, and print its results."""
-    from ntklab.experiments.findings import findings
-    from ntklab.plots.save import files_of
-    from ntklab.report.tables import results_tables
+    from ntklab.plots.save import writers_of
     from ntklab.runs.folder import RunFolder
 
-    out, target = str(command.out), getattr(command, "target_error", None)
     run, _ = (folder := RunFolder(out)).assemble()
-    steps = files_of(run, folder.path, **_look(command))
-    further = f". To judge them: ntklab verify {shlex.quote(out)}"
-    if isinstance(command, flags.Curve):
+    kind, writers = kind_of(run), writers_of(run, folder.path, style, dpi)
+    further = f"To judge them: ntklab verify {shlex.quote(out)}"
+    if not kind.verdict:  # otherwise `ntklab verify` writes the report
         from ntklab.report.page import report_on
 
-        steps.insert(1, partial(report_on, run, folder, target, command.style))
-        further = f". The report is {folder.report_path}"
-    take(steps)
-    show(*results_tables(run))
-    for finding in findings(run):
-        say(f"Note: {finding}")
-    if target is not None:
-        from ntklab.claims.examples import examples_needed
-
-        say(examples_needed(run, target).statement)
-    say(f"Results and plots are in {out}{further}")
+        writers.insert(0, partial(report_on, run, folder, target_error, style))
+        further = f"The report is {folder.report_path}"
+    call_all(writers)
+    show(*kind.load("tables")(run))
+    for each in kind.load("notes")(run):
+        say(f"Note: {each}")
+    if target_error is not None:
+        say(kind.load("answer")(run, target_error).statement)
+    say(f"Results and plots are in {out}. {further}")
 
 
-def sweep(command: flags.Sweep | flags.Curve) -> int:
-    if command.dry_run:
-        _list_cells(command)
+def _compute(
+    config: RunConfig, out: str | None, dry_run: bool, target_error: Any, style: Any, dpi: Any
+) -> int:
+    """Carry out `sweep` or `curve`."""
+    if dry_run:
+        _list_cells(config, out)
         return 0
-    if not command.out:
+    if not out:
         raise Refusal("say where the run goes, with --out FOLDER")
-    finisher = Finisher(partial(_warm_up, command), partial(_finish, command))
-    gc.disable()  # searching all that JAX imports for cycles would take a tenth of a second
-    from ntklab.studies import completed
+    warm_up = partial(_warm_up, KINDS[config.command])
+    with finisher(warm_up, partial(_finish, out, target_error, style, dpi)) as finish:
+        from ntklab.studies.driver import completed
 
-    gc.freeze()
-    gc.enable()
-    with completed(command.settings, command.out, None, TerminalProgress(), _look(command)):
-        finisher.run()
+        if style is not None or dpi is not None:  # a bad one is refused now, before the training
+            import_module("ntklab.plots.style").style_settings(style, dpi)
+        with completed(config, out, None, TerminalProgress()):
+            finish()
     return 0
 
 
-def curve(command: flags.Curve) -> int:
-    checks.optional(checks.positive)("target_error", command.target_error)
-    return sweep(command)
+def sweep(
+    *,
+    out: str | None = None,
+    dry_run: bool = False,
+    style: str | None = None,
+    dpi: int | None = None,
+    config: SweepConfig,
+) -> int:
+    """Train networks across widths, beside their linearization and the infinite-width NTK.
+
+    Args:
+        out: The run folder. A run there gives the defaults, and only new cells are computed.
+        dry_run: List the cells and their memory, and compute nothing.
+    """
+    return _compute(config, out, dry_run, None, style, dpi)
 
 
-def predict(command: flags.Predict) -> int:
-    from ntklab.experiments.findings import theory_notes
+def curve(
+    *,
+    out: str | None = None,
+    dry_run: bool = False,
+    target_error: float | None = None,
+    style: str | None = None,
+    dpi: int | None = None,
+    config: CurveConfig,
+) -> int:
+    """Measure the generalization error against the spectral theory.
+
+    Args:
+        out: The run folder. A run there gives the defaults, and only new cells are computed.
+        dry_run: List the cells and their memory, and compute nothing.
+        target_error: Also say how many examples the theory needs to reach this error.
+    """
+    checks.optional(checks.positive)("target_error", target_error)
+    return _compute(config, out, dry_run, target_error, style, dpi)
+
+
+def predict(
+    *,
+    out: str = "runs/predict",
+    target_error: float | None = None,
+    overwrite: bool = False,
+    style: str | None = None,
+    dpi: int | None = None,
+    config: SweepConfig,
+) -> int:
+    """Predict a sweep's errors from the theory, and train nothing.
+
+    Args:
+        out: Where the plot and its numbers go.
+        target_error: Also say how many examples, how wide and how long this error takes.
+        overwrite: Replace a prediction.csv or prediction.png that is not ntklab's, or was edited.
+    """
     from ntklab.plots.save import save_figure
-    from ntklab.report.tables import forecast_tables
-    from ntklab.runs.written import refuse_users, write_listed
+    from ntklab.runs.written import refuse_users_files, write_listed
 
-    folder = Path(command.out or "runs/predict").expanduser()
-    table, path = folder / "prediction.csv", folder / "prediction.png"
-    if not command.overwrite:
-        refuse_users([table, path])
-    with ntklab.plots.styled(**_look(command)):
-        forecast = ntklab.predict(
-            command.settings, command.target_error, progress=TerminalProgress("forecasts")
-        )
+    folder = Path(out).expanduser()
+    table, picture = folder / "prediction.csv", folder / "prediction.png"
+    if not overwrite:
+        refuse_users_files([table, picture])
+    with ntklab.plots.styled(style, dpi):
+        forecast = ntklab.predict(config, target_error, progress=TerminalProgress("forecasts"))
         say(f"Data: {forecast.attrs['data']}")
-        show(*forecast_tables(forecast))
-        for note in theory_notes(forecast):
-            say(f"Note: {note}")
+        show(*kind_of(forecast).load("tables")(forecast))
+        for text in json.loads(forecast.attrs["theory_notes"]):
+            say(f"Note: {text}")
         if "answer" in forecast.attrs:
             say(forecast.attrs["answer"])
         folder.mkdir(parents=True, exist_ok=True)
         write_listed(table, forecast.to_dataframe().to_csv)
-        save_figure(ntklab.plots.prediction(forecast), path, write_listed)
-    say(f"Nothing was trained. The plot is {path}, beside its numbers.")
+        save_figure(ntklab.plots.prediction(forecast), picture, write_listed)
+    say(f"Nothing was trained. The plot is {picture}, beside its numbers.")
     return 0
 
 
-def verify(command: flags.Verify) -> int:
-    from ntklab.report import tables
+def _print_json(verdicts: dict[str, Any], needed: Any) -> None:
+    """Print the first verdict, with any control and any width that is needed."""
+    verdict, *controls = verdicts.values()
+    extras = {"control": controls[0].to_dict()} if controls else {}
+    extras |= {"width_needed": asdict(needed)} if needed else {}
+    say(json.dumps(verdict.to_dict() | extras, indent=2, allow_nan=False))
 
-    tolerance = checks.optional(checks.positive)("tolerance", command.tolerance)
-    folders = {"fitted": command.folder or Path()}
-    if command.folder is None:
-        folders = {name: command.out / name for name in ("ntk", "mup")}
-        for name, folder in folders.items():
-            config = ntklab.SweepConfig(model=ntklab.MLP(parameterization=name))
-            ntklab.sweep(
-                config, folder, progress=TerminalProgress(messages=sys.stderr), **_look(command)
-            )
-    verdicts = {name: ntklab.verify(folder) for name, folder in folders.items()}
-    (main, *_), (verdict, *control) = folders.values(), verdicts.values()
-    needed = None if tolerance is None else ntklab.width_needed(main, tolerance)
-    if command.json:
-        extras = {"control": control[0].to_dict()} if control else {}
-        extras |= {"width_needed": asdict(needed)} if needed else {}
-        say(json.dumps(verdict.to_dict() | extras, indent=2, allow_nan=False))
+
+def verify(
+    folder: str | None = None,
+    *,
+    json: bool = False,
+    tolerance: float | None = None,
+    out: str = "runs/verify",
+    style: str | None = None,
+    dpi: int | None = None,
+) -> int:
+    """Judge whether a sweep's networks are lazy, and write its report.
+
+    Args:
+        folder: A stored sweep. Omitted: run the default sweep and its muP control.
+        json: Print the verdict as JSON.
+        tolerance: Also give the width at which the gap to the limit falls to this.
+        out: Without a folder: where the two runs go.
+    """
+    from ntklab.plots.save import draw_run
+    from ntklab.report.tables import verdict_table
+    from ntklab.runs.folder import RunFolder
+
+    checks.optional(checks.positive)("tolerance", tolerance)
+    folders = {"fitted": Path(folder)} if folder else {n: Path(out, n) for n in ("ntk", "mup")}
+    for name in () if folder else folders:
+        config, progress = (
+            SweepConfig(model=MLP(parameterization=name)),
+            TerminalProgress(messages=sys.stderr),
+        )
+        ntklab.sweep(config, folders[name], progress=progress, style=style, dpi=dpi)
+    verdicts = {name: ntklab.verify(path) for name, path in folders.items()}
+    main = next(iter(folders))
+    needed = None if tolerance is None else ntklab.width_needed(folders[main], tolerance)
+    if json:
+        _print_json(verdicts, needed)
     else:
-        show(tables.slices_table(verdict) if verdict.slices else tables.claims_table(verdicts))
-        for name, judged in verdicts.items():
-            say(f"Verdict{f' for {name}' if control else ''}: {judged.verdict}")
-            say("\n".join(f"  {reason}" for reason in judged.reasons))
+        show(verdict_table(verdicts))
+        for name, verdict in verdicts.items():
+            say(f"Verdict{'' if folder else f' for {name}'}: {verdict.verdict}")
+            say("\n".join(f"  {reason}" for reason in verdict.reasons))
         if needed:
             say(needed.statement)
-    for folder in folders.values():
+    for run in map(RunFolder, folders.values()):
         try:
-            if verdict.slices:
-                from ntklab.plots.save import draw_run
-                from ntklab.runs.folder import RunFolder
-
-                run = RunFolder(folder)
-                (path,) = draw_run(
-                    run.assemble()[0], run.path, only=["regime_map"], **_look(command)
-                )
+            if verdicts[main].slices:
+                (path,) = draw_run(run.assemble()[0], run.path, "png", style, dpi, ["regime_map"])
                 say(f"Map: {path}", sys.stderr)
-            say(
-                f"Report: {ntklab.write_report(folder, tolerance, style=command.style)}", sys.stderr
-            )
+            say(f"Report: {ntklab.write_report(run.path, tolerance, style=style)}", sys.stderr)
         except OSError as error:  # as in a read-only archive; the verdict stands
-            warn(f"no report: {error}")
-    return 0 if verdict.verdict == "lazy" else 1
+            show_warning(f"no report: {error}")
+    return 0 if verdicts[main].verdict == "lazy" else 1
 
 
-def plot(command: flags.Plot) -> int:
-    from ntklab.plots.save import save_figure
+def plot(
+    folder: str,
+    others: Sequence[str] = (),
+    *,
+    format: str = "png",
+    style: str | None = None,
+    dpi: int | None = None,
+) -> int:
+    """Draw a stored run's plots again, or several runs on one plot.
 
-    if command.others:
-        with ntklab.plots.styled(**_look(command)):
-            figure = ntklab.plots.compare({str(f): f for f in (command.folder, *command.others)})
-            paths = [
-                save_figure(figure, command.folder.expanduser() / f"comparison.{command.format}")
-            ]
-    else:
-        paths = ntklab.plot_run(command.folder, command.format, **_look(command))
-    say("\n".join(map(str, paths)))
+    Args:
+        folder: A stored sweep or learning curve.
+        others: Runs to compare it with. That plot goes into the first folder.
+        format: The format of the files: png, pdf or svg.
+    """
+    from ntklab.plots.save import FORMATS, save_figure
+
+    if not others:
+        say("\n".join(map(str, ntklab.plot_run(folder, format, style=style, dpi=dpi))))
+        return 0
+    path = Path(folder, f"comparison.{checks.choice('format', format, FORMATS)}").expanduser()
+    with ntklab.plots.styled(style, dpi):
+        figure = ntklab.plots.compare({str(Path(run)): run for run in (folder, *others)})
+        say(str(save_figure(figure, path)))
     return 0
 
 
-def figures(command: flags.Figures) -> int:
+def figures(
+    names: Sequence[str] = (),
+    *,
+    out: str = "figures",
+    quick: bool = False,
+    format: tuple[str, ...] = ("png",),
+    redraw: bool = False,
+    overwrite: bool = False,
+    list: bool = False,
+    widths: tuple[int, ...] | None = None,
+    seeds: int | None = None,
+    style: str | None = None,
+    dpi: int | None = None,
+) -> int:
+    """Make the figures of the lecture.
+
+    Args:
+        names: Which figures. Omitted: all of them.
+        out: Where the pictures and their numbers go.
+        quick: Make rough versions.
+        format: The formats of the pictures: any of png, pdf and svg.
+        redraw: Draw from the CSV files that are there, and compute nothing.
+        overwrite: Replace files that are not ntklab's or were edited, and full figures with rough
+            ones.
+        list: Name the figures.
+        widths: Use these in place of a figure's own, if it trains networks.
+        seeds: Use so many in place of a figure's own number of seeds, trials or draws.
+    """
     from ntklab.lecture.catalogue import FIGURES
 
-    if command.list:
-        for name, figure in FIGURES.items():
-            say(f"{name:22} {figure.summary}")
+    if list:
+        say("\n".join(f"{name:22} {figure.summary}" for name, figure in FIGURES.items()))
         return 0
-    ntklab.make_figures(
-        command.names,
-        command.out,
-        quick=command.quick,
-        formats=command.format,
-        redraw=command.redraw,
-        overwrite=command.overwrite,
-        progress=TerminalProgress("figures"),
-        widths=command.widths,
-        seeds=command.seeds,
-        **_look(command),
-    )
+    files: dict[str, Any] = {"formats": format, "overwrite": overwrite, "style": style, "dpi": dpi}
+    sizes: dict[str, Any] = {"quick": quick, "widths": widths, "seeds": seeds}
+    progress = TerminalProgress("figures")
+    ntklab.make_figures(names, out, redraw=redraw, progress=progress, **files, **sizes)
     return 0
 
 
-def check(command: flags.Check) -> int:
-    from ntklab.experiments.machine_check import compare_with_cpu, speeds
+def check(*, device: str = "auto") -> int:
+    """Check that this machine's accelerator agrees with its CPU, and time it.
+
+    Args:
+        device: auto, gpu or tpu. With the last two, it is an error if there is none.
+    """
     from ntklab.report.tables import Table
     from ntklab.runs.devices import find_devices
+    from ntklab.studies.machine_check import compare_with_cpu, speeds
 
-    device = find_devices(command.device)[0]
-    if device.platform == "cpu":
+    chosen = find_devices(checks.choice("device", device, ("auto", "gpu", "tpu")))[0]
+    if chosen.platform == "cpu":
         say("JAX finds no GPU or TPU here, so this only checks that the CPU repeats itself.")
-    differences = compare_with_cpu(command.device)
+    differences = compare_with_cpu(device)
     rows = [[name, f"{value:.2g}"] for name, value in differences.items()]
     show(Table("Differences, as a share of what rounding allows", ["variable", "share"], rows))
-    timed = speeds(command.device)
+    timed, header = speeds(device), ["work", "ms", "GFLOP/s", "of the product's rate"]
     rows = [
         [s.work, f"{1e3 * s.seconds:.3g}", f"{s.rate / 1e9:,.0f}", f"{s.rate / timed[0].rate:.0%}"]
         for s in timed
     ]
-    show(
-        Table(
-            f"Speed on the {device.device_kind}",
-            ["work", "ms", "GFLOP/s", "of the product's rate"],
-            rows,
-        )
-    )
+    show(Table(f"Speed on the {chosen.device_kind}", header, rows))
     agree = all(value <= 1 for value in differences.values())
-    say(f"The {device.device_kind} {'agrees' if agree else 'DISAGREES'} with the CPU.")
+    say(f"The {chosen.device_kind} {'agrees' if agree else 'DISAGREES'} with the CPU.")
     return 0 if agree else 1
+
+
+COMMANDS: dict[str, Any] = {
+    c.__name__: c for c in (sweep, verify, curve, predict, figures, plot, check)
+}

@@ -1,90 +1,74 @@
-"""A process that finishes a run: it does its slow imports while the cells are being computed."""
+"""Write a run's plots and tables in a second process, which starts up while the cells are computed.
 
-import gc
+Its imports take over a second, and would add a quarter to the command's own memory. Without it, the
+default sweep takes 10% longer on two cores.
+"""
+
 import multiprocessing
+import operator
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-Step = Callable[[], object]
-Finish = Callable[[Callable[[Sequence[Step]], None]], None]
-"""It is given a function that takes independent steps. It must be safe to run twice."""
+Writer = Callable[[], object]
+Finish = Callable[[Callable[[Sequence[Writer]], None]], None]
+"""Finishes a run, given a function that calls independent writers. It may be run twice."""
 
 
-def _in_turn(steps: Sequence[Step]) -> None:
-    for step in steps:
-        step()
+def _in_turn(writers: Sequence[Writer]) -> None:
+    for write in writers:
+        write()
 
 
-def _side_by_side(steps: Sequence[Step]) -> None:
-    """In forks, which share the imports. Each takes the number of its next step from a pipe."""
-    numbers, end = os.pipe()
-    os.write(end, bytes(range(len(steps))))
-    os.close(end)
+def _side_by_side(writers: Sequence[Writer]) -> None:
+    """Call the writers on all cores, in forks that share this process's imports."""
+    cores = min(len(os.sched_getaffinity(0)), len(writers))
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+        list(pool.map(operator.call, writers))
 
-    def work() -> None:
-        while number := os.read(numbers, 1):
-            steps[ord(number)]()
 
-    forks = []
-    for _ in range(min(len(os.sched_getaffinity(0)), len(steps)) - 1):
-        if not (fork := os.fork()):
-            _exit_after(work)
-        forks.append(fork)
+def _serve(warm_up: Writer, finish: Finish, orders: Any, commands_end: Any) -> None:
+    """Be the second process: warm up, wait for the order, and finish."""
+    commands_end.close()  # so that the pipe ends with the command, however that ends
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # the command holds the accelerator's memory
     try:
-        work()
-    finally:
-        statuses = [os.waitpid(fork, 0)[1] for fork in forks]
-    if any(statuses):
-        raise ChildProcessError
-
-
-def _exit_after(work: Step) -> None:
-    try:
-        work()
-        sys.stdout.flush()
-        os._exit(0)
+        warm_up()
+        orders.recv()
+        finish(_side_by_side)
     except BaseException:  # the command then finishes by itself, and reports the error
         os._exit(1)
 
 
-class Finisher:
-    """Make it before JAX is imported, since a process with JAX's threads must not fork.
+@contextmanager
+def finisher(warm_up: Writer, finish: Finish) -> Iterator[Callable[[], None]]:
+    """Start the second process, and give a function that has it `finish` and waits for that.
 
-    Where it is too late for that, or the system is not Linux, the command does the work itself.
+    Enter this before JAX is imported, since a process with JAX's threads must not fork. Where it is
+    too late for that, or the system is not Linux, that function does the work itself.
     """
+    if sys.platform != "linux" or "jax" in sys.modules:
+        yield partial(finish, _in_turn)
+        return
+    orders, commands_end = multiprocessing.Pipe(duplex=False)
+    arguments = warm_up, finish, orders, commands_end
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
+    process.start()
 
-    def __init__(self, warm_up: Step, finish: Finish) -> None:
-        self.warm_up, self.finish = warm_up, finish
-        self.process: Any = None
-        if sys.platform == "linux" and "jax" not in sys.modules:
-            theirs, self.orders = multiprocessing.Pipe(duplex=False)
-            fork = multiprocessing.get_context("fork")
-            self.process = fork.Process(
-                target=_exit_after, args=[lambda: self._serve(theirs)], daemon=True
-            )
-            self.process.start()
+    def run() -> None:
+        commands_end.send(None)
+        commands_end.close()
+        process.join()
+        if process.exitcode:
+            finish(_in_turn)
 
-    def _serve(self, orders: Connection) -> None:
-        self.orders.close()  # so that the pipe ends with the command, however that ends
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.environ["JAX_PLATFORMS"] = "cpu"  # the command holds the accelerator's memory
-        gc.disable()  # its life is short
-        self.warm_up()
-        orders.recv()
-        self.finish(_side_by_side)
-
-    def run(self) -> None:
-        """Finish, and wait for that."""
-        if self.process and self.process.is_alive():
-            self.orders.send(None)
-            try:
-                self.process.join()
-            finally:
-                self.process.kill()
-            if self.process.exitcode == 0:
-                return
-        self.finish(_in_turn)
+    try:
+        yield run
+    finally:
+        if not commands_end.closed:  # it got no order
+            process.kill()

@@ -1,7 +1,6 @@
 """The `ntklab` command: its entry point, and its exit codes."""
 
 import errno
-import gc
 import os
 import sys
 import traceback
@@ -9,8 +8,10 @@ import warnings
 
 from ntklab import __version__
 from ntklab.checks import NTKLabWarning, Refusal
-from ntklab.cli import flags, terminal
+from ntklab.cli import terminal
+from ntklab.cli.arguments import parse
 from ntklab.cli.cache import keep_compiled_programs
+from ntklab.cli.commands import COMMANDS
 from ntklab.references import USERS_CODE
 from ntklab.runs.progress import Terminated, Unfinished
 
@@ -20,14 +21,13 @@ GO_ON = "What was finished is kept: run the same command again to go on."
 
 
 def _usage() -> str:
-    lines = [f"  {name:8} {command.__doc__}" for name, command in flags.COMMANDS.items()]
-    return "\n".join(
-        ["usage: ntklab COMMAND [flags]", "", *lines, "", "See: ntklab COMMAND --help"]
-    )
+    lines = [f"  {name:8} {each.__doc__.splitlines()[0]}" for name, each in COMMANDS.items()]
+    usage, more = "usage: ntklab COMMAND [flags]", "See: ntklab COMMAND --help"
+    return "\n".join([usage, "", *lines, "", more])
 
 
 def _explained(error: Exception) -> tuple[str, int]:
-    """An error in the user's own code, or a bug, keeps its traceback."""
+    """The message and the exit code for an error. A bug, or a user's own, keeps its traceback."""
     if isinstance(error, Refusal):
         return f"Error: {error}", REFUSED
     if isinstance(error, Unfinished):
@@ -47,15 +47,13 @@ def run(arguments: list[str]) -> int:
         terminal.say(__version__ if name == "--version" else _usage())
         return 0
     try:
-        if name not in flags.COMMANDS:
-            raise Refusal(f"there is no command {name!r}; there are {', '.join(flags.COMMANDS)}")
-        command = flags.parse(name, arguments[1:])
-        from ntklab.cli import commands
-
+        if name not in COMMANDS:
+            raise Refusal(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
+        keywords = parse(COMMANDS[name], arguments[1:])
         with warnings.catch_warnings():
             warnings.simplefilter("always", NTKLabWarning)
-            warnings.showwarning = terminal.warn  # type: ignore[assignment]
-            return getattr(commands, name)(command)
+            warnings.showwarning = terminal.show_warning  # type: ignore[assignment]
+            return COMMANDS[name](**keywords)
     except BrokenPipeError:  # the reader, such as `head`, has gone
         os._exit(141)
     except KeyboardInterrupt:
@@ -70,13 +68,9 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     """The entry point."""
-    # Imports and tracing make a million small objects that live on. Searching them for cycles at
-    # the usual rate, and once more at exit, takes a tenth of a short run.
-    gc.set_threshold(100_000)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     keep_compiled_programs()
     code = run(sys.argv[1:])
-    gc.freeze()
     if code == INTERRUPTED:  # a normal exit would wait for the computation in flight
         sys.stdout.flush()
         os._exit(code)

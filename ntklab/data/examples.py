@@ -1,4 +1,4 @@
-"""A finite set of examples, from any source, and its split into a task."""
+"""A finite set of examples, from any source: checked, flattened, and with encoded labels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,21 +11,34 @@ from jaxtyping import Bool, Float, Int
 
 from ntklab import checks
 from ntklab.checks import Refusal, listed
+from ntklab.config import Data
 from ntklab.data import labels, splitting
-from ntklab.data.options import Data
 from ntklab.data.task import Image
 
 FEWEST_ROWS = 4
 
 
-class Rows(NamedTuple):
-    """What a reader found, before anything is made of it."""
+class RawRows(NamedTuple):
+    """What a reader found, before it is checked, flattened or encoded.
+
+    Attributes:
+        x: The inputs, one for each row.
+        y: Their labels, as numbers or as text.
+        source: What messages call the source.
+        own_test: How many of the last rows are the user's own test set.
+        names: The name of each feature, if the source has names.
+        target: The name of the labels.
+        as_classes: Whether the source says that the labels are classes.
+        keep_constant: Whether features that never vary are kept.
+        left_out: Sentences for the description, on what the reader left out.
+        notes: Doubts that the user should be warned of.
+        where: For a table: gives the row and column of the label with an index, for messages.
+    """
 
     x: Any
     y: Any
     source: str
     own_test: int = 0
-    """How many of the last rows are the user's own test set."""
     names: Sequence[str] = ()
     target: str = "y"
     as_classes: bool = False
@@ -33,12 +46,11 @@ class Rows(NamedTuple):
     left_out: str = ""
     notes: Sequence[str] = ()
     where: Callable[[int], str] | None = None
-    """Names the place of a label in a table."""
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """All the rows of a source, as they were read."""
+    """All the rows of a source, before they are split or scaled. Classes are one-hot rows."""
 
     x: Float[np.ndarray, "M dim"]
     y: Float[np.ndarray, "M outputs"]
@@ -56,16 +68,16 @@ class Examples:
 
     @cached_property
     def groups(self) -> Int[np.ndarray, " pool"]:
-        """For each of those, a number that it shares with the rows of identical features."""
+        """For each row of the `pool`, a number that it shares with rows of identical features."""
         return splitting.groups_of(self.x[: self.pool])
 
     @property
     def repeats(self) -> int:
-        """How many of those rows repeat the features of an earlier one."""
+        """How many rows of the `pool` repeat the features of an earlier one."""
         return self.pool - 1 - int(self.groups.max())
 
 
-def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = None) -> Rows:
+def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = None) -> RawRows:
     """Arrays (x, y), and those of a test set if there is one, as one set of rows."""
     parts = [
         (checks.unmasked(f"x in {source}", x), checks.unmasked(f"y in {source}", y))
@@ -78,7 +90,7 @@ def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = N
                 "same number of rows, and y at most two dimensions"
             )
     if test is None:
-        return Rows(*parts[0], source)
+        return RawRows(*parts[0], source)
     for name, one, two in zip("xy", *parts, strict=True):
         kinds = {(array.dtype.kind in "USO", array.dtype.kind == "S") for array in (one, two)}
         if one.shape[1:] != two.shape[1:] or len(kinds) > 1 or not len(two):
@@ -87,7 +99,7 @@ def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = N
                 f"{two.shape} and {two.dtype} for testing; save both the same way"
             )
     x, y = (np.concatenate(both) for both in zip(*parts, strict=True))
-    return Rows(x, y, source, own_test=len(parts[1][0]))
+    return RawRows(x, y, source, own_test=len(parts[1][0]))
 
 
 def in_test_set(x: Float[np.ndarray, "M dim"], own_test: int) -> Bool[np.ndarray, " M"]:
@@ -96,7 +108,7 @@ def in_test_set(x: Float[np.ndarray, "M dim"], own_test: int) -> Bool[np.ndarray
     return np.isin(groups, groups[pool:]) & (np.arange(len(x)) < pool)
 
 
-def _without_test_rows(rows: Rows) -> Rows:
+def _without_test_rows(rows: RawRows) -> RawRows:
     """Leave out the training rows that are in the user's own test set too."""
     x = rows.x.reshape(len(rows.x), -1)
     if not rows.own_test or not (leaked := in_test_set(x, rows.own_test)).any():
@@ -117,17 +129,17 @@ def _without_test_rows(rows: Rows) -> Rows:
     )
 
 
-def _image_of(rows: Rows, data: Data) -> Image | None:
-    """How the examples are pictures, by `data.image_shape` or else by their own shape."""
-    found, declared = Image.of(rows.x.shape[1:]), Image.of(data.image_shape)
+def _image_of(rows: RawRows, data: Data) -> Image | None:
+    """The shape of the examples as images, by `data.image_shape` or else by their own shape."""
+    natural, declared = Image.of(rows.x.shape[1:]), Image.of(data.image_shape)
     if declared is None:
-        return found
+        return natural
     if math.prod(declared.shape) != rows.x[0].size:
         raise Refusal(
             f"data.image_shape has {math.prod(declared.shape)} pixels, but each example of "
             f"{rows.source} has {rows.x[0].size} features"
         )
-    if found and [n for n in found.shape if n > 1] != [n for n in declared.shape if n > 1]:
+    if natural and [n for n in natural.shape if n > 1] != [n for n in declared.shape if n > 1]:
         raise Refusal(
             f"data.image_shape is {data.image_shape}, but the examples of {rows.source} have the "
             f"shape {rows.x.shape[1:]}, and reshaping would scramble them; if their channels come "
@@ -136,7 +148,7 @@ def _image_of(rows: Rows, data: Data) -> Image | None:
     return declared._replace(is_declared=True)
 
 
-def from_rows(rows: Rows, data: Data) -> Examples:
+def from_rows(rows: RawRows, data: Data) -> Examples:
     """Flatten each example, leave out constant features, and turn classes into one-hot labels."""
     source = rows.source
     rows = rows._replace(x=checks.finite_array(f"x in {source}", rows.x))
@@ -150,16 +162,16 @@ def from_rows(rows: Rows, data: Data) -> Examples:
     used, names = ~constant | rows.keep_constant | (data.scaling == "none"), np.array(rows.names)
     what, as_classes = f"the target {rows.target!r} in {source}", data.classes or rows.as_classes
     targets = labels.encode(rows.y, what, as_classes, rows.where)
-    said = f"Read {source}: {count} rows"
-    said += f" and {rows.own_test} test rows" if rows.own_test else ""
-    said += f", {used.sum()} features" + (f" ({listed(names[used])})" if len(names) else "")
-    said += f", target {rows.target!r}, task {targets.kind}.{rows.left_out}"
+    text = f"Read {source}: {count} rows"
+    text += f" and {rows.own_test} test rows" if rows.own_test else ""
+    text += f", {used.sum()} features" + (f" ({listed(names[used])})" if len(names) else "")
+    text += f", target {rows.target!r}, task {targets.kind}.{rows.left_out}"
     if not used.all():
         which = listed(names[constant]) if len(names) else f"{constant.sum()} features"
-        said += f" Left out because constant: {which}."
+        text += f" Left out because constant: {which}."
         features, image = features[:, used], image and image._replace(kept=used)
     notes = (*rows.notes, *targets.notes)
     if targets.classes and not (known := targets.y[:count].any(axis=0)).all():
         unseen = listed(np.array(targets.classes)[~known])
         notes += (f"The test set has classes that {source} has no training row of: {unseen}.",)
-    return Examples(features, targets.y, targets.classes, said, image, rows.own_test, notes)
+    return Examples(features, targets.y, targets.classes, text, image, rows.own_test, notes)

@@ -11,12 +11,13 @@ from jaxtyping import Float
 from ntklab import checks
 from ntklab.checks import Refusal
 
+# Patterns for the words that surely mark a missing value, and for those that may.
 MISSING = r"|n\.?/?a\.?|#n/?[avd]|<na>|nan|null|\\n|\?|-+|\.|#[a-z/0]+[!?]"
 PERHAPS_MISSING = r"none|nil|missing|unknown|undefined|\(blank\)"
 
 
 class Targets(NamedTuple):
-    """The labels, and what they are."""
+    """Encoded labels, with the names of their classes and any doubts about them."""
 
     y: Float[np.ndarray, "M outputs"]
     classes: tuple[str, ...]
@@ -31,21 +32,27 @@ def marks_of_missing(words: Collection[str], pattern: str = MISSING) -> list[str
     return [word for word in words if is_mark(word) and not (signs and word == "-")]
 
 
-def _text(y: np.ndarray, what: str) -> np.ndarray:
-    """Labels that look the same are the same, whatever kind of space or accent they hold."""
-    found, index = np.unique(y, return_inverse=True)
+def _normalized(y: np.ndarray, what: str) -> np.ndarray:
+    """Text labels with one kind of space and of accent, so that look-alikes are equal."""
+    distinct, index = np.unique(y, return_inverse=True)
     try:
-        words = [w.decode() if isinstance(w, bytes) else w for w in found.tolist()]
+        words = [w.decode() if isinstance(w, bytes) else w for w in distinct.tolist()]
     except UnicodeDecodeError:
         raise Refusal(f"{what} holds bytes that are not UTF-8; decode them first") from None
     return np.array([" ".join(unicodedata.normalize("NFC", w).split()) for w in words])[index]
 
 
-def _doubts(labels: np.ndarray, what: str, where: Callable[[int], str] | None) -> list[str]:
-    """Classes that may be misspelt or missing. In a table, which people type, a twin is refused."""
+def _check_spellings(
+    labels: np.ndarray, what: str, where: Callable[[int], str] | None
+) -> list[str]:
+    """Look for classes that are misspelt or that mark missing labels, and return the doubts.
+
+    Two spellings of one word are refused in a table, since people type those. Arguments as for
+    `encode`.
+    """
     notes, spellings = [], dict[str, str]()
-    found, firsts = np.unique(labels, return_index=True)
-    missing, doubtful = (marks_of_missing(found.tolist(), p) for p in (MISSING, PERHAPS_MISSING))
+    distinct, firsts = np.unique(labels, return_index=True)
+    missing, doubtful = (marks_of_missing(distinct.tolist(), p) for p in (MISSING, PERHAPS_MISSING))
     for first in np.sort(firsts):
         label = str(labels[first])
         plain = unicodedata.normalize("NFKC", label).casefold().strip(".,;:\"' ") or label
@@ -73,42 +80,56 @@ def _doubts(labels: np.ndarray, what: str, where: Callable[[int], str] | None) -
 def encode(
     y: np.ndarray, what: str, as_classes: bool, where: Callable[[int], str] | None = None
 ) -> Targets:
-    """Classes become one-hot rows. `where` names the place in a table of an index."""
+    """Turn labels into a matrix of targets. Classes become one-hot rows.
+
+    Args:
+        y: The labels, as numbers or as text.
+        what: What messages call them.
+        as_classes: Whether numbers are classes too. Text and truth values always are.
+        where: For a table: gives the row and column of the label with an index.
+    """
     if y.dtype == object:  # as pandas hands over a column of text
-        if strays := [i for i, label in enumerate(y.ravel()) if not isinstance(label, str | bytes)]:
+        if not_text := [
+            i for i, label in enumerate(y.ravel()) if not isinstance(label, str | bytes)
+        ]:
             raise Refusal(
-                f"{what} holds {y.ravel()[strays[0]]!r} at index {strays[0]}; the labels must be "
+                f"{what} holds {y.ravel()[not_text[0]]!r} at index {not_text[0]}; the labels must "
+                "be "
                 "all text, or an array of numbers"
             )
         y = np.array(y.tolist())
     is_text = y.dtype.kind in "US"
-    values = _text(y, what).reshape(len(y), -1) if is_text else checks.labels(what, y, len(y))
+    values = _normalized(y, what).reshape(len(y), -1) if is_text else checks.labels(what, y, len(y))
     if (values == values[0]).all():
         raise Refusal(
             f"{what} is the same in every row, so there is nothing to learn"
             + ("; check data.target_column" if where else "")
         )
     if not (as_classes or is_text or y.dtype == bool):
-        distinct = len(np.unique(values))
-        whole = values.shape[1] == 1 and distinct <= 100 and (values % 1 == 0).all()
-        hint = f" (if its {distinct} whole values are classes, set data.classes)" if whole else ""
+        count = len(np.unique(values))
+        may_be_classes = values.shape[1] == 1 and count <= 100 and (values % 1 == 0).all()
+        hint = (
+            f" (if its {count} whole values are classes, set data.classes)"
+            if may_be_classes
+            else ""
+        )
         return Targets(values, (), f"regression{hint}", [])
     if values.shape[1] > 1:
         if is_text or not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
             raise Refusal(f"{what} must be one column of classes, or one-hot rows")
         values = values.argmax(axis=1)[:, None]
-    found, index, counts = np.unique(values[:, 0], return_inverse=True, return_counts=True)
-    if len(found) > max(len(y) // 2, 2):
+    distinct, index, counts = np.unique(values[:, 0], return_inverse=True, return_counts=True)
+    if len(distinct) > max(len(y) // 2, 2):
         raise Refusal(
-            f"{what} has {len(found)} different values in {len(y)} rows "
-            f"({checks.listed(found, 3)}), too many for classes; check data.target_column and "
+            f"{what} has {len(distinct)} different values in {len(y)} rows "
+            f"({checks.listed(distinct, 3)}), too many for classes; check data.target_column and "
             "data.classes"
         )
-    classes = tuple(str(label) if is_text else f"{label:.15g}" for label in found)
+    classes = tuple(str(label) if is_text else f"{label:.15g}" for label in distinct)
     sizes = checks.listed(f"{name}: {count}" for name, count in zip(classes, counts, strict=True))
     one_hot = np.zeros((len(y), len(classes)))
     one_hot[np.arange(len(y)), index] = 1
-    notes = _doubts(values[:, 0], what, where) if is_text else []
+    notes = _check_spellings(values[:, 0], what, where) if is_text else []
     return Targets(one_hot, classes, f"classification into {len(classes)} classes ({sizes})", notes)
 
 
@@ -126,7 +147,7 @@ def with_noise(
 def noise_moments(
     y: Float[np.ndarray, "P C"], noise_var: float, flip: float
 ) -> tuple[Float[np.ndarray, "P C"], float]:
-    """The mean of `with_noise`, and its variance summed over the outputs."""
+    """The mean of the labels that `with_noise` gives, and their variance summed over outputs."""
     if not flip:
         return y, noise_var * y.shape[1]
     mean = (1 - flip) * y + flip * (1 - y) / (y.shape[1] - 1)

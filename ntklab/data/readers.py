@@ -1,10 +1,9 @@
-"""The sources of examples. To add one, write its reader and add a row to SOURCES."""
+"""The finite sources of examples. To add one, write its reader and add a row to SOURCES."""
 
 import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,26 +11,21 @@ import numpy as np
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.data.examples import Rows, joined
-from ntklab.data.options import Data
+from ntklab.config import Data
+from ntklab.config.data import TABLE_SUFFIXES, is_file
+from ntklab.data.examples import RawRows, joined
 
 ARRAYS, TASK = "arrays", "task"  # the sources that a run records for data passed in from Python
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab", ".test")
 OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
 
 
-def is_file(source: str) -> bool:
-    """Whether this `data.source` is the path of a file."""
-    return source.lower().endswith((".npz", *TABLE_SUFFIXES)) and not source.startswith("openml:")
+def _digits(data: Data) -> RawRows:
+    from sklearn.datasets import load_digits
 
-
-def _digits(data: Data) -> Rows:
-    """The file that `load_digits` reads. Importing scikit-learn would take most of a second."""
-    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
-    rows = np.loadtxt(str(path), delimiter=",")
-    x, y = rows[:, :-1], rows[:, -1].astype(int)
-    source = "scikit-learn's digits"
-    return Rows(x.reshape(-1, 8, 8), y, source, target="digit", as_classes=True, keep_constant=True)
+    digits, source = load_digits(), "scikit-learn's digits"
+    return RawRows(
+        digits.images, digits.target, source, target="digit", as_classes=True, keep_constant=True
+    )
 
 
 def files_of(data: Data) -> list[Path]:
@@ -46,7 +40,7 @@ def files_of(data: Data) -> list[Path]:
     return list(paths.values())
 
 
-def _table(data: Data) -> Rows:
+def _table(data: Data) -> RawRows:
     from ntklab.data.columns import rows_of
     from ntklab.data.tables import read_table
 
@@ -54,16 +48,21 @@ def _table(data: Data) -> Rows:
 
 
 def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
-    """(x, y), or that for training and that for testing; and the names of the other arrays."""
+    """The arrays in an NPZ file.
+
+    Returns:
+        One pair (x, y), or a pair for training and a pair for testing; and the names of the other
+        arrays in the file.
+    """
     if not zipfile.is_zipfile(path):
         raise Refusal(f"{path} is not an NPZ file; write it with numpy.savez(path, x=x, y=y)")
     with np.load(path, allow_pickle=False) as file:
         names = {name.lower(): name for name in sorted(file.files)}  # x rather than X
         endings = [end for end in ("", "_train", "_test") if {f"x{end}", f"y{end}"} <= set(names)]
-        halves = [
-            end for end in ("_train", "_test") if (f"x{end}" in names) != (f"y{end}" in names)
-        ]
-        if not endings or (halves and "" not in endings):
+        lacks_half = any(
+            (f"x{end}" in names) != (f"y{end}" in names) for end in ("_train", "_test")
+        )
+        if not endings or (lacks_half and "" not in endings):
             raise Refusal(
                 f"{path} must hold arrays named x and y, or x_train, y_train, x_test and y_test, "
                 f"but has {checks.listed(file.files)}"
@@ -82,31 +81,30 @@ def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
             ) from None
 
 
-def _npz(data: Data) -> Rows:
+def _npz(data: Data) -> RawRows:
     paths = files_of(data)
-    found = [_arrays_in(path) for path in paths]
-    parts = [pair for pairs, _ in found for pair in pairs]
+    contents = [_arrays_in(path) for path in paths]
+    parts = [pair for pairs, _ in contents for pair in pairs]
     if len(parts) > 2:
         raise Refusal(
             f"{checks.listed(paths)}: there are two test sets, one of them by data.test_source; "
             "keep one"
         )
-    others = checks.listed(dict.fromkeys(name for _, names in found for name in names))
-    said = f" Left out, the other arrays: {others}." if others else ""
-    return joined(str(paths[0]), *parts)._replace(left_out=said)
+    others = checks.listed(dict.fromkeys(name for _, names in contents for name in names))
+    text = f" Left out, the other arrays: {others}." if others else ""
+    return joined(str(paths[0]), *parts)._replace(left_out=text)
 
 
-def _openml(data: Data) -> Rows:
+def _openml(data: Data) -> RawRows:
     import pandas as pd
     from sklearn import datasets
 
-    from ntklab.data.columns import Table, rows_of
+    from ntklab.data.columns import Sheet, rows_of
 
     name = data.source.partition(":")[2]
+    which = {"data_id": int(name)} if name.isdecimal() else {"name": name}
     try:
-        bunch = datasets.fetch_openml(
-            **{"data_id": int(name)} if name.isdecimal() else {"name": name}
-        )
+        bunch = datasets.fetch_openml(**which)
     except OSError as error:
         raise Refusal(
             f"{data.source} could not be downloaded ({error}); it needs a network connection to "
@@ -124,13 +122,13 @@ def _openml(data: Data) -> Rows:
     nominal = data.target_column is None and not pd.api.types.is_numeric_dtype(target)
     column = data.target_column or names[len(names)]
     data = replace(data, target_column=column, classes=data.classes or nominal)
-    rows = rows_of([Table(data.source, frame, names)], data)
+    rows = rows_of([Sheet(data.source, frame, names)], data)
     shape = OPENML_IMAGES.get(data.source, (-1,))
     x = rows.x.reshape(len(rows.x), *shape) if rows.x.shape[1] == np.prod(shape) else rows.x
     return rows._replace(x=x, as_classes=nominal)
 
 
-def _from_python(data: Data) -> Rows:
+def _from_python(data: Data) -> RawRows:
     given = "(x, y)" if data.source == ARRAYS else "task"
     raise Refusal(
         f"this run's data were given as {data.source}; pass them from Python, as data={given}"
@@ -138,29 +136,25 @@ def _from_python(data: Data) -> Rows:
 
 
 class Source(NamedTuple):
-    """A kind of source."""
+    """A kind of source that has a finite set of rows."""
 
     matches: Callable[[str], bool]
-    read: Callable[[Data], Rows] | None
-    """None for the sphere, which has no fixed rows."""
+    """Whether a `data.source` is of this kind."""
+    read: Callable[[Data], RawRows]
     keys: tuple[str, ...]
     """The keys of `Data` that apply to it, besides source, train, test and noise_var."""
 
 
-ANY_ROWS = ("classes", "scaling", "flip", "image_shape")
-COLUMNS = (*ANY_ROWS, "target_column", "drop", "keep", "categorical")
-PARSING = ("header", "separator", "decimal", "encoding", "skip_rows")
+ROW_KEYS = ("classes", "scaling", "flip", "image_shape")
+COLUMN_KEYS = (*ROW_KEYS, "target_column", "drop", "keep", "categorical")
+PARSING_KEYS = ("header", "separator", "decimal", "encoding", "skip_rows")
+TABLE_KEYS = (*COLUMN_KEYS, *PARSING_KEYS, "test_source")
 SOURCES = (
-    Source(lambda name: name == "sphere", None, ("dim", "powers")),
     Source(lambda name: name == "digits", _digits, ("classes", "scaling", "flip")),
-    Source(lambda name: name.startswith("openml:") and name != "openml:", _openml, COLUMNS),
-    Source(lambda name: name.lower().endswith(".npz"), _npz, (*ANY_ROWS, "test_source")),
-    Source(
-        lambda name: name.lower().endswith(TABLE_SUFFIXES),
-        _table,
-        (*COLUMNS, *PARSING, "test_source"),
-    ),
-    Source(lambda name: name == ARRAYS, _from_python, ANY_ROWS),
+    Source(lambda name: name.startswith("openml:") and name != "openml:", _openml, COLUMN_KEYS),
+    Source(lambda name: name.lower().endswith(".npz"), _npz, (*ROW_KEYS, "test_source")),
+    Source(lambda name: name.lower().endswith(TABLE_SUFFIXES), _table, TABLE_KEYS),
+    Source(lambda name: name == ARRAYS, _from_python, ROW_KEYS),
     Source(lambda name: name == TASK, _from_python, ("flip",)),
 )
 
@@ -178,4 +172,5 @@ def source_of(name: str) -> Source:
 
 def keys_of(name: str) -> tuple[str, ...]:
     """The keys of `Data` that apply to this source."""
-    return ("source", "train", "test", "noise_var", *source_of(name).keys)
+    special = ("dim", "powers") if name == "sphere" else source_of(name).keys
+    return ("source", "train", "test", "noise_var", *special)

@@ -1,14 +1,19 @@
-"""Targets on the sphere with a chosen, exact power in each degree."""
+"""The sphere as a population: uniform inputs, and a target with a set power in each degree."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
 
 from ntklab import sphere
-from ntklab.data.task import Task
+from ntklab.data.population import SAMPLE, TARGET, CurveFacts, Draw, Population
+from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream
+from ntklab.notes import warning
 
 POLES = 64
+CURVE_TEST = 2000  # the default number of test points in a learning curve
 
 
 class SphereTarget:
@@ -39,9 +44,56 @@ class SphereTarget:
             for count in (train, test)
         )
         y = self(x) + noise_var**0.5 * rng.standard_normal(train)
-        powers = " and ".join(f"{v:g} in degree {k}" for k, v in enumerate(self.powers) if v)
-        description = (
-            f"A sphere in {self.dim} dimensions. The target has power {powers}, and the label "
-            f"noise has variance {noise_var:g}."
+        return Task(x, y, x_test, self(x_test))
+
+
+@dataclass(frozen=True)
+class Sphere(Population):
+    """Uniform points on a sphere, and one random target."""
+
+    is_sphere = True
+
+    @cached_property
+    def target(self) -> SphereTarget:
+        return SphereTarget(random_stream(self.base_seed, TARGET), self.data.dim, self.data.powers)
+
+    @property
+    def _description(self) -> str:
+        data = self.data
+        powers = " and ".join(f"{v:g} in degree {k}" for k, v in enumerate(data.powers) if v)
+        return (
+            f"A sphere in {data.dim} dimensions. The target has power {powers}, and the label "
+            f"noise has variance {data.noise_var:g}."
         )
-        return Task(x, y, x_test, self(x_test), description=description)
+
+    def draw(self, train: int, test: int, *coordinates: int) -> Draw:
+        rng = random_stream(self.base_seed, SAMPLE, *coordinates)
+        return Draw(self.target.task(rng, train, test, self.data.noise_var))
+
+    def pool(self, size: int, *coordinates: int) -> Draw:
+        rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
+        return Draw(self.target.task(rng, size, 1))
+
+    def sweep_sizes(self) -> TaskSizes:
+        return TaskSizes(self.data.train or 16, self.data.test or 128, self.data.dim)
+
+    def sweep_task(self) -> Task:
+        sizes = self.sweep_sizes()
+        text = f"{self._description}{sizes.words()}, drawn at random."
+        return replace(self.draw(sizes.train, sizes.test).task, description=text)
+
+    def curve_sizes(self, samples: int) -> TaskSizes:
+        return TaskSizes(samples, self.data.test or CURVE_TEST, self.data.dim)
+
+    def curve_facts(self) -> CurveFacts:
+        wording = "data.train plays no part in a curve on the sphere; samples sets the sizes."
+        notes = [warning("unused_key", wording)] if self.data.train else []
+        return CurveFacts(f"{self._description} Each trial draws new examples.", 1.0, notes)
+
+    def fingerprint(self, sweep_task: Task | None = None) -> str:
+        """A hash of a sweep's points, or else of the target's poles.
+
+        They are rounded first, because their last bit can depend on the machine.
+        """
+        points = self.target.poles if sweep_task is None else sweep_task.points
+        return hash_arrays(points.astype(np.float32))

@@ -34,17 +34,17 @@ def divide(
     return chosen, rest[~np.isin(groups[rest], groups[chosen[-1:]])]
 
 
-class Scale(NamedTuple):
+class Standardization(NamedTuple):
     """A standardization, (values - mean) / deviation, that was fitted to some training rows."""
 
     mean: Float[np.ndarray, " column"]
     deviation: Float[np.ndarray, " #column"]
-    """Infinite for a column that does not vary on those rows, which then becomes zero: they say
-    nothing about its scale or its effect."""
+    """The standard deviation of each column, or one for all. It is infinite for a column that is
+    constant on those rows, so that the column becomes zero: they say nothing about its effect."""
 
     @classmethod
-    def of(cls, rows: Float[np.ndarray, "P column"], shared: bool) -> "Scale":
-        """With each column's own deviation, or with one that all have `shared`."""
+    def of(cls, rows: Float[np.ndarray, "P column"], shared: bool) -> "Standardization":
+        """Fit to these rows: a deviation for each column, or one that is `shared` by all."""
         varies, variance = (rows != rows[0]).any(axis=0), rows.var(axis=0)
         if shared:
             deviation = np.sqrt(variance.mean(keepdims=True)) if varies.any() else np.ones(1)

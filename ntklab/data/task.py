@@ -1,5 +1,6 @@
 """Examples to train on and to test on."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from ntklab.checks import Refusal
 
 
 class Image(NamedTuple):
-    """How flat examples are pictures."""
+    """How to turn examples that are held flat back into images."""
 
     shape: tuple[int, ...]
     """Height, width and channels."""
@@ -28,12 +29,26 @@ class Image(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Image | None":
-        """For examples of this shape. Grey pictures get an axis for their one channel."""
+        """The `Image` for examples of this shape; None if they are flat. Grey gets one channel."""
         return cls((*shape, 1) if len(shape) == 2 else tuple(shape)) if len(shape) > 1 else None
 
 
+class TaskSizes(NamedTuple):
+    """How large a task is: its numbers of training and test examples, features and outputs."""
+
+    train: int
+    test: int
+    dim: int
+    outputs: int = 1
+    image_shape: tuple[int, ...] | None = None
+
+    def words(self) -> str:
+        """The part of a task's description that gives its two sets."""
+        return f" Using {self.train} examples for training and {self.test} for testing"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Task(checks.Brief):
+class Task(checks.BriefRepr):
     """Training and test examples, used exactly as given.
 
     Flat labels become one column. Images, of shape (P, height, width) or with channels last, are
@@ -63,14 +78,10 @@ class Task(checks.Brief):
         image, test_image = (Image.of(np.shape(x)[1:]) for x in (self.x, self.x_test))
         if image and test_image and image != test_image:
             raise Refusal(f"x holds images of {image.shape}, but x_test of {test_image.shape}")
-        object.__setattr__(self, "image", image or self.image)
-        checks.check_fields(self, "", x=_flat, x_test=_flat)
-        checks.check_fields(
-            self,
-            "",
-            y=lambda name, y: checks.labels(name, y, len(self.x)),
-            y_test=lambda name, y: checks.labels(name, y, len(self.x_test)),
-        )
+        x, x_test = _flat("x", self.x), _flat("x_test", self.x_test)
+        y = checks.labels("y", self.y, len(x))
+        y_test = checks.labels("y_test", self.y_test, len(x_test))
+        vars(self).update(x=x, y=y, x_test=x_test, y_test=y_test, image=image or self.image)
         for name, train, test in ("x", self.x, self.x_test), ("y", self.y, self.y_test):
             if train.shape[1] != test.shape[1]:
                 raise Refusal(
@@ -86,17 +97,25 @@ class Task(checks.Brief):
 
     @property
     def _kept(self) -> Bool[np.ndarray, " pixel"]:
+        """Which pixels of a whole image are among the features."""
         assert self.image
         shape, kept, _ = self.image
         return np.ones(math.prod(shape), bool) if kept is None else kept
+
+    @property
+    def sizes(self) -> TaskSizes:
+        image_shape = self.image and self.image.shape
+        return TaskSizes(
+            len(self.x), len(self.x_test), self.x.shape[1], self.y.shape[1], image_shape
+        )
 
     @property
     def points(self) -> Float[np.ndarray, "P+T dim"]:
         """The training inputs, and then the test inputs."""
         return np.concatenate([self.x, self.x_test])
 
-    def inputs(self, x: Any, as_images: bool) -> Float[np.ndarray, "N ..."]:
-        """Inputs like this task's, flat or not, in the shape that a model takes."""
+    def shaped(self, x: Any, as_images: bool) -> Float[np.ndarray, "N ..."]:
+        """Give inputs like this task's the shape that a model takes: flat, or `as_images`."""
         x = _flat("x", x)
         if self.image and x.shape[1] == len(self._kept) != self.x.shape[1]:
             x = x[:, self._kept]
@@ -123,6 +142,20 @@ def squared_error(f: Float[np.ndarray, "... P C"], y: Float[np.ndarray, "... P C
 def accuracy(f: Float[np.ndarray, "P C"], y: Float[np.ndarray, "P C"]) -> float:
     """The share of examples whose largest output is their class."""
     return float(np.mean(f.argmax(axis=1) == y.argmax(axis=1)))
+
+
+def root_mean_square(values: np.ndarray) -> float:
+    """The typical size of the entries of an array."""
+    return float(np.linalg.norm(values) / values.size**0.5)
+
+
+def hash_arrays(*arrays: np.ndarray) -> str:
+    """A SHA-256 hash of the arrays' shapes and values."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(repr(array.shape).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def random_stream(base_seed: int, *coordinates: int) -> np.random.Generator:

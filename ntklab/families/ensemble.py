@@ -9,25 +9,24 @@ from numpy.typing import ArrayLike
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.families.public import analytic_nngp, analytic_ntk
-from ntklab.model.custom import AnyModel, Model
-from ntklab.model.mlp import MLP
+from ntklab.model.architecture import Architecture, check_model
 from ntklab.theory.gram import as_gram, eigenmodes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ensemble(checks.Brief):
+class Ensemble(checks.BriefRepr):
     """A Gaussian distribution of predictions. The outputs are independent, and vary alike."""
 
     mean: Float[np.ndarray, " T *outputs"]
-    """Flat if the labels were flat."""
+    """The mean prediction at each test point. It is flat if the labels were flat."""
     variance: Float[np.ndarray, " T *outputs"]
-    """Of the same shape."""
+    """The variance about that mean, in the same shape."""
     covariance: Float[np.ndarray, "T T"]
-    """Between the test points, for any one output."""
+    """The covariance between the test points, for any one output."""
 
 
 def ensemble(
-    net: AnyModel,
+    net: Architecture,
     x: ArrayLike,
     y: ArrayLike,
     x_test: ArrayLike,
@@ -59,21 +58,21 @@ def ensemble(
         kind: "ntk" or "nngp".
         width: For the standard parameterization, and for your own Model.
 
-    >>> result = ensemble(MLP(), [[-1.0], [0.5], [1.0]], [0.0, 1.0, 0.5], [[0.0]])
+    >>> import ntklab
+    >>> result = ensemble(ntklab.MLP(), [[-1.0], [0.5], [1.0]], [0.0, 1.0, 0.5], [[0.0]])
     >>> result.variance.round(5)
     array([0.01971])
     """
     checks.choice("kind", kind, ("ntk", "nngp"))
-    if checks.instance("net", net, MLP, Model).scaling.learns_features:
+    if check_model("net", net).scaling.learns_features:
         raise Refusal("mup networks learn features at any width, so no kernel gives their ensemble")
     train, test = checks.finite_array("x", x), checks.finite_array("x_test", x_test)
     cross = analytic_nngp(net, test, train, width=width)
     prior, at_test = (analytic_nngp(net, points, width=width) for points in (train, test))
     gram, rows = prior, cross
     if kind == "ntk":
-        gram, rows = (
-            analytic_ntk(net, one, two, width=width) for one, two in ((train, None), (test, train))
-        )
+        gram = analytic_ntk(net, train, width=width)
+        rows = analytic_ntk(net, test, train, width=width)
     labels, ridge = checks.labels("y", y, len(train)), checks.non_negative("ridge", ridge)
     values, vectors, floor = eigenmodes("the kernel", *as_gram("the kernel", gram))
     kept = values > floor  # the rows have nothing in the other modes

@@ -13,18 +13,18 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from ntklab.families.network import Layout, Leaf, Network, chosen_layers, sharding_of
+from ntklab.families.network import Layout, Leaf, Network, NetworkSpec, chosen_layers, sharding_of
 from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.empirical import Factor, FactorShape
+from ntklab.kernels.jax_tools import AnyArray, jit_argument, static
 from ntklab.kernels.mlp_limit import MLPLimit
-from ntklab.kernels.precision import AnyArray, jit_argument, static
 from ntklab.model.activations import ACTIVATIONS
-from ntklab.model.mlp import MLP, layer_plans
+from ntklab.model.mlp import MLP, layer_scales
 
 
 @runtime_checkable
 class Affine(Protocol):
-    """What the two passes need of a layer."""
+    """What the forward and backward passes need of a layer. `training.square` has another kind."""
 
     @property
     def b(self) -> Float[AnyArray, " fan_out"]: ...
@@ -52,7 +52,12 @@ class Layer(NamedTuple):
 Layers = tuple[Layer, ...]
 
 
-class Pass(NamedTuple):
+def as_layers(arrays: Sequence[Any]) -> Layers:
+    """Pair up the arrays W₁, b₁, W₂, b₂, … of an MLP."""
+    return tuple(map(Layer, arrays[::2], arrays[1::2]))
+
+
+class ForwardPass(NamedTuple):
     """What each layer took in (h_l) and gave out before the nonlinearity (z_l)."""
 
     inputs: list[Float[AnyArray, "P _fan_in"]]
@@ -71,7 +76,8 @@ def _normal_stream(key: Array, count: int, xp: Any) -> Callable[[int, int], Any]
     """A function that gives any stretch of one key's `count` normal numbers, in float32.
 
     The generator is slow to compile, and needs several times the memory of what it returns. So
-    all layers and widths are cut from blocks of two fixed sizes.
+    all layers and widths are cut from blocks of two fixed sizes. `xp` is the module whose arrays it
+    gives: numpy, or jax.numpy under a trace.
     """
     size = 2**17 if count <= 2**23 else 2**23
     draw = (quick_jit if xp is np else jax.jit)(_normal_block, static_argnames="size")
@@ -79,9 +85,8 @@ def _normal_stream(key: Array, count: int, xp: Any) -> Callable[[int, int], Any]
 
     def stretch(first: int, end: int) -> Any:
         indices = range(first // size, math.ceil(end / size))
-        return xp.concatenate(
-            [block(i)[max(first - i * size, 0) : end - i * size] for i in indices]
-        )
+        parts = [block(i)[max(first - i * size, 0) : end - i * size] for i in indices]
+        return xp.concatenate(parts)
 
     return stretch
 
@@ -98,46 +103,37 @@ class MLPNetwork(Network):
     """a_l and c_l."""
     spreads: Float[AnyArray, "layer 2"]
     """The standard deviations of the initial W_l and b_l."""
-    infinite: MLPLimit
+    limit: MLPLimit
     activation: str = static()
-    layout: Layout = static()  # noqa: RUF009
+    layout: Layout = static()
+
+    has_preactivations = has_tuned_engine = True
 
     @classmethod
-    def of(
-        cls,
-        net: MLP,
-        width: int,
-        input_shape: tuple[int, ...],
-        outputs: int,
-        trainable: Sequence[str] | None = None,
-        dtype: str = "float32",
-    ) -> "MLPNetwork":
-        """The network that `net` describes, at this width."""
-        (dim,), numbers = input_shape, tuple(range(1, net.depth + 2))
-        plans = layer_plans(replace(net, outputs=outputs), dim, width)
-        trained = chosen_layers(numbers, numbers[-1:], trainable)
+    def of(cls, net: MLP, spec: NetworkSpec) -> "MLPNetwork":
+        """The network that `net` describes. Its layers are numbered from 1."""
+        (dim,), numbers = spec.input_shape, tuple(range(1, net.depth + 2))
+        layers = layer_scales(replace(net, outputs=spec.outputs), dim, spec.width)
+        trained = chosen_layers(numbers, numbers[-1:], spec.trainable)
         leaves = []
-        for index, plan in enumerate(plans):
-            square = 0 < index < net.depth
-            leaves.append(Leaf((plan.fan_in, plan.fan_out), index, trained[index], square))
-            leaves.append(Leaf((plan.fan_out,), index, trained[index]))
-        flops, units = sum(2 * plan.size for plan in plans), sum(plan.fan_out for plan in plans)
-        layout = Layout(width, input_shape, outputs, numbers, tuple(leaves), flops, units)
-        gains, spreads = np.split(np.array(plans)[:, 2:], 2, axis=1)
-        return cls(gains, spreads, MLPLimit.of(net, width, trained), net.activation, layout)
+        for index, layer in enumerate(layers):
+            is_square = 0 < index < net.depth
+            leaves.append(Leaf((layer.fan_in, layer.fan_out), index, trained[index], is_square))
+            leaves.append(Leaf((layer.fan_out,), index, trained[index]))
+        flops = sum(2 * layer.size for layer in layers)
+        units = sum(layer.fan_out for layer in layers)
+        layout = Layout(spec.width, (dim,), spec.outputs, numbers, tuple(leaves), flops, units)
+        gains = np.array([(layer.a, layer.c) for layer in layers])
+        spreads = np.array([(layer.w_start, layer.b_start) for layer in layers])
+        return cls(gains, spreads, MLPLimit.of(net, spec.width, trained), net.activation, layout)
 
     @property
-    def shapes(self) -> tuple[Any, ...]:
-        arrays = [
-            jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(float)) for leaf in self.layout.leaves
-        ]
-        return tuple(map(Layer, arrays[::2], arrays[1::2]))  # type: ignore[arg-type]
+    def shapes(self) -> Layers:
+        dtype = jnp.result_type(float)
+        return as_layers([jax.ShapeDtypeStruct(leaf.shape, dtype) for leaf in self.layout.leaves])
 
-    def limit(self) -> MLPLimit:
-        return self.infinite
-
-    def drawn(self, key: Array, xp: Any) -> list[Callable[[slice], Any]]:
-        """For each array of initial weights, a function that gives any stretch of its rows."""
+    def row_drawers(self, key: Array, xp: Any) -> list[Callable[[slice], Any]]:
+        """For each array of initial weights, a function from a slice of its rows to those rows."""
         stream, dtype = _normal_stream(key, self.layout.count(), xp), jnp.result_type(float)
 
         def rows(first: int, shape: tuple[int, ...], spread: float, which: slice) -> Any:
@@ -152,8 +148,11 @@ class MLPNetwork(Network):
         return [partial(rows, *each) for each in zip(firsts, shapes, spreads, strict=True)]
 
     def start(self, keys: Sequence[Array], x: Float[Any, "P dim"], mesh: Mesh | None) -> Layers:
-        """Assembled on the host, which compiles nothing for this width, one shard at a time."""
-        by_seed, arrays = [self.drawn(key, np) for key in keys], []
+        """The w₀ of each key, stacked along a leading axis, and spread over `mesh`.
+
+        Each shard is put together on the host, so nothing is compiled for this width.
+        """
+        by_seed, arrays = [self.row_drawers(key, np) for key in keys], []
         for leaf, *draws in zip(self.layout.leaves, *by_seed, strict=True):
             shape, parts = (len(keys), *leaf.shape), []
             whole: dict[Any, Any] = {None: (slice(None),) * len(shape)}
@@ -165,21 +164,21 @@ class MLPNetwork(Network):
                 parts.append(jax.device_put(part, device).block_until_ready())
             join = jax.make_array_from_single_device_arrays
             arrays.append(join(shape, sharding, parts) if sharding else parts[0])
-        return tuple(map(Layer, arrays[::2], arrays[1::2]))
+        return as_layers(arrays)
 
-    def forward(self, layers: Sequence[Affine], x: Float[AnyArray, "P dim"]) -> Pass:
+    def forward(self, layers: Sequence[Affine], x: Float[AnyArray, "P dim"]) -> ForwardPass:
         """Every layer's input and pre-activations."""
-        seen = Pass([], [])
+        forward_pass = ForwardPass([], [])
         for index, layer in enumerate(layers):
-            h = ACTIVATIONS[self.activation].function(seen.output) if index else x
+            h = ACTIVATIONS[self.activation].function(forward_pass.output) if index else x
             product = layer.times(h)
             a, c = self.gains[index].astype(product.dtype)
-            seen.inputs.append(h)
-            seen.preactivations.append(a * product + c * layer.b[None])
-        return seen
+            forward_pass.inputs.append(h)
+            forward_pass.preactivations.append(a * product + c * layer.b[None])
+        return forward_pass
 
     def backward(
-        self, layers: Sequence[Affine], seen: Pass, cotangent: Float[AnyArray, "P C"]
+        self, layers: Sequence[Affine], forward_pass: ForwardPass, cotangent: Float[AnyArray, "P C"]
     ) -> list[Float[AnyArray, "P _fan_out"]]:
         """The δ_l = ∂(cotangent · f)/∂z_l of every layer, one row per example.
 
@@ -187,7 +186,7 @@ class MLPNetwork(Network):
         """
         deltas = [cotangent]
         for index in range(len(layers) - 1, 0, -1):
-            slope = ACTIVATIONS[self.activation].slope(seen.preactivations[index - 1])
+            slope = ACTIVATIONS[self.activation].slope(forward_pass.preactivations[index - 1])
             a = self.gains[index, 0].astype(slope.dtype)
             deltas.append(slope * (a * layers[index].times_transpose(deltas[-1])))
         return deltas[::-1]
@@ -199,12 +198,12 @@ class MLPNetwork(Network):
         return self.forward(params, x).preactivations
 
     def factors(self, params: Layers, x: Float[Array, "P dim"], full: bool) -> list[Factor]:
-        """A layer's factors are (a h, c) and δ."""
-        seen, outputs = self.forward(params, x), self.layout.outputs
-        ones = jnp.ones((len(x), 1), seen.output.dtype)
+        """The gradients in factors. For a layer they are u = (a h, c) and v = δ."""
+        forward_pass, outputs = self.forward(params, x), self.layout.outputs
+        ones = jnp.ones((len(x), 1), forward_pass.output.dtype)
 
         def deltas_of(output: Float[Array, " outputs"]) -> list[Any]:
-            return self.backward(params, seen, ones * output[None])
+            return self.backward(params, forward_pass, ones * output[None])
 
         deltas = jax.vmap(deltas_of, out_axes=1)(jnp.eye(outputs, dtype=ones.dtype))
         if not full and outputs > 1:
@@ -212,23 +211,16 @@ class MLPNetwork(Network):
             # δ · δ' is therefore that of one output whose weights are the norms of those rows.
             norms = jnp.linalg.norm(params[-1].w, axis=1, keepdims=True)
             merged = (*params[:-1], params[-1]._replace(w=norms))
-            deltas[-2] = self.backward(merged, seen, ones)[-2][:, None]
+            deltas[-2] = self.backward(merged, forward_pass, ones)[-2][:, None]
+        gains, matrices = self.gains.astype(ones.dtype), self.layout.leaves[::2]
         return [
             Factor(jnp.concatenate([a * h, c * ones], axis=1)[:, None], delta[:, None])
             for (a, c), h, delta, leaf in zip(
-                self.gains.astype(ones.dtype),
-                seen.inputs,
-                deltas,
-                self.layout.leaves[::2],
-                strict=True,
+                gains, forward_pass.inputs, deltas, matrices, strict=True
             )
             if leaf.trained
         ]
 
     def factor_shapes(self, full: bool) -> list[FactorShape]:
-        matrices = self.layout.leaves[::2]
-        return [
-            FactorShape(1, leaf.shape[0] + 1, self.layout.outputs, leaf.shape[1])
-            for leaf in matrices
-            if leaf.trained
-        ]
+        shapes = [leaf.shape for leaf in self.layout.leaves[::2] if leaf.trained]
+        return [FactorShape(1, rows + 1, self.layout.outputs, columns) for rows, columns in shapes]

@@ -16,9 +16,22 @@ from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.empirical import Factor, FactorShape
+from ntklab.kernels.inputs import Inputs
 
 Params = Any
 """A tree of arrays, in the family's own structure."""
+
+
+class NetworkSpec(NamedTuple):
+    """What a description leaves open, and a network needs."""
+
+    width: int
+    input_shape: tuple[int, ...]
+    """The shape of one example."""
+    outputs: int
+    trainable: Any = None
+    """`training.trainable`: the names of the layers that train, or None for all."""
+    dtype: str = "float32"
 
 
 class Leaf(NamedTuple):
@@ -42,7 +55,7 @@ class Layout:
     layers: tuple[int | str, ...]
     """The groups of parameters that are reported together: numbers or names."""
     leaves: tuple[Leaf, ...]
-    """In the order of `jax.tree.leaves`."""
+    """Every array of the parameters, in the order of `jax.tree.leaves`."""
     flops: int
     """Operations in one example's forward pass."""
     activations: int
@@ -52,12 +65,11 @@ class Layout:
 
     def count(self, trained_only: bool = False) -> int:
         """The number of parameters."""
-        return sum(
-            math.prod(leaf.shape) for leaf in self.leaves if leaf.trained or not trained_only
-        )
+        leaves = [leaf for leaf in self.leaves if leaf.trained or not trained_only]
+        return sum(math.prod(leaf.shape) for leaf in leaves)
 
     def step_flops(self, batch: int) -> float:
-        """Three products for each in the forward pass. A small batch is no faster than 16."""
+        """Operations in a training step: three forward passes. Below 16, a batch is no faster."""
         return 3.0 * self.flops * max(batch, 16)
 
 
@@ -68,6 +80,14 @@ class Network(ABC):
     """
 
     layout: Layout
+    limit: Limit | None
+    """Its kernels at infinite width, if they are known."""
+    why_no_limit = "its family has no analytic kernel"
+    """If `limit` is None: why, as the end of a sentence."""
+    has_preactivations = False
+    """Whether `preactivations` gives them."""
+    has_tuned_engine = False
+    """Whether `training.tuned` can train it."""
 
     @property
     @abstractmethod
@@ -84,18 +104,23 @@ class Network(ABC):
 
     @abstractmethod
     def factors(self, params: Params, x: Float[Array, "P ..."], full: bool) -> list[Factor]:
-        """The gradients of the trained parameters. Unless `full`, only for `mean_kernel`."""
+        """The gradients of the trained parameters at each input, in factors.
+
+        If not `full`, they need only give the right `mean_kernel`, which can be cheaper.
+        """
 
     @abstractmethod
     def factor_shapes(self, full: bool) -> list[FactorShape]:
         """The sizes of `factors`."""
 
-    @abstractmethod
-    def limit(self) -> Limit | str:
-        """The kernels at infinite width, or the reason why there are none."""
+    def check(self, x: Inputs, other: "Network | None") -> None:  # noqa: B027
+        """Refuse a network for which ntklab's numbers would mean nothing, trying it on `x`.
+
+        `other` is the same model at another width, if a run has several widths.
+        """
 
     def preactivations(self, params: Params, x: Float[Array, "P ..."]) -> list[Array]:
-        """What each layer gives out before the nonlinearity, the output last; if that is known."""
+        """What each layer gives out before its nonlinearity, the output last. Empty if unknown."""
         return []
 
     def as_given(self, params: Params) -> Any:
@@ -111,24 +136,24 @@ def chosen_layers(
         return (True,) * len(layers)
     chosen: set[int | str] = set()
     for name in trainable:
-        found = [n for n in layers if fnmatchcase(str(n), name) or str(n).startswith(f"{name}/")]
-        if not (found := found or list(readout if name == "readout" else ())):
-            known = checks.listed([*layers, *["readout"] * bool(readout)], 30)
+        named = [n for n in layers if fnmatchcase(str(n), name) or str(n).startswith(f"{name}/")]
+        if not (named := named or list(readout if name == "readout" else ())):
+            known = checks.listed([*layers, "readout"] if readout else layers, 30)
             raise Refusal(f"training.trainable names {name!r}, but this model's layers are {known}")
-        chosen.update(found)
+        chosen.update(named)
     return tuple(layer in chosen for layer in layers)
 
 
 def sharding_of(shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
-    """For an array of this shape behind an axis of seeds: split along its first longest axis.
+    """How to spread an array of this shape, with a leading axis of seeds, over `mesh`.
 
-    A vector is small, and every device gets the whole of it.
+    It is split along the longest axis that the number of devices divides. A vector is small,
+    and every device gets the whole of it.
     """
     axes = [axis for axis, size in enumerate(shape) if size % mesh.size == 0 and len(shape) > 1]
     split = max(axes, key=lambda axis: shape[axis], default=None)
-    return NamedSharding(
-        mesh, PartitionSpec(None, *("width" if a == split else None for a in range(len(shape))))
-    )
+    names = ["width" if axis == split else None for axis in range(len(shape))]
+    return NamedSharding(mesh, PartitionSpec(None, *names))
 
 
 def trained_part(layout: Layout, params: Params) -> Params:
@@ -138,7 +163,7 @@ def trained_part(layout: Layout, params: Params) -> Params:
     return jax.tree.unflatten(structure, [array if leaf.trained else None for array, leaf in pairs])
 
 
-def moved(start: Params, change: Params) -> Params:
+def add_change(start: Params, change: Params) -> Params:
     """w₀ + (w - w₀). `change` has the structure of `trained_part`, or is None for no change."""
     if change is None:
         return start

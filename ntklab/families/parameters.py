@@ -16,7 +16,7 @@ LINEN_STATE = ("batch_stats", "cache", "constants", "intermediates", "losses", "
 
 
 @dataclass(frozen=True)
-class Parameters:
+class ParameterTree:
     """A user's tree of parameters, without its arrays.
 
     Attributes:
@@ -59,22 +59,24 @@ def _is_collections(node: Any) -> bool:
 
 def _are_weights(tree: Any, of_linen: bool) -> list[bool]:
     """For each leaf, whether it lies where the model's library keeps weights."""
-    found: list[bool] = []
+    are_weights: list[bool] = []
     for node in jax.tree.leaves(tree, lambda node: _is_nnx(node) or _is_collections(node)):
         if _is_nnx(node):
-            found += [isinstance(node, sys.modules["flax.nnx"].Param)] * len(jax.tree.leaves(node))
+            are_weights += [isinstance(node, sys.modules["flax.nnx"].Param)] * len(
+                jax.tree.leaves(node)
+            )
         elif _is_collections(node):
             for (collection, *_), _ in jax.tree.leaves_with_path(node):
                 name = jax.tree_util.keystr((collection,), simple=True)
-                found.append(name == "params" or not (of_linen or name in LINEN_STATE))
+                are_weights.append(name == "params" or not (of_linen or name in LINEN_STATE))
         else:
-            found.append(True)
-    return found
+            are_weights.append(True)
+    return are_weights
 
 
 def split(
     tree: Any, name: str, of_linen: bool, array_types: Any = jax.Array | np.ndarray
-) -> tuple[Parameters, list[Any]]:
+) -> tuple[ParameterTree, list[Any]]:
     """Take the arrays out of a tree of parameters.
 
     Args:
@@ -101,4 +103,4 @@ def split(
             )
         is_weight.append(may_be_weight and bool(jnp.issubdtype(leaf.dtype, jnp.floating)))
         arrays.append(leaf)
-    return Parameters(tuple(paths), tuple(is_weight), structure, tuple(others), graph), arrays
+    return ParameterTree(tuple(paths), tuple(is_weight), structure, tuple(others), graph), arrays

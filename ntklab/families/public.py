@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +16,26 @@ from jaxtyping import Float
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.families import parameters, vetting
-from ntklab.families.mlp import Layer, Layers, MLPNetwork
+from ntklab.families.mlp import Layer, Layers, MLPNetwork, as_layers
+from ntklab.families.network import NetworkSpec
 from ntklab.families.registry import network_of
-from ntklab.kernels.blocks import even_block, in_blocks
-from ntklab.kernels.empirical import Factor, FactorShape, full_kernel, mean_kernel, most_rows
-from ntklab.kernels.precision import current_device, float64, full_precision, is_traced, is_tracing
+from ntklab.kernels import inputs
+from ntklab.kernels.empirical import (
+    Factor,
+    TangentKernel,
+    full_kernel,
+    mean_kernel,
+)
+from ntklab.kernels.jax_tools import (
+    float64,
+    full_precision,
+    is_traced,
+    is_tracing,
+    seed_of,
+)
 from ntklab.kernels.tracing import Backward
-from ntklab.model.custom import AnyModel, Model
-from ntklab.model.mlp import MLP, kernel_width
+from ntklab.model.architecture import Architecture, check_model, kernel_width
+from ntklab.model.mlp import MLP
 
 
 def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
@@ -37,24 +48,25 @@ def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
     [(8, 64), (64, 1)]
     """
     input_dim, width = checks.whole("input_dim", input_dim), checks.whole("width", width)
-    if not (
-        isinstance(key, Array | np.ndarray)
-        and (key.ndim or not jnp.issubdtype(key.dtype, np.number))
-    ):
+    is_array = isinstance(key, Array | np.ndarray)
+    if not is_array or (key.ndim == 0 and jnp.issubdtype(key.dtype, np.number)):
         raise Refusal(f"key must be a random key, such as jax.random.key(0), not {key!r}")
-    network = MLPNetwork.of(checks.instance("net", net, MLP), width, (input_dim,), net.outputs)
-    draws = network.drawn(key, jnp if is_tracing() else np)
-    arrays = [jax.device_put(draw(slice(None))) for draw in draws]
-    return tuple(map(Layer, arrays[::2], arrays[1::2]))
+    checks.instance("net", net, MLP)
+    network = MLPNetwork.of(net, NetworkSpec(width, (input_dim,), net.outputs))
+    drawers = network.row_drawers(key, jnp if is_tracing() else np)
+    return as_layers([jax.device_put(draw(slice(None))) for draw in drawers])
 
 
 def _mlp_with(
     net: MLP, params: Sequence[Any], x_shape: tuple[int, ...]
 ) -> tuple[MLPNetwork, Layers]:
-    """The network of these (w, b) pairs, with muP's factor in its readout, and they as layers."""
+    """The network that these (w, b) pairs belong to, and the pairs as layers.
+
+    Unlike a network in training, it has muP's factor in its readout. `x_shape` is checked too.
+    """
     layers = tuple(Layer(jnp.asarray(w), jnp.ravel(jnp.asarray(b))) for w, b in params)
     dim, width = layers[0].w.shape
-    network = MLPNetwork.of(net, width, (dim,), layers[-1].w.shape[1])
+    network = MLPNetwork.of(net, NetworkSpec(width, (dim,), layers[-1].w.shape[1]))
     shapes = [layer.w.shape for layer in layers]
     if shapes != (expected := [leaf.shape for leaf in network.layout.leaves[::2]]):
         raise Refusal(
@@ -84,7 +96,7 @@ def apply(net: MLP, params: Sequence[Any], x: ArrayLike) -> Float[Array, "P outp
 
 
 def _inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
-    """A kernel's two sets of inputs, checked as far as they are known. `x2` defaults to `x1`."""
+    """Check a kernel's two sets of inputs, which must be matrices if `flat`. `x2` may be None."""
 
     def checked(name: str, x: Any) -> Any:
         if is_traced(x):
@@ -103,18 +115,18 @@ def _inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
     return rows, columns
 
 
-def _analytic(net: AnyModel, kind: str, x1: Any, x2: Any, width: int | None, block: int) -> Any:
-    rows, columns = _inputs(x1, x2, flat=not checks.instance("net", net, MLP, Model).takes_images)
-    shape = net if isinstance(net, MLP) else net.shape
-    if shape is None and width is None:
-        raise Refusal("the kernel of your own model may depend on its width; pass width=")
-    width = kernel_width(shape or MLP(), width, kind)
-    if isinstance(limit := network_of(net, width, rows.shape[1:], 1).limit(), str):
-        raise Refusal(f"this model has no infinite-width kernel: {limit}")
+def _analytic(net: Architecture, kind: str, x1: Any, x2: Any, width: int | None, block: int) -> Any:
+    rows, columns = _inputs(x1, x2, flat=not check_model("net", net).traits.takes_images)
+    width = kernel_width(net, width, kind)
+    network = network_of(net, NetworkSpec(width, rows.shape[1:], 1))
+    if (limit := network.limit) is None:
+        raise Refusal(f"this model has no infinite-width kernel: {network.why_no_limit}")
+    kernel: Any
     if is_traced(rows, columns):
         rows, columns = jnp.asarray(rows, float), jnp.asarray(columns, float)
         with full_precision():
-            kernel = limit.mend(limit.between(rows, columns, kind), rows, columns, kind)
+            kernel = limit.between(rows, columns, kind)
+            kernel = limit.with_exact_diagonal(kernel, rows, columns, kind)
     else:
         rows = rows.astype(float, copy=False)
         columns = rows if x2 is None else columns.astype(float, copy=False)
@@ -124,7 +136,7 @@ def _analytic(net: AnyModel, kind: str, x1: Any, x2: Any, width: int | None, blo
 
 
 def analytic_ntk(
-    net: AnyModel,
+    net: Architecture,
     x1: ArrayLike,
     x2: ArrayLike | None = None,
     *,
@@ -154,7 +166,7 @@ def analytic_ntk(
 
 
 def analytic_nngp(
-    net: AnyModel,
+    net: Architecture,
     x1: ArrayLike,
     x2: ArrayLike | None = None,
     *,
@@ -165,31 +177,21 @@ def analytic_nngp(
     return _analytic(net, "nngp", x1, x2, width, block_size)
 
 
-class Gradients(NamedTuple):
-    """How to get a function's gradients in factors."""
-
-    at: Callable[[Any, Any], list[Factor]]
-    shapes: list[FactorShape]
-    outputs: int
-
-
 @partial(jax.jit, static_argnames="full")
 def _mlp_factors(network: MLPNetwork, params: Layers, x: Array, full: bool) -> list[Factor]:
-    return jax.tree.map(lambda leaf: leaf.astype(float), network.factors(params, x, full))
+    return jax.tree.map(lambda leaf: leaf[None].astype(float), network.factors(params, x, full))
 
 
-@partial(jax.jit, static_argnames=("outputs", "full"))
-def _contract(left: list[Factor], right: list[Factor], outputs: int, full: bool) -> Any:
-    return full_kernel(left, right) if full else mean_kernel(left, right, outputs)
+def _kernel_of_mlp(net: MLP, params: Any, x: Any, full: bool) -> TangentKernel:
+    network, layers = _mlp_with(net, params, x.shape)
+    factors_at = partial(_mlp_factors, network, layers, full=full)
+    return TangentKernel(factors_at, network.factor_shapes(full), network.layout.outputs, full)
 
 
-def _of_function(
-    f: Callable[..., Any], params: Any, x: Any, full: bool
-) -> tuple[Gradients, list[Any]]:
+def _kernel_of_function(f: Callable[..., Any], params: Any, x: Any, full: bool) -> TangentKernel:
     """Trace the backward pass of f. Nothing is kept, since f may have changed by the next call."""
-    tree, arrays = parameters.split(
-        params, "net", parameters.is_linen(f), Array | np.ndarray | np.inexact
-    )
+    array_types = Array | np.ndarray | np.inexact
+    tree, arrays = parameters.split(params, "net", parameters.is_linen(f), array_types)
     if not any(tree.is_weight):
         raise Refusal("params holds no arrays of floats, so there is nothing to differentiate")
     arrays = [jnp.asarray(array) for array in arrays]
@@ -197,20 +199,21 @@ def _of_function(
     def of_weights(weights: list[Array], x: Array) -> Array:
         with jax.numpy_rank_promotion("allow"):
             output = f(tree.joined(weights), x)
-        if jnp.shape(output)[:1] != x.shape[:1]:
-            raise Refusal(
-                f"net must give a row for each example, not the shape {jnp.shape(output)}"
-            )
+        if (shape := jnp.shape(output))[:1] != x.shape[:1]:
+            raise Refusal(f"net must give a row for each example, not the shape {shape}")
         vetting.check_real("net", output)
         return output.reshape(len(x), -1)
 
     with vetting.explained("net"):
         vetting.check_separate("net", of_weights, arrays, x)
         backward = Backward(of_weights, arrays, x, tree.is_weight)
+
+    @jax.jit
+    def factors_at(weights: list[Array], x: Array) -> list[Factor]:
+        return jax.tree.map(lambda leaf: leaf[None], backward.factors(weights, x, full))
+
     shapes = [cut.shape for cut in backward.cuts(full)]
-    return Gradients(
-        jax.jit(partial(backward.factors, full=full)), shapes, backward.outputs
-    ), arrays
+    return TangentKernel(partial(factors_at, arrays), shapes, backward.outputs, full, dtype=None)
 
 
 def empirical_ntk(
@@ -244,44 +247,30 @@ def empirical_ntk(
     array([[5., 6.],
            [6., 9.]])
     """
-    if not (is_mlp := isinstance(net, MLP)) and not callable(net):
+    is_mlp = isinstance(net, MLP)
+    if not (is_mlp or callable(net)):
         raise Refusal(
             f"net must be an MLP or a function f(params, x), not {type(net).__name__}; for a "
             "Model, pass the apply function that its build returns"
         )
+    kernel_of: Callable[..., TangentKernel] = _kernel_of_mlp if is_mlp else _kernel_of_function
     rows, columns = _inputs(x1, x2, flat=is_mlp)
-    floats = [
-        leaf.dtype for leaf in jax.tree.leaves(params) if getattr(leaf, "dtype", 0) == np.float64
-    ]
-    dtype = np.result_type(np.float32, *floats)
-    traced = is_traced(params, rows, columns) or (not is_mlp and is_tracing())
-    if traced:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if rows.dtype in (np.float32, np.float64):
-        rows = rows.astype(dtype)
-        columns = rows if x2 is None else columns.astype(dtype)
-    precision = full_precision() if traced or not (is_mlp or floats) else float64()
-    with precision, nullcontext() if traced else jax.core.eval_context():
-        weights: Sequence[Any]
-        if isinstance(net, MLP):
-            network, weights = _mlp_with(net, params, rows.shape)
-            at = partial(_mlp_factors, network, full=full)
-            gradients = Gradients(at, network.factor_shapes(full), network.layout.outputs)
-        else:
-            gradients, weights = _of_function(net, params, rows, full)
-        between = partial(_contract, outputs=gradients.outputs, full=full)
-        if traced:
-            left = gradients.at(weights, rows)
-            return between(left, left if x2 is None else gradients.at(weights, columns))
-        most = most_rows(gradients.shapes, full)
-        if x2 is None and len(rows) >= (
-            256 if is_mlp else 128
-        ):  # the matrix is symmetric, so three quarters will do
-            most = min(most, math.ceil(len(rows) / 2))
-        kernel = np.empty((len(rows), len(columns), *[gradients.outputs] * (2 * full)))
-        block = even_block(len(rows), most), even_block(len(columns), most)
-        at = partial(gradients.at, jax.device_put(weights, current_device()))
-        in_blocks(kernel, between, rows, columns, block, at, held=4)
+    is_float64 = any(getattr(leaf, "dtype", 0) == np.float64 for leaf in jax.tree.leaves(params))
+    dtype = np.float64 if is_float64 else np.float32
+    if is_traced(params, rows, columns) or (not is_mlp and is_tracing()):
+        rows, columns = inputs.cast((rows, columns), jax.dtypes.canonicalize_dtype(dtype))
+        with full_precision():
+            tangent = kernel_of(net, params, rows, full)
+            left = seed_of(tangent.factors_at(rows), 0)
+            right = left if x2 is None else seed_of(tangent.factors_at(columns), 0)
+            return full_kernel(left, right) if full else mean_kernel(left, right, tangent.outputs)  # type: ignore[return-value]
+    rows, most = inputs.cast(rows, dtype), math.inf
+    columns = rows if x2 is None else inputs.cast(columns, dtype)
+    if x2 is None and len(rows) >= (256 if is_mlp else 128):
+        most = math.ceil(len(rows) / 2)  # the matrix is symmetric, so three quarters of it will do
+    with float64() if is_mlp or is_float64 else full_precision(), jax.core.eval_context():
+        (kernel,) = kernel_of(net, params, rows, full).matrix(rows, columns, most)
+    kernel = kernel.swapaxes(1, 2) if full else kernel[:, 0, :, 0]
     if not (is_mlp or np.isfinite(kernel).all()):
         raise Refusal(
             "the gradients of net are not finite at these inputs; if it computes in half "

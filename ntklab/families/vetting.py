@@ -15,8 +15,9 @@ from jax.extend import core
 from jaxtyping import Shaped
 
 from ntklab.checks import Refusal
+from ntklab.kernels import inputs
 from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.precision import is_traced
+from ntklab.kernels.jax_tools import is_traced
 from ntklab.kernels.tracing import coarsest_epsilon, uses
 
 MIXES = (
@@ -52,7 +53,7 @@ def explained(name: str) -> Iterator[None]:
 
 
 def check_apply(name: str, apply: Callable[..., Any]) -> None:
-    """It must take the parameters and the inputs, and need nothing more."""
+    """Refuse an `apply` that needs more than the parameters and the inputs."""
     try:
         inspect.signature(apply).bind("params", "x")
     except TypeError as error:
@@ -62,7 +63,7 @@ def check_apply(name: str, apply: Callable[..., Any]) -> None:
 
 
 def check_real(name: str, output: Any) -> None:
-    """Its outputs must be real floats."""
+    """Refuse outputs that are not real floats."""
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise Refusal(
             f"{name} gives outputs of type {output.dtype}, and ntklab differentiates only real "
@@ -71,7 +72,7 @@ def check_real(name: str, output: Any) -> None:
 
 
 def check_output(name: str, output: Any, examples: int, outputs: int) -> None:
-    """It must have a row for each example, and a column for each output."""
+    """Refuse outputs that lack a row for each example, or a column for each output."""
     if getattr(output, "shape", None) != (examples, outputs):
         found = f"shape {output.shape}" if hasattr(output, "shape") else type(output).__name__
         raise Refusal(
@@ -82,7 +83,10 @@ def check_output(name: str, output: Any, examples: int, outputs: int) -> None:
 
 
 def _stand_in(array: Any, rng: np.random.Generator, signed: bool) -> Any:
-    """`array`; or, if it is being traced, a typical weight, gain or key of its shape and type."""
+    """`array`; or, if it is being traced, typical values of its shape and type.
+
+    They are all positive unless `signed`.
+    """
     if not is_traced(array):
         return array
     shape, dtype = array.shape, array.dtype
@@ -120,7 +124,7 @@ def _nudged(array: Any, rng: np.random.Generator) -> Any:
 def check_separate(
     name: str, f: Callable[[Any, Array], Array], weights: list[Array], x: Shaped[Any, "P ..."]
 ) -> None:
-    """An example's output must be finite, and the same alone as among others.
+    """Refuse `f` unless each example's output is finite, and the same alone as among others.
 
     It is tried away from `weights` too, since a layer that starts at zero can hide the mixing.
     Under `jax.jit`, `grad` or `vmap` it is tried at once, on stand-ins for what is being traced.
@@ -141,7 +145,7 @@ def check_separate(
     with jax.core.eval_context():
         if (
             is_known
-            and not np.isfinite(run(program.consts, weights, np.resize(x, shape.shape))[0]).all()
+            and not np.isfinite(run(program.consts, weights, inputs.block(x, 0, 8))[0]).all()
         ):
             raise Refusal(f"{name} gives outputs that are not finite, before any training")
         for signed in True, False:  # a function may take only positive numbers
@@ -157,8 +161,6 @@ def check_separate(
                 f"{name} is not finite at the trial values with which ntklab checks that it treats "
                 "each example by itself; call this outside jax.jit, with two or more inputs"
             )
-    if (
-        not abs(alone - together).max()
-        <= coarsest_epsilon(program.jaxpr) ** 0.5 * abs(together).max()
-    ):
+    allowed = coarsest_epsilon(program.jaxpr) ** 0.5 * abs(together).max()
+    if not abs(alone - together).max() <= allowed:
         raise Refusal((MASKS if uses(program.jaxpr, "random_bits") else MIXES).format(name))

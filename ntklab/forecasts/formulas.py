@@ -2,59 +2,56 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from ntklab import sphere
+from ntklab.config import Data
 from ntklab.data import labels
-from ntklab.data.options import Data
 from ntklab.data.task import Task
 from ntklab.forecasts.learner import KernelLearner, initial_scale
-from ntklab.kernels.analytic import Limit
 from ntklab.kernels.spectrum import kernel_by_cosine, sphere_spectrum
-from ntklab.model.custom import AnyModel
-from ntklab.model.mlp import MLP
 from ntklab.theory.curves import LOW_DIM
 from ntklab.theory.pool import Pool
 from ntklab.theory.spectrum import Spectrum
-from ntklab.training.options import Training
-
-MOST_POOLED = 2000
+from ntklab.training.plan import Plan
 
 
-def is_plain_mlp(model: AnyModel, training: Training) -> bool:
-    """Whether it is an MLP in which every layer trains."""
-    return isinstance(model, MLP) and training.trainable is None
+def _has_exact_spectrum(plan: Plan) -> bool:
+    """Whether `sphere_spectrum` gives the kernel of the layers that train."""
+    return plan.model.traits.has_spectrum and plan.training.trainable is None
 
 
-def has_spectrum(
-    model: AnyModel, training: Training, data: Data, is_infinite: bool = False
-) -> bool:
-    """Whether the theory needs no measured kernel: at infinite width, or for one hidden layer."""
-    if not (is_plain_mlp(model, training) and data.source == "sphere" and data.dim > LOW_DIM):
+def has_spectrum(plan: Plan, data: Data, is_infinite: bool = False) -> bool:
+    """Whether the formula needs no measured kernel: at infinite width, or for one hidden layer."""
+    if not (_has_exact_spectrum(plan) and data.source == "sphere" and data.dim > LOW_DIM):
         return False
-    return is_infinite or (model.record()["depth"] == 1 and training.center)
+    return is_infinite or (plan.model.traits.has_finite_width_spectrum and plan.training.center)
 
 
 @lru_cache(maxsize=16)
-def spectrum_at(net: MLP, dim: int, degrees: int, width: int) -> Spectrum:
-    """The spectrum of one hidden layer of so many units."""
-    return sphere_spectrum(net, dim, max(degrees, 40), finite_width=width)
+def finite_width_spectrum(model: Any, dim: int, degrees: int, width: int) -> Spectrum:
+    """The spectrum of one hidden layer of `width` units, to at least so many `degrees`."""
+    return sphere_spectrum(model, dim, max(degrees, 40), finite_width=width)
 
 
-def limit_spectra(
-    model: AnyModel, training: Training, data: Data, limit: Limit
-) -> tuple[Spectrum, Spectrum | None]:
-    """On the sphere: the spectra of the analytic NTK and, unless it vanishes, of the initial
-    function."""
+def spectra_of(learner: KernelLearner) -> tuple[Spectrum, Spectrum | None]:
+    """A learner's spectra on the sphere: of its NTK, and of its initial function unless that is 0.
+
+    At finite width, `has_spectrum` must hold.
+    """
+    setup, data = learner.setup, learner.population.data
+    if not learner.is_infinite:
+        return finite_width_spectrum(setup.model, data.dim, len(data.powers), setup.width), None
     dim, degrees = data.dim, max(100, len(data.powers) + 1)
 
     def spectrum(kind: str) -> Spectrum:
-        if is_plain_mlp(model, training):
-            return sphere_spectrum(model, dim, degrees, kind=kind)  # type: ignore[arg-type]
-        return sphere_spectrum(kernel_by_cosine(limit, dim, dim**0.5, kind), dim, degrees)
+        if _has_exact_spectrum(setup):
+            return sphere_spectrum(setup.model, dim, degrees, kind=kind)  # type: ignore[arg-type]
+        return sphere_spectrum(kernel_by_cosine(learner.limit, dim, dim**0.5, kind), dim, degrees)
 
-    if not (scale := initial_scale(model, training)):
+    if not (scale := initial_scale(setup)):
         return spectrum("ntk"), None
     nngp = spectrum("nngp")
     log_values = nngp.log_eigenvalues + 2 * np.log(scale)
@@ -79,12 +76,11 @@ def pool_on(learner: KernelLearner, points: Task) -> Pool:
     data, size, initial = learner.population.data, len(points.x), None
     if learner.is_infinite:
         gram, first = learner.analytic(points.x, size), np.zeros(points.y.shape)
-        if scale := initial_scale(learner.setup.model, learner.setup.training):
+        if scale := initial_scale(learner.setup):
             initial = scale**2 * learner.analytic(points.x, size, "nngp")
     else:
-        kernel, first = learner.measured(
-            learner.first_start, points.x, size, full=False, exact=True
-        )
+        start = learner.first_start
+        kernel, first = learner.measured(start, points.x, size, full=False, exact=True)
         gram = kernel[:, 0, :, 0]
     mean, noise = labels.noise_moments(points.y, data.noise_var, data.flip)
     return Pool.of(gram, mean - first, noise, points.y - first, initial)

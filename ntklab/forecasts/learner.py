@@ -1,25 +1,31 @@
 """The kernel learner on random training sets. It has a network's kernel, and trains no network."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from ntklab.data.population import INITIAL_FUNCTION, Population
 from ntklab.data.task import Task, random_stream
 from ntklab.families.network import Params
+from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
-from ntklab.training import measure
-from ntklab.training.descent import cell_key, mesh_of
-from ntklab.training.probes import drift_on
+from ntklab.kernels.blocks import WORKING_NUMBERS
+from ntklab.training import measure, products
+from ntklab.training.descent import initial_weights
+from ntklab.training.plan import Plan
 from ntklab.training.setup import Setup, numerics
 
-MOST_EXAMPLES, MOST_ROWS = 2000, 6000  # of a simulated training set; and of its kernel, P · C
-BLOCK = 128  # points. Kernels are computed in blocks of one size, which one program serves
-MOST_KEPT = 24  # draws that are shared between sizes
+MOST_SIMULATED = 2000  # the most examples in a simulated training set
+MOST_ROWS = 6000  # the most rows, P · C, in its kernel
+BLOCK = (
+    128  # kernels are computed on so many points at a time, so that one program serves all sizes
+)
+MOST_KEPT = 24  # so many draws are kept, to be shared between sizes
 TEST_SETS = 3  # the training sets of one draw take turns with so many parts of its test points
 WIDE = 2**25  # a network with so many parameters has nearly the same kernel from any seed
 
@@ -44,10 +50,19 @@ class Trial(NamedTuple):
     """What the labels were divided by."""
 
 
-def initial_scale(model: Any, training: Any) -> float:
-    """The factor on the NNGP's draw in an infinitely wide network's initial function."""
-    vanishes = training.center or model.scaling.learns_features
-    return 0.0 if vanishes else training.output_scale
+def initial_scale(plan: Plan) -> float:
+    """At infinite width the initial function is this factor times a draw from the NNGP."""
+    vanishes = plan.training.center or plan.model.scaling.learns_features
+    return 0.0 if vanishes else plan.training.output_scale
+
+
+def simulation_numbers(plan: Plan) -> int:
+    """How many numbers a simulation of this plan holds: its kernel, and the blocks that make it."""
+    rows = plan.examples * plan.sizes.outputs
+    if rows > MOST_ROWS or plan.examples > MOST_SIMULATED or not plan.training.is_sgd:
+        return 0
+    entries = rows * (rows + 512 * plan.sizes.outputs)
+    return entries + 2 * min(entries, WORKING_NUMBERS)
 
 
 def gaussian_function(
@@ -83,6 +98,7 @@ class KernelLearner:
     known_start: Params = None
     shared_points: int = 0
     is_exact: bool = False
+    _kept: dict[int, Trial] = field(default_factory=dict, init=False)
 
     @property
     def coupled(self) -> int:
@@ -92,13 +108,13 @@ class KernelLearner:
     @property
     def most_examples(self) -> int:
         """The largest training set that can be simulated."""
-        return int(min(MOST_EXAMPLES, MOST_ROWS // self.coupled, self.population.most_trained))
+        return int(min(MOST_SIMULATED, MOST_ROWS // self.coupled, self.population.most_trained))
 
     @property
     def limit(self) -> Limit:
-        limit = self.setup.network.limit()
-        assert not isinstance(limit, str)
-        return limit
+        """The analytic kernel. Ask only if the model has one."""
+        assert self.setup.network.limit is not None
+        return self.setup.network.limit
 
     @cached_property
     def first_start(self) -> Params:
@@ -106,46 +122,55 @@ class KernelLearner:
         return self._drawn_start(0) if self.known_start is None else self.known_start
 
     def _drawn_start(self, *seed: int) -> Params:
-        setup, key = self.setup, cell_key(self.population.base_seed, self.setup.width, *seed)
-        with numerics(setup.training):
-            x = setup.points[: setup.head].astype(setup.training.dtype)
-            return setup.network.start([key], x, mesh_of(setup.devices))
+        with numerics(self.setup.training):
+            return initial_weights(
+                self.setup, [(self.population.base_seed, self.setup.width, *seed)]
+            )
 
     def start(self, draw: int) -> Params:
-        """The initial weights of a draw. They are none of a sweep's, unless the network is WIDE."""
+        """The initial weights of a draw: new ones, or those of seed 0 if the network is WIDE."""
         is_wide = self.setup.network.layout.count() > WIDE
         return self.first_start if is_wide else self._drawn_start(0, draw)
 
     def measured(
         self, start: Params, x: Float[np.ndarray, "N dim"], columns: int, full: bool, exact: bool
     ) -> tuple[Float[np.ndarray, "N K columns K"], Float[np.ndarray, "N C"]]:
-        """A network's initial kernel from these points to the first of them; and the model's
-        initial values, which are zero if it is centred."""
-        setup = self.setup
+        """The initial kernel and the initial function of the network with the weights `start`.
+
+        The kernel goes from all of x to its first `columns` points. It has every pair of outputs if
+        `full`, and is summed in float64 if `exact`. The function is zero if the model is centred.
+        """
+        setup, network, count = self.setup, self.setup.network, len(x)
+        x, dtype = setup.network_inputs(x), np.float64 if exact else setup.training.dtype
         with numerics(setup.training):
-            inputs = setup.inputs(x).astype(setup.training.dtype)
-            kernel = measure.kernel_in_chunks(
-                setup.network, start, None, inputs, columns, full, exact, BLOCK
+            tangent = replace(
+                measure.tangent_kernel(network, start, None, full, BLOCK), dtype=dtype
             )
+            if count <= tangent.most_rows:  # one block, whose rows hold the columns' factors too
+                factors = tangent.factors_at(x)
+                (kernel,) = tangent.between(
+                    factors, jax.tree.map(lambda a: a[:, :columns], factors)
+                )
+            else:
+                others = x if columns == count else inputs.first(x, columns)
+                (kernel,) = tangent.matrix(x, others, 4 * BLOCK, dtype)
             if setup.training.center:
-                return kernel, np.zeros((len(x), setup.network.layout.outputs))
-            first = measure.output_in_chunks(setup.network, start, None, inputs, BLOCK)
-        return kernel, setup.scale * first
+                return kernel, np.zeros((count, setup.sizes.outputs))
+            (first,) = measure.in_chunks(partial(measure.outputs, network, start, None), BLOCK, x)
+        return kernel, setup.scale * first.astype(float)
 
     def analytic(
         self, x: Float[np.ndarray, "N dim"], columns: int, kind: str = "ntk"
     ) -> Float[np.ndarray, "N columns"]:
-        """The limit's kernel from these points to the first of them."""
-        inputs = self.setup.inputs(x)
-        inputs = np.r_[inputs, np.zeros((max(BLOCK - len(x), 0), *inputs.shape[1:]))]
-        # Blocks of two shapes, so that two programs serve all sizes.
-        others = (
-            inputs if columns == len(x) else inputs[: max(columns, 32 if columns <= 32 else BLOCK)]
-        )
-        return self.limit.matrix(inputs, others, kind, BLOCK)[: len(x), :columns]
+        """The analytic "ntk" or "nngp" kernel, from all of x to its first `columns` points."""
+        # Both sides are padded to a few sizes, so that two compiled programs serve all.
+        rows = self.setup.shaped(np.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0))))
+        padded_columns = 32 if columns <= 32 else max(columns, BLOCK)
+        others = rows if columns == len(x) else inputs.first(rows, padded_columns)
+        return self.limit.matrix(rows, others, kind, BLOCK)[: len(x), :columns]
 
     def _sizes(self, samples: int, draw: int = 0) -> tuple[int, int, int]:
-        """A draw's training sets, its training points in all, and its test points.
+        """How many training sets a draw has, how many training points in all, and test points.
 
         On the sphere several sets share a network and a test set. Elsewhere each set has its own
         scaling, and so its own kernel.
@@ -163,7 +188,7 @@ class KernelLearner:
         points, outputs = task.points, task.y.shape[1]
         if self.is_infinite:
             kernel, first = self.analytic(points, size), np.zeros((len(points), outputs))
-            if scale := initial_scale(self.setup.model, self.setup.training):
+            if scale := initial_scale(self.setup):
                 rng = random_stream(self.population.base_seed, INITIAL_FUNCTION, 0, size, draw)
                 covariance = self.analytic(points, len(points), "nngp")
                 first = scale * gaussian_function(covariance, outputs, rng)
@@ -175,20 +200,11 @@ class KernelLearner:
         labels = (np.r_[task.y, task.y_test] - first).reshape(len(kernel), -1)
         return Trial(kernel[:rows], kernel[rows:], labels[:rows], labels[rows:], task, unit)
 
-    @cached_property
-    def _shared(self) -> dict[int, Trial]:
-        """The first draws of `shared_points`."""
-        return {}
-
-    def forget(self) -> None:
-        """Free the draws that are kept."""
-        self._shared.clear()
-
     def trials(self, samples: int, draw: int) -> list[Trial]:
         """One or more independent training sets of this size. Each `draw` has a new network."""
         sets, size, tests = self._sizes(samples, draw)
         if self.population.is_sphere and size == self.shared_points and draw < MOST_KEPT:
-            whole = self._shared[draw] = self._shared.get(draw) or self._whole(size, tests, draw)
+            whole = self._kept[draw] = self._kept.get(draw) or self._whole(size, tests, draw)
         else:
             whole = self._whole(size, tests, draw)
         if size == samples:
@@ -196,11 +212,11 @@ class KernelLearner:
         tested = tests // min(sets, TEST_SETS)
 
         def part(index: int) -> Trial:
-            task, own = whole.task, slice(index * samples, (index + 1) * samples)
+            task, train = whole.task, slice(index * samples, (index + 1) * samples)
             test = slice(first := index % TEST_SETS * tested, first + tested)
-            task = Task(task.x[own], task.y[own], task.x_test[test], task.y_test[test])
-            kernels = whole.train[own, own], whole.test[test, own]
-            return Trial(*kernels, whole.y[own], whole.y_test[test], task, whole.unit)
+            task = Task(task.x[train], task.y[train], task.x_test[test], task.y_test[test])
+            kernels = whole.train[train, train], whole.test[test, train]
+            return Trial(*kernels, whole.y[train], whole.y_test[test], task, whole.unit)
 
         return [part(index) for index in range(sets)]
 
@@ -210,10 +226,10 @@ class KernelLearner:
         Those are w = w₀ + Jᵀ a / α.
         """
         setup, dtype, start = self.setup, self.setup.training.dtype, self.start(draw)
-        x = setup.inputs(task.x).astype(dtype)
+        x = setup.network_inputs(task.x)
         with numerics(setup.training):
-            end = measure.moved_along(setup.network, start, x, (a / setup.scale).astype(dtype))
-            return drift_on(setup.network, start, end, None, x, BLOCK)
+            end = products.moved_along(setup.network, start, x, (a / setup.scale).astype(dtype))
+            return measure.kernel_drift(setup.network, start, end, None, x, BLOCK)
 
     def work(self, samples: int) -> float:
         """Roughly the operations in one draw, with its fits."""

@@ -6,50 +6,22 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ntklab.forecasts import fits
-from ntklab.forecasts.learner import KernelLearner, Trial
+from ntklab.forecasts import fits, formulas
+from ntklab.forecasts.forecaster import Forecast, Forecaster
+from ntklab.forecasts.learner import Trial
 from ntklab.forecasts.simulation import AGREEMENT, CLOSE_AGREEMENT, Estimate, simulate
+from ntklab.notes import note
+from ntklab.theory.curves import learning_curve
+from ntklab.theory.pool import held_out_curve
+from ntklab.training.plan import Plan
 
-FLOOR = 1e-16  # as a share of the target's power. Errors below it are rounding
-REACH, MOST_WORK = 1000, 1e11  # the largest size that is simulated unasked, and its operations
+FLOOR = 1e-16  # errors below this share of the labels' mean square are rounding
+REACH = 1000  # the largest training set that is simulated unasked
+MOST_WORK = 1e11  # the most operations in one draw of such a size
+MOST_NETWORK_ROWS = 4000  # the most rows, P · C, of a finite network's kernel
 
 Formula = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, " P"]]
 """The error at each number of examples; NaN where the formula does not apply."""
-
-
-def simulated(
-    learner: KernelLearner,
-    samples: int,
-    ridge: float,
-    formula: float,
-    unit: float,
-    floor: float,
-) -> Estimate:
-    """The mean error on so many examples.
-
-    Each training set standardizes its own target. The errors are all given in the one `unit`.
-    """
-
-    def fit(trial: Trial) -> fits.Fit:
-        found, factor = fits.at_the_end(trial, ridge), (trial.unit / unit) ** 2
-        return found._replace(
-            test_error=factor * found.test_error, test_variance=factor**2 * found.test_variance
-        )
-
-    return simulate(learner, samples, fit, np.array([formula]), floor).test_error
-
-
-def sizes_to_simulate(learner: KernelLearner, asked: Sequence[int]) -> np.ndarray:
-    """Those `asked` for, and others from 1 to REACH, such that none is over √2 times the last."""
-    most = int(min(REACH, learner.most_examples, learner.population.most_to_try))
-    steps = np.r_[2 ** np.arange(0, np.log2(most), 0.5), most].round().astype(int)
-    known = np.array([size for size in asked if size <= learner.most_examples], int)
-    others = [
-        size
-        for size in steps.tolist()
-        if learner.work(size) <= MOST_WORK and not (abs(np.log(known / size)) < 0.1).any()
-    ]
-    return np.unique(np.r_[known, others].astype(int))
 
 
 class CheckedCurve(NamedTuple):
@@ -63,9 +35,7 @@ class CheckedCurve(NamedTuple):
     trusted: float
     """Up to how many examples the formula stands beyond the last size, if it holds there."""
 
-    def at(
-        self, samples: Float[np.ndarray, " P"]
-    ) -> tuple[Float[np.ndarray, " P"], Bool[np.ndarray, " P"]]:
+    def at(self, samples: np.ndarray) -> tuple[Float[np.ndarray, " P"], Bool[np.ndarray, " P"]]:
         """The error at any sizes, and where it is the formula's.
 
         It is the formula's if that holds at the simulated sizes on both sides. Otherwise it lies on
@@ -79,38 +49,94 @@ class CheckedCurve(NamedTuple):
         logs = np.log(np.maximum(self.values, 1e-300))
         span = np.log(self.sizes[above] / self.sizes[below])
         share = np.log(samples / self.sizes[below]) / np.where(span > 0, span, np.inf)
-        values = np.where(
-            is_inside, np.exp((1 - share) * logs[below] + share * logs[above]), np.nan
-        )
+        between = np.exp((1 - share) * logs[below] + share * logs[above])
+        values = np.where(is_inside, between, np.nan)
         if holds.any():
             values[holds] = self.formula(samples[holds])
         return values, holds
 
 
-def checked_curves(
-    learner: KernelLearner,
-    formula: Formula,
-    sizes: np.ndarray,
-    ridge: float,
-    unit: float,
-    floor: float,
-    trusted: float,
-) -> tuple[CheckedCurve, CheckedCurve]:
-    """Simulate the learner at these sizes, and check the formula in two ways.
+class RegressionForecaster(Forecaster):
+    """Predicts where training ends: at kernel regression with the learner's initial kernel."""
 
-    Returns:
-        The curve from which to read the error at a size, and the one from which to read the size
-        that reaches an error. For the second the formula must be closer.
-    """
-    expected = formula(sizes.astype(float))
-    found = [
-        simulated(learner, size, ridge, value, unit, floor)
-        for size, value in zip(sizes.tolist(), expected, strict=True)
-    ]
-    estimate = Estimate(*np.concatenate(found, axis=1))
+    predicts_convergence = True
 
-    def curve(agreement: float) -> CheckedCurve:
-        values, is_simulated = estimate.checked(expected, floor, agreement=agreement)
-        return CheckedCurve(formula, sizes, values, ~is_simulated & ~np.isnan(values), trusted)
+    @staticmethod
+    def why_not(plan: Plan) -> str | None:
+        if plan.model.scaling.learns_features:
+            return "muP networks learn features"
+        return None if plan.training.is_sgd else "only sgd ends at kernel regression"
 
-    return curve(AGREEMENT), curve(CLOSE_AGREEMENT)
+    @property
+    def floor(self) -> float:
+        """Errors below this count as zero."""
+        return FLOOR * self.label_power
+
+    def pool_formula(self, samples: Float[np.ndarray, " P"]) -> Float[np.ndarray, " P"]:
+        """The `Formula` for the kernel that is measured on `points`."""
+        errors, applies = np.full(len(samples), np.nan), samples < len(self.points.task.x)
+        if applies.any():
+            ridge = self.learner.setup.ridge
+            errors[applies] = held_out_curve(self.pool.modes, samples[applies], ridge).error
+        return errors
+
+    def _simulated(self, samples: int, formula: float) -> Estimate:
+        """The mean error on `samples` examples, closely enough to check this `formula` value."""
+
+        def fit(trial: Trial) -> fits.Fit:
+            # Each training set standardizes its own target. Its error goes into the common unit.
+            end = fits.at_the_end(trial, self.learner.setup.ridge)
+            factor = (trial.unit / self.points.unit) ** 2
+            error, variance = factor * end.test_error, factor**2 * end.test_variance
+            return end._replace(test_error=error, test_variance=variance)
+
+        return simulate(self.learner, samples, fit, np.array([formula]), self.floor).test_error
+
+    def predict(self, samples: int, steps: np.ndarray, agreement: float = AGREEMENT) -> Forecast:
+        """The test error of a finite network at the end of training, for `steps` = [∞].
+
+        For one hidden layer on the sphere it is that layer's formula. Otherwise it is the formula
+        for a measured kernel, checked by simulation.
+        """
+        learner, data, blank = self.learner, self.learner.population.data, np.full(1, np.nan)
+        if formulas.has_spectrum(learner.setup, data):
+            spectrum, ridge = formulas.spectra_of(learner)[0], learner.setup.ridge
+            curve = learning_curve(spectrum, data.powers, [samples], ridge, data.noise_var)
+            return Forecast(curve.error if curve.converged else blank, blank, np.zeros(1, bool))
+        if samples > min(learner.most_examples, MOST_NETWORK_ROWS // learner.coupled):
+            return Forecast.nothing(steps, note("too_large", "That is too large to simulate."))
+        formula = self.pool_formula(np.array([float(samples)]))
+        estimate = self._simulated(samples, formula.item())
+        error, is_simulated = estimate.checked(formula, self.floor, agreement=agreement)
+        return Forecast(error, blank, is_simulated)
+
+    def _sizes_to_simulate(self, asked: Sequence[int]) -> np.ndarray:
+        """Those `asked` for, and others from 1 to REACH, each at most √2 times the last."""
+        learner = self.learner
+        most = int(min(REACH, learner.most_examples, learner.population.most_to_try))
+        ladder = np.r_[2 ** np.arange(0, np.log2(most), 0.5), most].round().astype(int).tolist()
+        known = np.array([size for size in asked if size <= learner.most_examples], int)
+        new = [size for size in ladder if not (abs(np.log(known / size)) < 0.1).any()]
+        return np.unique([*known, *(size for size in new if learner.work(size) <= MOST_WORK)])
+
+    def checked_curves(
+        self, formula: Formula, asked: Sequence[int], trusted: float
+    ) -> tuple[CheckedCurve, CheckedCurve]:
+        """Check a formula by simulation, at the sizes `asked` for and at a ladder of others.
+
+        `trusted` is as in `CheckedCurve`.
+
+        Returns:
+            The curve from which to read the error at a size; and a stricter one, from which to
+            read the size that reaches an error.
+        """
+        sizes = self._sizes_to_simulate(asked)
+        expected = formula(sizes.astype(float))
+        estimates = list(map(self._simulated, sizes.tolist(), expected))
+        estimate = Estimate(*np.concatenate(estimates, axis=1))
+
+        def curve(agreement: float) -> CheckedCurve:
+            values, is_simulated = estimate.checked(expected, self.floor, agreement=agreement)
+            return CheckedCurve(formula, sizes, values, ~is_simulated & ~np.isnan(values), trusted)
+
+        return curve(AGREEMENT), curve(CLOSE_AGREEMENT)

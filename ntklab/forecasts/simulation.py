@@ -10,8 +10,8 @@ from ntklab.forecasts.fits import Fit
 from ntklab.forecasts.learner import TEST_SETS, KernelLearner, Trial
 
 AGREEMENT = 0.10  # a formula stands if it is within this share of the simulation's mean
-# The same where the answer is the number of examples that reach an error. Errors often fall as
-# slowly as P^(-0.3), and then this share of the error is a tenth of P.
+# A closer agreement is needed where the answer is the number of examples P that reach an error.
+# Errors often fall as slowly as P^(-0.3), and then this share of the error is a tenth of P.
 CLOSE_AGREEMENT = 0.03
 # Standard errors, as shares of the mean: for a run's own size, for other sizes, and at the most.
 PRECISE, ROUGH, USABLE = 0.025, 0.04, 0.10
@@ -37,10 +37,10 @@ class Estimate(NamedTuple):
         share: float = USABLE,
         agreement: float = AGREEMENT,
     ) -> tuple[Float[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
-        """The answer, and where it is the simulation's.
+        """Check a `formula`'s values. Return the answers, and where they are the simulation's.
 
-        It is the formula's value where that is within the share `agreement` of the mean, or two
-        standard errors, or the `floor`. Elsewhere it is the mean. It is NaN where the standard
+        An answer is the formula's value where that is within the share `agreement` of the mean, or
+        two standard errors, or the `floor`. Elsewhere it is the mean. It is NaN where the standard
         error is above this `share` of the mean.
         """
         allowed = np.maximum(agreement * self.mean, 2 * self.standard_error)
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
 
 
 class Simulated(NamedTuple):
-    """What a simulation found."""
+    """The mean errors that a simulation found, over the training sets that did not diverge."""
 
     test_error: Estimate
     train_loss: Estimate
@@ -60,7 +60,11 @@ class Simulated(NamedTuple):
 
 
 def _estimate(draws: list[np.ndarray], variances: list[np.ndarray] | None = None) -> Estimate:
-    """A few draws can agree by chance. So their variance is at least that from the test points."""
+    """The mean of some draws, with its standard error.
+
+    A few draws can agree by chance. So their variance is taken to be at least the mean of
+    `variances`, which is what the choice of test points alone would give.
+    """
     variance = np.var(draws, axis=0, ddof=1)
     if variances:
         variance = np.maximum(variance, np.mean(variances, axis=0))
@@ -105,10 +109,8 @@ def simulate(
         tried, diverged = tried + len(fits), diverged + fits.count(None)
         if stable := [each for each in fits if each is not None]:
             errors.append(np.mean([each.test_error for each in stable], axis=0))
-            variances.append(
-                np.mean([each.test_variance for each in stable], axis=0)
-                / min(len(stable), TEST_SETS)
-            )
+            variance = np.mean([each.test_variance for each in stable], axis=0)
+            variances.append(variance / min(len(stable), TEST_SETS))
             losses.append(np.mean([each.train_loss for each in stable], axis=0))
         if diverged > max(1, 2 * MOST_DIVERGED * tried):
             break

@@ -32,6 +32,7 @@ def quietly() -> Iterator[None]:
 
 
 def _withdraw() -> dict[str, ModuleType]:
+    """Take the package's modules out of `sys.modules`, and return them."""
     names = [name for name in list(sys.modules) if name.partition(".")[0] == PACKAGE]
     return {name: sys.modules.pop(name) for name in names}
 

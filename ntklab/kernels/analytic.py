@@ -15,7 +15,7 @@ from jaxtyping import Float
 from ntklab.checks import Refusal
 from ntklab.kernels import _neural_tangents
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks
-from ntklab.kernels.precision import float64
+from ntklab.kernels.jax_tools import float64
 from ntklab.kernels.tracing import largest_array
 
 
@@ -28,20 +28,23 @@ class Limit(ABC):
     ) -> Float[Array, "P1 P2"]:
         """The "ntk" or "nngp" kernel, as one block. JAX can trace it."""
 
-    def suited_to(self, *inputs: Float[np.ndarray, "_P ..."]) -> "Limit":
-        """The same kernel, set up to be accurate for these inputs."""
+    def suited_to(self, *batches: Float[np.ndarray, "_P ..."]) -> "Limit":
+        """A copy that is accurate for these inputs: a series, for example, may need more terms."""
         return self
 
     def numbers_per_entry(self, x: Float[np.ndarray, "P ..."]) -> int:
-        """How many numbers stand behind one entry while it is computed."""
+        """How many numbers are in memory for each entry while a block is computed."""
         return 8
 
-    def mend(self, kernel: Any, x1: Any, x2: Any, kind: str) -> Any:
-        """`kernel`, with any entries that `between` gives inexactly put right."""
+    def with_exact_diagonal(self, kernel: Any, x1: Any, x2: Any, kind: str) -> Any:
+        """`kernel`, with exact values where x1 and x2 are one point, if `between` lacks them."""
         return kernel
 
     def shrunk(self, left: float, right: float) -> "Limit | None":
-        """∇f(x; left·w₀) · ∇f(x'; right·w₀), if it is known. Frozen weights do not shrink."""
+        """The kernel ∇f(x; left·w₀) · ∇f(x'; right·w₀), which a decay toward zero leads to.
+
+        It is None if it is not known. Frozen weights do not shrink.
+        """
         return None
 
     def matrix(
@@ -56,7 +59,7 @@ class Limit(ABC):
         with jax.core.eval_context(), float64():
             limit = self.suited_to(x1, x2)
             most = min(block_size, math.isqrt(WORKING_NUMBERS // limit.numbers_per_entry(x1)))
-            tall, wide = (_block(len(x), most) for x in (x1, x2))
+            tall, wide = (_block_size(len(x), most) for x in (x1, x2))
             between = partial(_between, limit, kind=kind)
             kernel = in_blocks(np.empty((len(x1), len(x2))), between, x1, x2, (tall, wide))
         if not np.isfinite(kernel).all():
@@ -64,11 +67,11 @@ class Limit(ABC):
                 "the kernel overflows float64, or the range of its activation's series; "
                 "rescale the inputs, or lower model.w_std"
             )
-        return limit.mend(kernel, x1, x2, kind)
+        return limit.with_exact_diagonal(kernel, x1, x2, kind)
 
 
-def _block(count: int, most: int) -> int:
-    """Rounded up to a few sizes, so that inputs of many sizes share a few programs."""
+def _block_size(count: int, most: int) -> int:
+    """The size of a block for `count` inputs. It is rounded up, so that few programs serve all."""
     size = even_block(count, most)
     unit = 2 ** math.ceil(math.log2(size)) // (8 if size > 256 else 1)
     return max(min(-(-size // unit) * unit, most), 1)
@@ -95,6 +98,6 @@ class StaxLimit(Limit):
             return self.kernel_fn(x1, x2, "nngp" if self.readout_only else kind)
 
     def numbers_per_entry(self, x: Float[np.ndarray, "P ..."]) -> int:
-        """With pooling it is the square of the number of pixels."""
+        """Twice the largest array in the program. With pooling that has the pixels squared."""
         pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
         return 2 * largest_array(_between.trace(self, pair, pair, "ntk").jaxpr.jaxpr)

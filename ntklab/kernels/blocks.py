@@ -1,45 +1,54 @@
 """Fill a kernel matrix block by block, so that the work on each block fits in memory."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 
-WORKING_NUMBERS = 2**25  # the most that a block's intermediate arrays should hold
+from ntklab.kernels import inputs
+from ntklab.kernels.inputs import Inputs
+
+WORKING_NUMBERS = 2**25  # the most numbers that a block's intermediate arrays should hold
 
 
 def in_blocks(
     kernel: Float[np.ndarray, "P1 P2 ..."],
     between: Callable[[Any, Any], Any],
-    x1: Shaped[np.ndarray, "P1 ..."],
-    x2: Shaped[np.ndarray, "P2 ..."],
+    x1: Inputs,
+    x2: Inputs,
     block: tuple[int, int],
-    prepare: Callable[[np.ndarray], Any] = lambda x: x,
+    prepare: Callable[[Inputs], Any] = lambda x: x,
     held: int = 1,
 ) -> Float[np.ndarray, "P1 P2 ..."]:
     """Write `between(prepare(rows), prepare(columns))` into each block of `kernel`, and return it.
 
-    Every block is padded to one shape, so that one compiled program serves them all. If `x2` is
-    `x1` the matrix is taken to be symmetric, under a swap of its last two axes too if it has four
-    or more. Up to `held` prepared blocks of rows are kept for the next columns.
-    """
-    (tall, wide), symmetric = block, x1 is x2 and block[0] == block[1]
+    Every block is padded to one shape, so that one compiled program serves them all.
 
-    def padded(x: np.ndarray, first: int, size: int) -> Any:
-        return prepare(np.resize(x[first : first + size], (size, *x.shape[1:])))  # repeats rows
+    Args:
+        kernel: The array to fill.
+        between: Gives one block of it.
+        x1: The inputs of the rows.
+        x2: The inputs of the columns. If it is `x1` itself, only the lower half is computed, and is
+            mirrored. In a kernel with two axes of outputs at its end, those swap too.
+        block: The numbers of rows and of columns in a block.
+        prepare: What to make of a block's inputs first, such as their gradients.
+        held: How many prepared blocks of rows are kept for the next columns.
+    """
+    (tall, wide), is_symmetric = block, x1 is x2 and block[0] == block[1]
 
     def mirrored(part: np.ndarray) -> np.ndarray:
         return (part.swapaxes(-1, -2) if part.ndim >= 4 else part).swapaxes(0, 1)
 
-    rows_from = lru_cache(held)(lambda first: padded(x1, first, tall))
-    for j in range(0, len(x2), wide):
-        columns = rows_from(j) if symmetric else padded(x2, j, wide)
-        for i in range(j if symmetric else 0, len(x1), tall):
+    rows_from = lru_cache(held)(lambda i: prepare(inputs.block(x1, i, tall)))
+    for j in range(0, kernel.shape[1], wide):
+        columns = rows_from(j) if is_symmetric else prepare(inputs.block(x2, j, wide))
+        for i in range(j if is_symmetric else 0, len(kernel), tall):
             part = kernel[i : i + tall, j : j + wide]
             part[:] = np.asarray(between(rows_from(i), columns))[: len(part), : part.shape[1]]
-            if symmetric:
+            if is_symmetric:
                 mirror = (part + mirrored(part)) / 2 if i == j else mirrored(part)
                 kernel[j : j + wide, i : i + tall] = mirror
     return kernel
@@ -47,4 +56,4 @@ def in_blocks(
 
 def even_block(count: int, most: int) -> int:
     """The size of the fewest equal blocks, of at most `most` rows, that cover `count` rows."""
-    return -(-count // -(-count // max(most, 1)))
+    return math.ceil(count / math.ceil(count / max(most, 1)))

@@ -1,4 +1,8 @@
-"""How hard XLA works on a program. In a short run on a CPU, compiling is half of the time."""
+"""How hard XLA works on a program. In a short run on a CPU, compiling is half of the time.
+
+A program is compiled with one of three efforts: "least" for a small one that runs tens of times,
+"most" for a long training loop and on an accelerator, and "some" for the rest.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -6,21 +10,21 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from ntklab.kernels.precision import current_device
+from ntklab.kernels.jax_tools import current_device
 
 Effort = Literal["least", "some", "most"]
 
 # Before JAX 0.11, XLA has an older code generator for the CPU. It compiles in less than half the
 # time, but a loop that rewrites a large array in place runs up to four times slower.
-_OLDER: dict[str, Any] = (
+_OLDER_GENERATOR: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
     if jax.__version_info__ < (0, 11)
     else {}
 )
 # Without optimization it compiles four times faster again. Matrix products lose nothing by either.
-OPTIONS: dict[Effort, dict[str, Any] | None] = {
-    "least": _OLDER | {"xla_backend_optimization_level": 0},
-    "some": _OLDER or None,
+COMPILER_OPTIONS: dict[Effort, dict[str, Any] | None] = {
+    "least": _OLDER_GENERATOR | {"xla_backend_optimization_level": 0},
+    "some": _OLDER_GENERATOR or None,
     "most": None,
 }
 FEW_NUMBERS = 1.5e6  # over so many, unoptimized loops lose a few milliseconds in each call
@@ -39,7 +43,7 @@ class Program:
         self.effort = effort
         self.at: dict[Effort, Any] = {
             name: jax.jit(function, compiler_options=chosen, **options)
-            for name, chosen in OPTIONS.items()
+            for name, chosen in COMPILER_OPTIONS.items()
         }
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -48,7 +52,7 @@ class Program:
 
 
 def quick_jit(function: Callable[..., Any], **options: Any) -> Program:
-    """For a program that each width compiles anew."""
+    """`jax.jit` with "some" effort, for a program that each width compiles anew."""
     return Program(function, lambda *_, **__: "some", **options)
 
 
@@ -60,9 +64,10 @@ def numbers_in(*trees: Any) -> int:
 def brief_jit(
     numbers: Callable[..., float] = numbers_in, **options: Any
 ) -> Callable[[Callable[..., Any]], Program]:
-    """A decorator, for a program that runs tens of times and not thousands.
+    """Like `jax.jit` as a decorator, for a program that runs tens of times and not thousands.
 
-    `numbers` takes the program's arguments, and says how many numbers a call works on.
+    `numbers` takes the program's arguments, and says how many numbers a call works on. Up to
+    FEW_NUMBERS the program gets the "least" effort.
     """
 
     def effort(*arguments: Any, **named: Any) -> Effort:

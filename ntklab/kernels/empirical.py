@@ -6,17 +6,21 @@ went in, times the derivative with respect to what came out. So to ∇f(x) · �
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Float
 
-from ntklab.kernels.blocks import WORKING_NUMBERS
-from ntklab.kernels.precision import AnyArray
+from ntklab.kernels import inputs
+from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks
+from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import AnyArray, by_seed
 
 
 class Factor(NamedTuple):
-    """The gradient of one array of weights, for each example and each output."""
+    """The gradient Σ_s u_s ⊗ v_s of one array of weights, for each example and each output."""
 
     u: Float[AnyArray, "*seeds P places fan_in"]
     v: Float[AnyArray, "*seeds P places outputs fan_out"]
@@ -32,15 +36,15 @@ class FactorShape(NamedTuple):
 
     @property
     def numbers(self) -> int:
-        """Held for one example."""
+        """How many numbers the factor holds for one example."""
         return self.places * (self.fan_in + self.outputs * self.fan_out)
 
     def pair_numbers(self, full: bool) -> int:
-        """Held for one pair of examples."""
+        """How many numbers the kernel needs for one pair of examples: `full`, or the mean."""
         return self.places**2 * (2 + (self.outputs**2 if full else 0))
 
     def pair_flops(self, full: bool) -> int:
-        """Operations for one pair of examples. Writing a number takes as long as some 30."""
+        """The operations for one pair of examples. Writing a number counts as 30 of them."""
         products = self.fan_in + self.outputs ** (2 if full else 1) * self.fan_out
         return 2 * self.places**2 * products + 30 * self.pair_numbers(full)
 
@@ -68,7 +72,7 @@ def mean_kernel(left: list[Factor], right: list[Factor], outputs: int) -> Float[
 
 
 def full_kernel(left: list[Factor], right: list[Factor]) -> Float[AnyArray, "P1 P2 C C"]:
-    """The same for every pair of outputs."""
+    """The kernel between two sets of examples, for every pair of outputs."""
     kernel: Any = 0.0
     for one, two in zip(left, right, strict=True):
         (rows, places, outputs, fan_out), columns = one.v.shape, len(two.v)
@@ -78,3 +82,61 @@ def full_kernel(left: list[Factor], right: list[Factor]) -> Float[AnyArray, "P1 
         terms = terms.reshape(rows, places, outputs, columns, places, outputs)
         kernel += terms.sum((1, 4)) if places > 1 else terms[:, 0, :, :, 0]
     return kernel.swapaxes(1, 2)
+
+
+def _kernel_block(left: list[Factor], right: list[Factor], outputs: int, full: bool) -> Any:
+    return full_kernel(left, right) if full else mean_kernel(left, right, outputs)[..., None, None]
+
+
+@dataclass(frozen=True)
+class TangentKernel:
+    """The empirical NTK of one or more seeds of a network, computed in blocks that fit in memory.
+
+    Its matrices have the axes (seeds, P1, K, P2, K). K is the number of outputs if the kernel is
+    `full`, and is 1 for the mean over the outputs.
+
+    Attributes:
+        factors_at: Gives the factors at a batch of inputs, with a leading axis of seeds.
+        shapes: The sizes of those factors.
+        outputs: The number of outputs.
+        full: Whether each pair of outputs has its own entry.
+        dtype: The floats in which a CPU sums the products; None for those of the factors.
+        seeds: The number of seeds.
+    """
+
+    factors_at: Callable[[Inputs], list[Factor]]
+    shapes: Sequence[FactorShape]
+    outputs: int
+    full: bool
+    dtype: Any = np.float64
+    seeds: int = 1
+
+    @property
+    def most_rows(self) -> int:
+        """How many examples a block may have on each side."""
+        return max(most_rows(self.shapes, self.full) // self.seeds, 1)
+
+    def between(self, left: list[Factor], right: list[Factor]) -> Float[np.ndarray, "S P K Q K"]:
+        """The kernel between two batches, from their factors."""
+        full = self.full and self.outputs > 1
+        blocks = by_seed(
+            _kernel_block, left, right, on_host=self.dtype, outputs=self.outputs, full=full
+        )
+        return (np.stack(blocks) if self.seeds > 1 else blocks[0][None]).swapaxes(2, 3)
+
+    def matrix(
+        self, x1: Inputs, x2: Inputs, most: float = math.inf, dtype: Any = np.float64
+    ) -> Float[np.ndarray, "seeds P1 K P2 K"]:
+        """The kernel as an array of this dtype, from blocks of at most `most` examples a side."""
+        counts, coupled = (inputs.count(x1), inputs.count(x2)), self.outputs if self.full else 1
+        tall, wide = (even_block(count, int(min(most, self.most_rows))) for count in counts)
+        if max(counts) <= 12 * min(counts):  # then one program for both sides repays the padding
+            tall = wide = min(tall, wide)
+        kernel = np.empty((self.seeds, counts[0], coupled, counts[1], coupled), dtype)
+        examples_first = (1, 3, 0, 2, 4)
+
+        def block(left: list[Factor], right: list[Factor]) -> np.ndarray:
+            return self.between(left, right).transpose(examples_first)
+
+        in_blocks(kernel.transpose(examples_first), block, x1, x2, (tall, wide), self.factors_at, 4)
+        return kernel

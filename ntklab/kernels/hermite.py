@@ -41,7 +41,10 @@ def terms_for(activation: str, variance: float) -> int:
 
 @cache
 def _rule(terms: int) -> tuple[Float[np.ndarray, " node"], Float[np.ndarray, "term node"]]:
-    """Nodes z_i, and w_i h_n(z_i). The trapezoid rule is exact to rounding at this spacing."""
+    """A quadrature for the a_n: its nodes z_i, and its weights times h_n(z_i).
+
+    It is the trapezoid rule, which is exact to rounding at this spacing.
+    """
     nodes, spacing = np.linspace(-12, 12, 18 * math.isqrt(terms), retstep=True)
     weighted = np.zeros((terms + 1, len(nodes)))
     weighted[1] = spacing * np.exp(-(nodes**2) / 2) / math.sqrt(2 * math.pi)

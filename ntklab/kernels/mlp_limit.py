@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from ntklab.kernels import _neural_tangents, hermite
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.precision import jit_argument, static
+from ntklab.kernels.jax_tools import jit_argument, static
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP
 
@@ -29,20 +29,19 @@ class MLPLimit(Limit):
     bias: bool = static()
     width: int = static()
     trained: tuple[bool, ...] = static()
-    """By layer."""
+    """Whether each layer is trained."""
     terms: int = static(default=hermite.MOST_TERMS)
-    """Of the series, if the activation needs one."""
+    """The length of the Hermite series, if the activation needs one."""
     refinement: int = static(default=1)
     """By what factor `suited_to` takes more terms than a kernel's entries need."""
     shrinkage: tuple[float, float] | None = None
+    """The factors on the trained weights of the two networks, as `shrunk` sets them."""
 
     @classmethod
     def of(cls, net: MLP, width: int, trained: tuple[bool, ...] | None = None) -> "MLPLimit":
         """The limit of `net`. The width is dropped where it plays no part."""
-        width, trained = (
-            1 if net.scaling.unit_weights else width,
-            trained or (True,) * (net.depth + 1),
-        )
+        width = 1 if net.scaling.unit_weights else width
+        trained = trained or (True,) * (net.depth + 1)
         b_std, style = net.b_std * net.bias, net.scaling.stax_name
         return cls(net.w_std, b_std, net.activation, style, net.bias, width, trained)
 
@@ -70,12 +69,12 @@ class MLPLimit(Limit):
     def shrunk(self, left: float, right: float) -> "MLPLimit":
         return replace(self, shrinkage=(left, right))
 
-    def suited_to(self, *inputs: Float[np.ndarray, "_P dim"]) -> "MLPLimit":
+    def suited_to(self, *batches: Float[np.ndarray, "_P dim"]) -> "MLPLimit":
         """Take as many terms as the largest variance in any layer needs."""
         row = ACTIVATIONS[self.activation]
         if row.layer:
             return self
-        square = max(np.einsum("pd,pd->p", x, x).max() / x.shape[1] for x in inputs)
+        square = max(np.einsum("pd,pd->p", x, x).max() / x.shape[1] for x in batches)
         z, variances = np.linspace(-8, 8, 641), []
         for _ in self.trained[1:]:
             variances.append(self.w_std**2 * square + self.b_std**2)
@@ -84,7 +83,7 @@ class MLPLimit(Limit):
         terms = hermite.terms_for(self.activation, max(variances))
         return replace(self, terms=self.refinement * terms)
 
-    def mend(self, kernel: Any, x1: Any, x2: Any, kind: str) -> Any:
+    def with_exact_diagonal(self, kernel: Any, x1: Any, x2: Any, kind: str) -> Any:
         """Write the exact K(x, x) wherever the two inputs are the same point.
 
         There the recursion of a kinked activation takes the square root of a rounding error, and

@@ -12,11 +12,11 @@ from ntklab.checks import Refusal
 from ntklab.theory.gram import as_gram, eigenmodes
 
 ILL_CONDITIONED = 1e10
-LARGE = 1000  # above this many examples, a Cholesky factor is tried before the eigenvectors
+CHOLESKY_FROM = 1000  # above this many examples, a Cholesky factor is tried before the eigenvectors
 
 
 @dataclass(frozen=True, repr=False)
-class Regression(checks.Brief):
+class Regression(checks.BriefRepr):
     """The predictions, and the state of the matrix K + ridge·I that they came from."""
 
     prediction: Float[np.ndarray, " T *outputs"]
@@ -43,13 +43,13 @@ def kernel_regression(
     """
     fit = regress(k_train, y, k_test, ridge)
     if fit.rank < (size := np.shape(y)[0]):
-        checks.caution(
+        checks.warn(
             f"the kernel matrix is singular or ill-conditioned (rank {fit.rank} of {size}), as "
             "with repeated inputs or a nearly constant kernel; this is the least-squares fit of "
             "smallest norm. A ridge would steady it"
         )
     elif fit.condition > ILL_CONDITIONED:
-        checks.caution(
+        checks.warn(
             f"the kernel matrix is ill-conditioned (condition number {fit.condition:.1e}), so "
             "the predictions are sensitive to rounding. A ridge would steady them"
         )
@@ -64,7 +64,7 @@ def regress(k_train: ArrayLike, y: ArrayLike, k_test: ArrayLike, ridge: float) -
     targets, rows = checks.labels("y", y, size), checks.matrix("k_test", k_test)
     if rows.shape[1] != size:
         raise Refusal(f"k_test must have shape (test points, {size}), not {rows.shape}")
-    solved = _by_cholesky(gram, targets, ridge, rounding) if size > LARGE else None
+    solved = _by_cholesky(gram, targets, ridge, rounding) if size > CHOLESKY_FROM else None
     weights, rank, condition = solved or _by_eigenmodes(gram, targets, ridge, rounding)
     prediction = rows @ weights
     return Regression(prediction[:, 0] if np.ndim(y) == 1 else prediction, rank, condition)
@@ -73,6 +73,7 @@ def regress(k_train: ArrayLike, y: ArrayLike, k_test: ArrayLike, ridge: float) -
 def _by_eigenmodes(
     gram: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"], ridge: float, rounding: float
 ) -> tuple[Float[np.ndarray, "P C"], int, float]:
+    """(K + ridge)⁺ y, the rank and the condition number. `rounding` is K's machine epsilon."""
     # With a ridge, a mode is cut only if the matrix itself shows rounding as large as that ridge.
     values, vectors, floor = eigenmodes("k_train", gram, np.finfo(float).eps if ridge else rounding)
     values = values + ridge
@@ -85,7 +86,10 @@ def _by_eigenmodes(
 def _by_cholesky(
     gram: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"], ridge: float, rounding: float
 ) -> tuple[Float[np.ndarray, "P C"], int, float] | None:
-    """The same solution with one copy of K, or None unless K is safely positive definite."""
+    """(K + ridge)⁻¹ y, the rank and the condition number, with only one more copy of K.
+
+    It is None unless K + ridge is safely positive definite.
+    """
     from scipy import linalg
 
     size = len(gram)

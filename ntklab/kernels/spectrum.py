@@ -9,7 +9,8 @@ from jaxtyping import Float
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.model.mlp import MLP, kernel_width
+from ntklab.model.architecture import kernel_width
+from ntklab.model.mlp import MLP
 from ntklab.theory import rodrigues
 from ntklab.theory.neurons import Neurons
 from ntklab.theory.quadrature import quadrature_spectrum

@@ -20,7 +20,7 @@ from jaxtyping import Float, Shaped
 
 from ntklab.kernels.empirical import Factor, FactorShape
 
-Function = Callable[[list[Array], Array], Array]
+BatchFunction = Callable[[list[Array], Array], Array]
 """f(weights, x), with values of shape (examples, outputs)."""
 Scalars = tuple[tuple[Any, bool], ...]
 """What multiplies an array (True) or divides it (False) on its way to the gradient."""
@@ -31,14 +31,21 @@ TYPICAL_COLUMNS = 64  # over which the cost of forming a plain gradient is sprea
 
 
 class Cut(NamedTuple):
-    """Where the program ends for one array of weights."""
+    """Where the backward pass is cut short for one array of weights.
+
+    Attributes:
+        shape: The sizes of the factors that the cut gives.
+        dependent: The program's variable that differs from output to output: the plain gradient,
+            or one operand of `product`.
+        product: The product or convolution that would form the gradient. None for a plain gradient.
+        side: Which of the product's operands, 0 or 1, is the dependent one.
+        scalars: What scales the result on its way from there to the gradient.
+    """
 
     shape: FactorShape
     dependent: Any
-    """The plain gradient, or the operand that depends on which output it is the gradient of."""
     product: core.JaxprEqn | None = None
     side: int = 0
-    """Which of the product's operands is the dependent one."""
     scalars: Scalars = ()
 
     @property
@@ -108,7 +115,7 @@ class Backward:
     """
 
     def __init__(
-        self, f: Function, weights: Sequence[Any], x: Any, trained: Sequence[bool]
+        self, f: BatchFunction, weights: Sequence[Any], x: Any, trained: Sequence[bool]
     ) -> None:
         one = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
         forward = jax.make_jaxpr(lambda *inputs: f(*inputs))(list(weights), one)
@@ -116,10 +123,8 @@ class Backward:
 
         def gradients(weights: list[Array], one: Array, cotangent: Array) -> list[Array]:
             def of_trained(*arrays: Array) -> Array:
-                new = iter(arrays)
-                return f(
-                    [next(new) if t else w for w, t in zip(weights, trained, strict=True)], one
-                )
+                new, pairs = iter(arrays), zip(weights, trained, strict=True)
+                return f([next(new) if is_trained else w for w, is_trained in pairs], one)
 
             return list(jax.vjp(of_trained, *compress(weights, trained))[1](cotangent))
 
@@ -127,7 +132,7 @@ class Backward:
         with jax.disable_jit(not uses(forward.jaxpr, "scan", "while")):
             self.program = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
         jaxpr = self.program.jaxpr
-        self.makers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
+        self.producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
         self.dependent = {jaxpr.invars[-1]}
         for eqn in jaxpr.eqns:
             if any(isinstance(v, core.Var) and v in self.dependent for v in eqn.invars):
@@ -136,9 +141,13 @@ class Backward:
         self.epsilon = coarsest_epsilon(forward.jaxpr)
 
     def _origin(self, gradient: Any, through: Collection[str]) -> tuple[Any, Scalars]:
-        """Follow a gradient back through scalings, and through these reorderings."""
+        """Follow a gradient back through scalings, and through the operations named in `through`.
+
+        Returns:
+            The variable that it comes from, and the scalings on the way.
+        """
         scalars: list[tuple[Any, bool]] = []
-        while isinstance(gradient, core.Var) and (eqn := self.makers.get(gradient)):
+        while isinstance(gradient, core.Var) and (eqn := self.producers.get(gradient)):
             name, sizes = eqn.primitive.name, [_size(variable) for variable in eqn.invars]
             if name in through and sizes == [_size(gradient)]:
                 gradient = eqn.invars[0]
@@ -155,7 +164,7 @@ class Backward:
     def _factored(self, gradient: Any) -> Cut | None:
         """The cut at the product that a gradient comes from, if it comes from one."""
         gradient, scalars = self._origin(gradient, {*REORDERING, "convert_element_type"})
-        eqn = self.makers.get(gradient) if isinstance(gradient, core.Var) else None
+        eqn = self.producers.get(gradient) if isinstance(gradient, core.Var) else None
         if eqn is None or (places := _places(eqn)) is None:
             return None
         sides = [isinstance(v, core.Var) and v in self.dependent for v in eqn.invars]
@@ -186,9 +195,8 @@ class Backward:
         """
         cuts, jaxpr = self.cuts(full), self.program.jaxpr
         ends = [variable for cut in cuts for variable in cut.variables]
-        shortened = jaxpr.replace(
-            outvars=ends, debug_info=jaxpr.debug_info._replace(result_paths=None)
-        )
+        debug_info = jaxpr.debug_info._replace(result_paths=None)
+        shortened = jaxpr.replace(outvars=ends, debug_info=debug_info)
         run = core.jaxpr_as_fun(core.ClosedJaxpr(shortened, self.program.consts))
 
         def of_output(one: Array, cotangent: Array) -> list[Factor]:

@@ -3,14 +3,15 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ntklab.lecture.tools import Options
+from ntklab.lecture.tools import FigureOptions
 from ntklab.plots import style
 
 RESNETS = {18: 11.174e6, 34: 21.282e6, 50: 23.521e6, 101: 42.513e6, 152: 58.157e6}
 IMAGENET_IMAGES, SYNAPSES, SECONDS_OF_LIFE = 1.2e6, 1e14, 1e9
 
 
-def counts(options: Options) -> pd.DataFrame:
+def counts(options: FigureOptions) -> pd.DataFrame:
+    """The parameters and the data of each learner, and their ratio."""
     rows = [(f"ResNet-{layers}", count, IMAGENET_IMAGES) for layers, count in RESNETS.items()]
     rows.append(("Human brain", SYNAPSES, SECONDS_OF_LIFE))
     table = pd.DataFrame(rows, columns=["learner", "parameters", "data"])
@@ -18,15 +19,14 @@ def counts(options: Options) -> pd.DataFrame:
 
 
 def draw_counts(table: pd.DataFrame) -> Figure:
+    """ResNets and the brain are both overparameterized."""
     figure, (axes,) = style.new_figure(title="Far more parameters than data")
     rows = range(len(table))
-    axes.hlines(rows, table.data, table.parameters, color=style.GREY, linewidth=style.thick(0.6))
+    axes.hlines(rows, table.data, table.parameters, color=style.GREY, linewidth=1.5)
     label = "Data: ImageNet images, or seconds of life"
-    style.points(axes, table.data, rows, label=label, markersize=style.big(1.7), **style.series(0))
+    style.points(axes, table.data, rows, label=label, size=1.7, **style.series(0))
     label = "Parameters, or synapses"
-    style.points(
-        axes, table.parameters, rows, label=label, markersize=style.big(1.7), **style.series(3)
-    )
+    style.points(axes, table.parameters, rows, label=label, size=1.7, **style.series(3))
     for row, (parameters, ratio) in enumerate(zip(table.parameters, table.ratio, strict=True)):
         axes.text(1.8 * parameters, row, f"{ratio:,.0f}×", va="center")
     axes.set_yticks(rows, table.learner)

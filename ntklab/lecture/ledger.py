@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from ntklab.checks import Refusal
-from ntklab.runs.files import write_atomically
+from ntklab.runs.files import write_atomically, write_whole
 from ntklab.user_files import digest
 
 REMEDY = "Move it, choose another --out, or add --overwrite"
 
 
 class Ledger:
-    """`figures.json`: for each figure, its `quick`, `widths` and `seeds`, and under `files` the
-    SHA-256 of each of its files."""
+    """The file `figures.json` in a folder of figures.
+
+    For each figure it holds the options `quick`, `widths` and `seeds`, and under `files` the
+    SHA-256 of each of its files. With `overwrite`, a damaged one is begun again.
+    """
 
     def __init__(self, folder: Path, overwrite: bool) -> None:
         self.folder, self.path, self.lock = folder, folder / "figures.json", threading.Lock()
@@ -24,9 +27,7 @@ class Ledger:
             return
         try:
             stored = json.loads(self.path.read_bytes())
-            self.entries = {
-                name: {"quick": entry["quick"]} | entry for name, entry in stored.items()
-            }
+            self.entries = {name: {"quick": e["quick"]} | e for name, e in stored.items()}
         except (ValueError, AttributeError, KeyError, TypeError):
             if not overwrite:
                 raise Refusal(f"{self.path} is damaged, or is not ntklab's. {REMEDY}") from None
@@ -52,11 +53,8 @@ class Ledger:
         """Refuse files that a user made or edited."""
         for path in paths:
             if path.exists() and not self.is_unedited(name, path):
-                what = (
-                    "was edited: it differs from its hash"
-                    if path.name in self.files(name)
-                    else "is not listed"
-                )
+                is_listed = path.name in self.files(name)
+                what = "was edited: it differs from its hash" if is_listed else "is not listed"
                 raise Refusal(f"{path} {what} in {self.path.name}; nothing was changed. {REMEDY}")
 
     def write(self, name: str, path: Path, fill: Callable[[Path], object], **options: Any) -> None:
@@ -66,4 +64,4 @@ class Ledger:
             entry = self.entries.get(name, {"quick": False}) | options
             self.entries[name] = entry | {"files": self.files(name) | {path.name: digest(path)}}
             text = json.dumps(self.entries, indent=2, sort_keys=True) + "\n"
-            write_atomically(self.path, lambda file: file.write_text(text))
+            write_whole(self.path, text)

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,11 +18,11 @@ from PIL import Image
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.experiments.config import MOST_REPEATS, WIDEST
+from ntklab.config.runs import MOST_REPEATS, check_width
 from ntklab.lecture.beyond import GRIDS
-from ntklab.lecture.catalogue import FIGURES, LectureFigure
+from ntklab.lecture.catalogue import FIGURES, Entry
 from ntklab.lecture.ledger import Ledger
-from ntklab.lecture.tools import Options
+from ntklab.lecture.tools import FigureOptions
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.plots.style import RED, Style, styled
 from ntklab.runs.executors import sharing_blas
@@ -46,9 +45,8 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> None:
     images = []
     for figure in _laid_out_alike(frames):
         buffer = io.BytesIO()
-        figure.savefig(
-            buffer, format="png", dpi=1000 / figure.get_figwidth(), pil_kwargs={"compress_level": 0}
-        )
+        dpi = 1000 / figure.get_figwidth()
+        figure.savefig(buffer, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
         images.append(Image.open(buffer).convert("RGB"))
     # One palette that spans all the colours, or a colour bar would have bands that flicker.
     palette = images[-1].quantize(method=Image.Quantize.MAXCOVERAGE)
@@ -59,8 +57,9 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> None:
 
 
 def _compute(
-    entry: LectureFigure, options: Options, progress: Progress, stop: threading.Event
+    entry: Entry, options: FigureOptions, progress: Progress, stop: threading.Event
 ) -> pd.DataFrame:
+    """A figure's table. A slow one comes in parts, between which it can be stopped."""
     parts, tables = entry.compute(options), []
     for table, share in [(parts, 1.0)] if isinstance(parts, pd.DataFrame) else parts:
         if stop.is_set():
@@ -74,9 +73,7 @@ def _compute(
 def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
     """Two threads that compute while this one draws, and the event that stops them."""
     pool, stop = ThreadPoolExecutor(2), threading.Event()
-    with warnings.catch_warnings(), sharing_blas():
-        warnings.filterwarnings("ignore", "adam is not linear")  # no figure needs its limit twin
-        warnings.filterwarnings("ignore", "Below .* samples")  # the gallery says so
+    with sharing_blas():
         try:
             yield pool, stop
         finally:
@@ -93,7 +90,7 @@ def _pictures(name: str, ledger: Ledger, formats: Sequence[str], is_new: bool) -
 
 
 def _check_nothing_is_lost(ledger: Ledger, name: str, pictures: list[Path], is_rough: bool) -> None:
-    """`is_rough` says whether the figure is about to be computed roughly."""
+    """Refuse to replace a user's picture, or a full figure with one that `is_rough`."""
     table = ledger.folder / f"{name}.csv"
     ledger.check_are_ours(name, pictures)
     if is_rough and not ledger.is_rough(name) and any(path.exists() for path in (table, *pictures)):
@@ -104,10 +101,12 @@ def _check_nothing_is_lost(ledger: Ledger, name: str, pictures: list[Path], is_r
 
 
 def _draw(name: str, ledger: Ledger, paths: Sequence[Path]) -> None:
+    """Draw a figure from its stored table, into each of these files."""
+
     def marked(figure: Figure) -> Figure:
         if ledger.is_rough(name):
             figure.text(
-                0.995, 0.005, "Rough version", ha="right", va="bottom", size="x-small", color=RED
+                0.995, 0.005, "Rough version", ha="right", va="bottom", size="x-small", c=RED
             )
         return figure
 
@@ -156,13 +155,11 @@ def make_figures(
         style: paper, slides, dark, or a .mplstyle file.
         dpi: The resolution of PNG files.
     """
-    names = checks.each(partial(checks.choice, options=list(FIGURES)), least=0)(
-        "the figures", names
-    )
+    names = checks.each(partial(checks.choice, options=FIGURES), least=0)("the figures", names)
     formats = checks.each(partial(checks.choice, options=FORMATS))("formats", formats)
-    options = Options(
+    options = FigureOptions(
         checks.flag("quick", quick),
-        checks.optional(checks.axis(partial(checks.whole, most=WIDEST)))("widths", widths),
+        checks.optional(checks.axis(check_width))("widths", widths),
         checks.optional(partial(checks.whole, most=MOST_REPEATS))("seeds", seeds),
     )
     if redraw and (widths or seeds):
@@ -192,9 +189,8 @@ def make_figures(
             longest = sorted(stale, key=lambda name: FIGURES[name].seconds)[-1:]
             computed = {name: pool.submit(compute, name) for name in dict.fromkeys(longest + stale)}
             for name in chosen:
-                progress.say(
-                    f"Making {folder / name}" + " from its stored numbers" * (name not in stale)
-                )
+                source = "" if name in stale else " from its stored numbers"
+                progress.say(f"Making {folder / name}{source}")
                 try:
                     if name in stale:
                         computed[name].result()

@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ntklab.data.options import Data
-from ntklab.experiments.config import CurveConfig
-from ntklab.experiments.summary import summarize
+from ntklab.config import CurveConfig, Data
 from ntklab.kernels.spectrum import sphere_spectrum
-from ntklab.lecture.tools import Options, Parts, run_once
+from ntklab.lecture.tools import FigureOptions, Parts, run_once
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.plots.curve import ERROR_BARS, SAMPLES
+from ntklab.results.summary import summarize
 from ntklab.theory.curves import learning_curve
 from ntklab.theory.large_d import large_d_curve
 
@@ -24,7 +23,7 @@ QUICK_PLAN = {(20, 100): 3}
 RATIO = "Eₖ(P) / Eₖ(0)"
 
 
-def mode_errors(options: Options) -> Parts:
+def mode_errors(options: FigureOptions) -> Parts:
     """Three separate targets, each of power 1 in a single degree. Width ∞ is kernel regression."""
     spectrum, fine, degrees = sphere_spectrum(NET, DIM), np.geomspace(5, 1000, 100), (1, 2, 4)
     for degree in degrees:
@@ -32,13 +31,9 @@ def mode_errors(options: Options) -> Parts:
         config = CurveConfig(model=NET, data=Data(dim=DIM, powers=powers))
         everywhere = sum(PLAN, ())
         kernel = replace(config, samples=everywhere, widths=(), trials=options.seeds_or(20, 4))
+        widths = options.widths_or((WIDTH,))[-1:]
         networks = [
-            replace(
-                config,
-                samples=samples,
-                widths=options.widths_or((WIDTH,))[-1:],
-                trials=options.seeds or trials,
-            )
+            replace(config, samples=samples, widths=widths, trials=options.seeds or trials)
             for samples, trials in (QUICK_PLAN if options.quick else PLAN).items()
         ]
         for each in (kernel, *networks):
@@ -50,33 +45,31 @@ def mode_errors(options: Options) -> Parts:
 
 
 def draw_mode_errors(table: pd.DataFrame) -> Figure:
-    figure, (axes,) = style.new_figure(
-        size=(13, 6.5), title=f"Low degrees are learned first (d = {DIM})"
-    )
+    """Theory, kernel regression and networks, by degree."""
+    title = f"Low degrees are learned first (d = {DIM})"
+    figure, (axes,) = style.new_figure(size=(13, 6.5), title=title)
     widest = table.width[np.isfinite(table.width)].max()
-    looks = {
-        "Kernel regression": (np.inf, {"markerfacecolor": "none", "markersize": style.big(1.9)}),
-        f"Network, m = {widest:,.0f}": (widest, {"marker": "s", "markersize": style.big(0.9)}),
+    learners = {
+        "Kernel regression": (np.inf, {"markerfacecolor": "none", "size": 1.9}),
+        f"Network, m = {widest:,.0f}": (widest, {"marker": "s", "size": 0.9}),
     }
     for index, (degree, part) in enumerate(table.groupby("degree")):
         colour, theory = style.COLOURS[index], part[part.width.isna()]
         axes.plot(theory.samples, theory.theory_error, color=colour, label=f"Theory, k = {degree}")
-        for width, look in looks.values():
+        for width, marker in learners.values():
             rows = part[part.width == width]
             style.points(
-                axes, rows.samples, rows.test_error, rows.test_error_sem, color=colour, **look
+                axes, rows.samples, rows.test_error, rows.test_error_sem, color=colour, **marker
             )
-    for label, (_, look) in looks.items():
-        style.points(axes, [], [], color=style.ink(), label=label, **look)
-    axes.set(xlabel=SAMPLES, ylabel=RATIO)
-    style.log_scale(axes, "x")
-    style.log_scale(axes, "y")
+    for label, (_, marker) in learners.items():
+        style.points(axes, [], [], color=style.text_colour(), label=label, **marker)
+    style.log_log(axes, xlabel=SAMPLES, ylabel=RATIO)
     style.legend(figure)
     style.footnote(figure, f"{ERROR_BARS} Nothing is rescaled to fit.")
     return figure
 
 
-def stages(options: Options) -> pd.DataFrame:
+def stages(options: FigureOptions) -> pd.DataFrame:
     """The theory for degrees 1 to 3, with α = P / N(d, 2). Dimension ∞ is the limit of stage 2."""
     parts, alpha = [], np.geomspace(1e-4, 1e5, 361)
     for dim in (10, 30, 100, 1000, np.inf):
@@ -92,25 +85,23 @@ def stages(options: Options) -> pd.DataFrame:
 
 
 def draw_stages(table: pd.DataFrame) -> Figure:
+    """At large dimension, degrees are learned in turn."""
     figure, (left, right) = style.new_figure(1, 2, (15, 6), sharey=True)
-    for (degree, part), line in zip(
-        table[table.dim == 1000].groupby("degree"), (":", "-", "--"), strict=True
-    ):
-        colour = style.ordered_colours(4)[-1]
-        left.plot(part.samples, part.ratio, line, color=colour)
+    colours, by_degree = style.ordered_colours(4), table[table.dim == 1000].groupby("degree")
+    for (degree, part), line in zip(by_degree, (":", "-", "--"), strict=True):
+        left.plot(part.samples, part.ratio, line, color=colours[-1])
         middle = part.samples[part.ratio < 0.5].min()
         left.text(2.5 * middle, 0.5, f"k = {degree}")
     second = table[(table.degree == 2) & table.alpha.between(1e-2, 1e3)]
-    for colour, (dim, part) in zip(
-        [*style.ordered_colours(4), None], second.groupby("dim"), strict=True
-    ):
+    for colour, (dim, part) in zip([*colours, None], second.groupby("dim"), strict=True):
         if np.isinf(dim):
-            right.plot(
+            style.line(
+                right,
                 part.alpha,
                 part.ratio,
                 ":",
                 color=style.RED,
-                linewidth=style.thick(1.6),
+                thickness=1.6,
                 label="Limit, f(α)",
             )
         else:

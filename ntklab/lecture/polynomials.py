@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ntklab.kernels.regression import regress
-from ntklab.lecture.tools import Options, quartile_note, quartile_points, quartiles
+from ntklab.lecture.tools import FigureOptions, quartile_note, quartile_points, quartiles
 from ntklab.plots import style
 from ntklab.sphere import gegenbauer
 
@@ -29,19 +29,20 @@ def _fit(degree: int, y: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
     return on_grid, {"train_error": np.mean((on_x - y) ** 2), "test_error": test_error}
 
 
-def fits(options: Options) -> pd.DataFrame:
+def fits(options: FigureOptions) -> pd.DataFrame:
+    """The data, the target, and the fits of three degrees with their errors."""
     y = _labels(0)
     parts = [pd.DataFrame({"part": "data", "x": X, "y": y})]
     parts.append(pd.DataFrame({"part": "target", "x": GRID, "y": _parabola(GRID)}))
     for degree in (1, 2, 15):
         curve, errors = _fit(degree, y)
-        parts.append(
-            pd.DataFrame({"part": "fit", "degree": degree, "x": GRID, "y": curve, **errors})
-        )
+        columns = {"part": "fit", "degree": degree, "x": GRID, "y": curve, **errors}
+        parts.append(pd.DataFrame(columns))
     return pd.concat(parts)
 
 
 def draw_fits(table: pd.DataFrame) -> Figure:
+    """Degrees 1, 2 and 15 through 16 noisy points."""
     figure, grid = style.new_figure(1, 3, (14, 6.3), sharey=True)
     data, target = (table[table.part == part] for part in ("data", "target"))
     words = ("Underfitting", "Desired", "Overfitting")
@@ -57,7 +58,8 @@ def draw_fits(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def u_curve(options: Options) -> pd.DataFrame:
+def u_curve(options: FigureOptions) -> pd.DataFrame:
+    """The training and the test error at each degree, over many draws of the noise."""
     draws = [
         {"degree": degree, **_fit(degree, _labels(seed))[1]}
         for seed in range(options.seeds_or(400, 50))
@@ -67,6 +69,7 @@ def u_curve(options: Options) -> pd.DataFrame:
 
 
 def draw_u_curve(table: pd.DataFrame) -> Figure:
+    """The classical test error against the degree."""
     figure, (axes,) = style.new_figure(title="The classical U-curve, with 16 examples")
     quartile_points(axes, table, "degree", "test_error", label="Test", **style.series(3))
     shown = table[table.degree < 15]

@@ -5,21 +5,20 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ntklab.data.options import Data
+from ntklab.config import CurveConfig, Data, SweepConfig, Training
 from ntklab.data.task import Task
-from ntklab.experiments.config import CurveConfig, SweepConfig
-from ntklab.experiments.summary import summarize
 from ntklab.families.ensemble import ensemble
 from ntklab.kernels.spectrum import sphere_spectrum
 from ntklab.lecture.linearization import X
-from ntklab.lecture.tools import Options, quartile_note, quartile_points, quartiles, run_once
+from ntklab.lecture.tools import FigureOptions, quartile_note, quartile_points, quartiles, run_once
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.plots.curve import ERROR_BARS, SAMPLES
+from ntklab.results.summary import summarize
 from ntklab.theory.curves import learning_curve
 from ntklab.theory.descent import training_curve
-from ntklab.training.options import Training
 from ntklab.training.train import train
+from ntklab.variables import label_of
 
 NET, DIM, POWERS = MLP(depth=1), 20, (0.0, 0.8, 0.2)
 
@@ -29,14 +28,10 @@ def _by_draw(run: xr.Dataset, names: list[str], by: list[str]) -> pd.DataFrame:
     return quartiles(draws[[*by, *names]], by)
 
 
-def early_stopping(options: Options) -> pd.DataFrame:
-    """Each seed has its own target, examples and weights."""
-    (*_, width), size, rate, steps = (
-        options.widths_or((256,)),
-        200,
-        0.004,
-        options.pick(3000, 2000),
-    )
+def early_stopping(options: FigureOptions) -> pd.DataFrame:
+    """The test error by step and label noise. Each seed has its own target, data and weights."""
+    width, steps = options.widths_or((256,))[-1], options.pick(3000, 2000)
+    size, rate = 200, 0.004
     noises = options.pick([0.0, 0.25, 1.0], [0.0, 1.0])
     config = SweepConfig(
         widths=(width,),
@@ -47,55 +42,36 @@ def early_stopping(options: Options) -> pd.DataFrame:
         grid={"data.noise_var": noises, "base_seed": range(options.seeds_or(7, 2))},
     )
     parts = [_by_draw(run_once(config), ["test_error"], ["noise_var", "step"])]
-    spectrum, fine = (
-        sphere_spectrum(NET, DIM, finite_width=width),
-        np.unique(np.geomspace(1, steps, 90).round()),
-    )
+    spectrum = sphere_spectrum(NET, DIM, finite_width=width)
+    fine = np.unique(np.geomspace(1, steps, 90).round())
     for noise in noises:
         curve = training_curve(spectrum, POWERS, size, fine, rate, noise_var=noise)
-        found = {
-            "theory_error": curve.error,
-            "best_step": curve.best_step,
-            "best_error": curve.best_error,
-        }
-        parts.append(pd.DataFrame({"noise_var": noise, "step": fine, **found}))
+        line = pd.DataFrame({"noise_var": noise, "step": fine, "theory_error": curve.error})
+        parts.append(line.assign(best_step=curve.best_step, best_error=curve.best_error))
     return pd.concat(parts).assign(width=width)
 
 
 def draw_early_stopping(table: pd.DataFrame) -> Figure:
-    title = (
-        f"With noisy labels it pays to stop early (d = {DIM}, P = 200, m = {table.width.iloc[0]})"
-    )
+    """The error against training time under label noise, with its theory."""
+    width = table.width.iloc[0]
+    title = f"With noisy labels it pays to stop early (d = {DIM}, P = 200, m = {width})"
     figure, (axes,) = style.new_figure(size=(13, 6.5), title=title)
     for index, (noise, part) in enumerate(table.groupby("noise_var")):
-        look, theory = style.series(index), part.dropna(subset="theory_error")
-        axes.plot(theory.step, theory.theory_error, color=look["color"], linewidth=style.thick(0.7))
-        quartile_points(
-            axes,
-            part.dropna(subset="test_error"),
-            "step",
-            "test_error",
-            label=f"σ² = {noise:g}",
-            linestyle="none",
-            **look,
-        )
-        star = {"marker": "*", "markersize": style.big(3), "fillstyle": "none", "zorder": 4}
-        style.points(
-            axes,
-            *theory[["best_step", "best_error"]].iloc[0],
-            color=style.ink(),
-            label="Best step",
-            **star,
-        )
-    axes.set(xlabel="Step", ylabel="Test error")
-    style.log_scale(axes, "x")
-    style.log_scale(axes, "y")
+        series, theory = style.series(index), part.dropna(subset="theory_error")
+        style.line(axes, theory.step, theory.theory_error, color=series["color"], thickness=0.7)
+        measured, label = part.dropna(subset="test_error"), f"σ² = {noise:g}"
+        quartile_points(axes, measured, "step", "test_error", label=label, joined="none", **series)
+        star = {"marker": "*", "size": 3, "fillstyle": "none", "color": style.text_colour()}
+        best = theory.iloc[0]
+        style.points(axes, best.best_step, best.best_error, label="Best step", zorder=4, **star)
+    style.log_log(axes, xlabel="Step", ylabel="Test error")
     style.legend(figure)
     quartile_note(figure, table, "trained network", "Lines: theory.")
     return figure
 
 
-def curves_by_width(options: Options) -> pd.DataFrame:
+def curves_by_width(options: FigureOptions) -> pd.DataFrame:
+    """Lazy networks' final errors, and in the column `line` the theory at each width."""
     config = CurveConfig(
         samples=options.pick((20, 50, 100, 200, 400), (50, 200)),
         trials=options.seeds_or(6, 3),
@@ -104,43 +80,35 @@ def curves_by_width(options: Options) -> pd.DataFrame:
         data=Data(dim=DIM, powers=POWERS, test=1000),
         training=Training(steps=10_000, momentum=0.95, output_scale=30.0),
     )
-    parts, fine = (
-        [summarize(run_once(config))],
-        np.geomspace(config.samples[0], config.samples[-1], 30),
-    )
+    parts = [summarize(run_once(config))]
+    fine = np.geomspace(config.samples[0], config.samples[-1], 30)
     for width in (*config.widths, None):
-        error = learning_curve(
-            sphere_spectrum(NET, DIM, finite_width=width), POWERS, fine, config.ridge
-        ).error
+        spectrum = sphere_spectrum(NET, DIM, finite_width=width)
+        error = learning_curve(spectrum, POWERS, fine, config.ridge).error
         parts.append(pd.DataFrame({"width": width or np.inf, "samples": fine, "line": error}))
     return pd.concat(parts)
 
 
 def draw_curves_by_width(table: pd.DataFrame) -> Figure:
-    figure, (axes,) = style.new_figure(
-        size=(13, 6.5), title=f"What a finite width costs (d = {DIM}, ridge 0.1, no noise)"
-    )
+    """Learning curves at several widths, with their theory."""
+    title = f"What a finite width costs (d = {DIM}, ridge 0.1, no noise)"
+    figure, (axes,) = style.new_figure(size=(13, 6.5), title=title)
     groups = table.groupby("width")
-    for colour, (width, part) in zip(
-        [*style.ordered_colours(len(groups) - 1), style.ink()], groups, strict=True
-    ):
+    colours = [*style.ordered_colours(len(groups) - 1), style.text_colour()]
+    for colour, (width, part) in zip(colours, groups, strict=True):
         theory, label = part.dropna(subset="line"), f"m = {width:g}".replace("inf", "∞")
-        axes.plot(theory.samples, theory.line, color=colour, linewidth=style.thick(0.7))
+        style.line(axes, theory.samples, theory.line, color=colour, thickness=0.7)
         style.points(
             axes, part.samples, part.test_error, part.test_error_sem, color=colour, label=label
         )
-    axes.set(xlabel=SAMPLES, ylabel="Test error")
-    style.log_scale(axes, "x")
-    style.log_scale(axes, "y")
+    style.log_log(axes, xlabel=SAMPLES, ylabel="Test error")
     style.legend(figure)
-    style.footnote(
-        figure,
-        f"Lines: theory. {ERROR_BARS if table.trials.max() > 1 else 'One trial.'} α = 30.",
-    )
+    bars = ERROR_BARS if table.trials.max() > 1 else "One trial."
+    style.footnote(figure, f"Lines: theory. {bars} α = 30.")
     return figure
 
 
-def overfitting(options: Options) -> pd.DataFrame:
+def overfitting(options: FigureOptions) -> pd.DataFrame:
     """Readouts on 100 digits with flipped labels: one barely wide enough, and one far wider."""
     config = SweepConfig(
         widths=(120, 1024),
@@ -160,22 +128,17 @@ def overfitting(options: Options) -> pd.DataFrame:
 
 
 def draw_overfitting(table: pd.DataFrame) -> Figure:
+    """Benign and harmful overfitting, on digits."""
     title = "Fitting wrong labels harms a narrow network far more (100 digits, 20% flipped)"
     figure, grid = style.new_figure(1, 3, (17, 6.2), title)
-    panels = {
-        "train_loss": "Training loss",
-        "test_error": "Test error",
-        "test_accuracy": "Test accuracy",
-    }
+    names = "train_loss", "test_error", "test_accuracy"
     for index, (width, part) in enumerate(table.groupby("width")):
-        look = style.series(3 * (index == 0) or index - 1)
-        for axes, name in zip(grid, panels, strict=True):
-            quartile_points(axes, part, "step", name, label=f"m = {width}", **look)
-        grid[1].plot(
-            part.step, part.theory_test_error, color=look["color"], linewidth=style.thick(0.7)
-        )
-    for axes, heading in zip(grid, panels.values(), strict=True):
-        axes.set(title=heading, xlabel="Step")
+        series = style.series(index - 1 if index else 3)  # the narrowest is red
+        for axes, name in zip(grid, names, strict=True):
+            quartile_points(axes, part, "step", name, label=f"m = {width}", **series)
+        style.line(grid[1], part.step, part.theory_test_error, color=series["color"], thickness=0.7)
+    for axes, name in zip(grid, names, strict=True):
+        axes.set(title=label_of(name), xlabel="Step")
         style.log_scale(axes, "x")
     grid[0].set_ylim(1e-5, 2)
     for axes in grid[:2]:
@@ -185,50 +148,35 @@ def draw_overfitting(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def ensemble_band(options: Options) -> pd.DataFrame:
+def ensemble_band(options: FigureOptions) -> pd.DataFrame:
     """Uncentred networks on six points of a sine, beside the Gaussian of infinite width."""
     net, grid, steps = MLP(activation="erf", b_std=0.5), np.linspace(-4, 4, 121), 1000
-    task, (*_, width) = (
-        Task(X[:, None], np.sin(2 * X), grid[:, None], np.sin(2 * grid)),
-        options.widths_or((512,)),
-    )
+    task = Task(X[:, None], np.sin(2 * X), grid[:, None], np.sin(2 * grid))
+    width, training = options.widths_or((512,))[-1], Training(steps, center=False, checkpoints=1)
     band = ensemble(net, task.x, task.y[:, 0], task.x_test, steps)
     parts = [
         pd.DataFrame({"x": X, "label": task.y[:, 0]}),
         pd.DataFrame({"x": grid, "mean": band.mean, "deviation": band.variance**0.5}),
     ]
     for seed in range(options.seeds_or(40, 12)):
-        trained = train(
-            net, task, width, Training(steps=steps, center=False, checkpoints=1), seed=seed
-        )
-        parts.append(
-            pd.DataFrame(
-                {"x": grid, "seed": seed, "network": trained.predictions.network[-1, :, 0]}
-            )
-        )
+        values = train(net, task, width, training, seed=seed).predictions.network[-1, :, 0]
+        parts.append(pd.DataFrame({"x": grid, "seed": seed, "network": values}))
     return pd.concat(parts).assign(width=width)
 
 
 def draw_ensemble_band(table: pd.DataFrame) -> Figure:
-    figure, (axes,) = style.new_figure(
-        size=(13, 6.5), title="The initial weights leave an uncertainty that the limit predicts"
-    )
+    """Trained networks inside the limit's band."""
+    title = "The initial weights leave an uncertainty that the limit predicts"
+    figure, (axes,) = style.new_figure(size=(13, 6.5), title=title)
     band, data, networks = (table.dropna(subset=name) for name in ("mean", "label", "network"))
     low, high = (band["mean"] + sign * 2 * band.deviation for sign in (-1, 1))
-    axes.fill_between(
-        band.x,
-        low,
-        high,
-        color=style.BLUE,
-        alpha=0.25,
-        linewidth=0,
-        label="Infinite width:\n± 2 deviations",
-    )
+    label = "Infinite width:\n± 2 deviations"
+    axes.fill_between(band.x, low, high, color=style.BLUE, alpha=0.25, linewidth=0, label=label)
     for _, one in networks.groupby("seed"):
         label = f"{networks.seed.nunique()} networks,\nm = {table.width.iloc[0]}"
-        axes.plot(one.x, one.network, color=style.ORANGE, linewidth=style.thick(0.25), label=label)
+        style.line(axes, one.x, one.network, color=style.ORANGE, thickness=0.25, label=label)
     axes.plot(band.x, band["mean"], color=style.BLUE, label="Its mean")
-    style.points(axes, data.x, data.label, color=style.ink(), label="Training data")
+    style.points(axes, data.x, data.label, color=style.text_colour(), label="Training data")
     axes.set(xlabel="x", ylabel="f(x)")
     style.legend(figure)
     return figure

@@ -5,26 +5,29 @@ from matplotlib.figure import Figure
 
 from ntklab.checks import Refusal
 from ntklab.claims.verdict import fit_variable
-from ntklab.experiments.config import SweepConfig
-from ntklab.experiments.summary import final
-from ntklab.lecture.tools import Options, run_once
+from ntklab.config import SweepConfig
+from ntklab.lecture.tools import FigureOptions, run_once
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.plots.sweep import AXIS_LABELS, SPREAD, size_axes
+from ntklab.results.datasets import final
 from ntklab.variables import VARIABLES
 
 REGIMES = {"ntk": "NTK (lazy)", "mup": "muP (learns features)"}
 SHOWN = ("weight_change", "feature_change", "kernel_drift")
 
 
-def regimes(options: Options) -> pd.DataFrame:
+def regimes(options: FigureOptions) -> pd.DataFrame:
+    """The default sweep and its muP control: each quantity by width, with its power law."""
     parts = []
     for regime in REGIMES:
-        run = run_once(
-            options.sized(SweepConfig(model=MLP(parameterization=regime)), (32, 128, 512), 4)
-        )
+        config = SweepConfig(model=MLP(parameterization=regime))
+        run = run_once(options.sized(config, (32, 128, 512), 4))
         for name in SHOWN:
-            (value, (below, above)), fit = style.typical(final(run, name)), fit_variable(run, name)
+            (value, (below, above)), fit = (
+                style.geometric_mean(final(run, name)),
+                fit_variable(run, name),
+            )
             if fit is None:
                 raise Refusal("a slope needs at least two widths")
             place = {"parameterization": regime, "quantity": name, "width": run.width.values}
@@ -35,26 +38,21 @@ def regimes(options: Options) -> pd.DataFrame:
 
 
 def draw_regimes(table: pd.DataFrame) -> Figure:
+    """Weight movement does not tell lazy from muP."""
     title = "The weights move less at large width, lazy or not. The features tell the two apart."
     figure, grid = style.new_figure(1, 3, (16, 6.2), title)
     for axes, name in zip(grid, SHOWN, strict=True):
         slopes = []
         for index, (regime, label) in zip((0, 3), REGIMES.items(), strict=True):
             part = table[(table.parameterization == regime) & (table.quantity == name)]
-            look = style.series(index)
+            series = style.series(index)
             style.points(
-                axes, part.width, part.value, [part.below, part.above], label=label, **look
+                axes, part.width, part.value, [part.below, part.above], label=label, **series
             )
-            axes.plot(part.width, part.fit, color=look["color"], linewidth=style.thick(0.6))
-            slopes.append(
-                f"{label[:3]} {round(part.exponent.iloc[0], 2) + 0:.2f}".replace("-", "−")
-            )
-        heading, ylabel = VARIABLES[name].label, VARIABLES[name].formula
-        axes.set(
-            title=f"{heading}\nslopes: {', '.join(slopes)}",
-            xlabel=AXIS_LABELS["width"],
-            ylabel=ylabel,
-        )
+            style.line(axes, part.width, part.fit, color=series["color"])
+            slopes.append(f"{label[:3]} {part.exponent.iloc[0]:z.2f}".replace("-", "−"))
+        heading = f"{VARIABLES[name].label}\nslopes: {', '.join(slopes)}"
+        axes.set(title=heading, xlabel=AXIS_LABELS["width"], ylabel=VARIABLES[name].formula)
         size_axes(axes, table.width.unique())
     style.legend(figure, columns=2, title=f"Lines: fitted power laws. {SPREAD}")
     return figure

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 from ntklab.kernels.spectrum import sphere_spectrum
-from ntklab.lecture.tools import Options
+from ntklab.lecture.tools import FigureOptions
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.sphere import spherical_harmonics
@@ -14,16 +14,15 @@ from ntklab.sphere import spherical_harmonics
 DIM = 10
 
 
-def harmonics(options: Options) -> pd.DataFrame:
+def harmonics(options: FigureOptions) -> pd.DataFrame:
     """The visible half of the sphere, at the screen positions (u, v), seen from a little above."""
     side = np.linspace(-1, 1, 31 if options.quick else 51)
     u, v = (grid.ravel() for grid in np.meshgrid(side, side))
     toward = np.sqrt(np.maximum(1 - u**2 - v**2, 0))
     tilt, turn = 0.45, 0.4
     forward, up = toward * np.cos(tilt) - v * np.sin(tilt), toward * np.sin(tilt) + v * np.cos(tilt)
-    x = np.c_[
-        forward * np.cos(turn) - u * np.sin(turn), forward * np.sin(turn) + u * np.cos(turn), up
-    ]
+    cosine, sine = np.cos(turn), np.sin(turn)
+    x = np.c_[forward * cosine - u * sine, forward * sine + u * cosine, up]
     return pd.concat(
         pd.DataFrame({"degree": degree, "order": order - degree, "u": u, "v": v, "value": values})
         for degree in range(4)
@@ -32,6 +31,7 @@ def harmonics(options: Options) -> pd.DataFrame:
 
 
 def draw_harmonics(table: pd.DataFrame) -> Figure:
+    """The harmonics of degrees 0 to 3."""
     title = "Spherical harmonics for d = 3: there are 2k + 1 of degree k"
     figure, (axes,) = style.new_figure(size=(12, 7), title=title)
     top, radius = table.value.abs().max(), 0.46
@@ -46,16 +46,18 @@ def draw_harmonics(table: pd.DataFrame) -> Figure:
             interpolation="bilinear",
         )
         image.set_clip_path(axes.add_patch(Circle((order, degree), radius, fill=False)))
-    axes.set(
-        xlim=(-3.5, 3.5), ylim=(3.5, -0.5), xlabel="Order m", ylabel="Degree k", yticks=range(4)
-    )
+    axes.set(xlim=(-3.5, 3.5), ylim=(3.5, -0.5), yticks=range(4))
+    axes.set(xlabel="Order m", ylabel="Degree k")
     axes.spines[:].set_visible(False)
     figure.colorbar(image, shrink=0.8, label="Y(x)")
     return figure
 
 
-def depths(options: Options) -> pd.DataFrame:
-    """At radius sqrt(d / 2) each layer has unit variance, so that K(x, x) = depth + 1."""
+def depths(options: FigureOptions) -> pd.DataFrame:
+    """Each degree's share λₖ N(d, k) of the trace, at several depths.
+
+    At radius sqrt(d / 2) each layer has unit variance, so that K(x, x) = depth + 1.
+    """
     parts = []
     for depth in (5, 25, 50) if options.quick else (5, 10, 25, 50, 100, 250):
         mass = sphere_spectrum(MLP(depth, b_std=0.0), DIM, 100, radius=(DIM / 2) ** 0.5).mass
@@ -64,12 +66,11 @@ def depths(options: Options) -> pd.DataFrame:
 
 
 def draw_depths(table: pd.DataFrame) -> Figure:
+    """The spectrum flattens with depth."""
     figure, (axes,) = style.new_figure(title=f"Depth flattens the NTK's spectrum (ReLU, d = {DIM})")
     groups = table[table.degree > 0].groupby("depth")
     for colour, (depth, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
         axes.plot(part.degree, part.mass, color=colour, label=f"Depth {depth}")
-    axes.set(xlabel="Degree k", ylabel="λₖ N(d, k)")
-    style.log_scale(axes, "x")
-    style.log_scale(axes, "y")
+    style.log_log(axes, xlabel="Degree k", ylabel="λₖ N(d, k)")
     style.legend(figure)
     return figure

@@ -1,6 +1,5 @@
 """What several of the figures share."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -10,12 +9,11 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab.experiments import driver
-from ntklab.experiments.config import RunConfig, SweepConfig
-from ntklab.experiments.curve import Curve
-from ntklab.experiments.sweep import Sweep
+from ntklab.config import RunConfig, SweepConfig
+from ntklab.notes import Note
 from ntklab.plots import style
 from ntklab.runs.progress import Progress
+from ntklab.studies import driver
 
 T = TypeVar("T")
 Parts = Iterator[tuple[pd.DataFrame, float]]
@@ -23,61 +21,66 @@ Parts = Iterator[tuple[pd.DataFrame, float]]
 
 
 @dataclass(frozen=True)
-class Options:
-    """What the lecturer asks of the figures."""
+class FigureOptions:
+    """What the lecturer asks of the figures: rough versions, or other widths or seeds."""
 
     quick: bool = False
     widths: tuple[int, ...] | None = None
     seeds: int | None = None
 
     def pick(self, usual: T, rough: T) -> T:
+        """The value for a rough version if `quick` is set, and otherwise the usual one."""
         return rough if self.quick else usual
 
     def widths_or(self, usual: tuple[int, ...], rough: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """The lecturer's widths, or else the figure's own."""
         return self.widths or self.pick(usual, rough or usual)
 
     def seeds_or(self, usual: int, rough: int) -> int:
+        """The lecturer's number of seeds, or else the figure's own."""
         return self.seeds or self.pick(usual, rough)
 
     def sized(
         self, config: SweepConfig, widths: tuple[int, ...] = (), seeds: int = 1
     ) -> SweepConfig:
-        """With the lecturer's widths and seeds; or with these, if it is to be rough."""
-        return replace(
-            config,
-            widths=self.widths_or(config.widths, widths),
-            seeds=self.seeds_or(config.seeds, seeds),
-        )
+        """`config` with the lecturer's widths and seeds; or with these, for a rough version."""
+        widths, seeds = self.widths_or(config.widths, widths), self.seeds_or(config.seeds, seeds)
+        return replace(config, widths=widths, seeds=seeds)
+
+
+class _GalleryProgress(Progress):
+    """Drops the warnings that do not bear on a figure, or that the gallery's text already gives."""
+
+    def note(self, note: Note) -> None:
+        if note.kind not in ("not_sgd", "formula_range"):
+            super().note(note)
 
 
 def run_once(config: RunConfig) -> xr.Dataset:
-    """The results of a run whose folder is not kept."""
-    build = Sweep if config.command == "sweep" else Curve
-    with (
-        tempfile.TemporaryDirectory() as out,
-        driver.completed(build, config, out, None, Progress()) as folder,
-    ):
-        return folder.assemble()[0]
+    """The results of a run for a figure. Its folder is not kept."""
+    return driver.run_without_folder(config, _GalleryProgress())
 
 
 def quartiles(draws: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """Each other column's median, its quartiles as NAME_low and NAME_high, and their `draws`."""
+    """Group the rows `by` some columns, and summarize each other column.
+
+    NAME becomes its median, NAME_low and NAME_high its quartiles, and `draws` counts the rows.
+    """
     groups = draws.groupby(by)
     low, high = groups.quantile(0.25).add_suffix("_low"), groups.quantile(0.75).add_suffix("_high")
-    return pd.concat(
-        [groups.median(), low, high, groups.size().rename("draws")], axis=1
-    ).reset_index()
+    columns = [groups.median(), low, high, groups.size().rename("draws")]
+    return pd.concat(columns, axis=1).reset_index()
 
 
-def quartile_points(axes: Axes, table: pd.DataFrame, x: str, y: str, **look: Any) -> None:
-    """Draw a column of `quartiles`."""
+def quartile_points(axes: Axes, table: pd.DataFrame, x: str, y: str, **keywords: Any) -> None:
+    """Draw the column `y` of a table of `quartiles` against its column `x`."""
     bars = [table[y] - table[f"{y}_low"], table[f"{y}_high"] - table[y]]
-    usual = {"color": style.BLUE, "linestyle": ":", "linewidth": style.thick(0.4)}
-    style.points(axes, table[x], table[y], bars, **usual | look)
+    keywords = {"color": style.BLUE, "joined": ":"} | keywords
+    style.points(axes, table[x], table[y], bars, **keywords)
 
 
 def quartile_note(figure: Figure, table: pd.DataFrame, drawn: str, more: str = "") -> None:
-    """Say what those points are, for draws of this kind."""
-    count = int(table.draws.max()) if "draws" in table else "the"
-    said = f"Points: median over {count} {drawn}s. Bars: quartiles."
-    style.footnote(figure, f"{f'One {drawn}.' if count == 1 else said} {more}".strip())
+    """Add a footnote that explains `quartile_points`. `drawn` names one draw, such as "seed"."""
+    count = int(table.draws.max())
+    text = f"Points: median over {count} {drawn}s. Bars: quartiles."
+    style.footnote(figure, f"{f'One {drawn}.' if count == 1 else text} {more}".strip())

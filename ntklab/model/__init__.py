@@ -1,1 +1,1 @@
-"""Descriptions of networks, as a config holds them. Nothing here imports JAX."""
+"""Descriptions of networks and losses, as a config holds them. Nothing here imports JAX."""

@@ -1,21 +1,19 @@
-"""One description of a network, from which its finite and infinite-width forms are both built."""
+"""The description of an MLP, from which its finite network and its limit are both built."""
 
 import math
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from ntklab import checks, references
-from ntklab.checks import Refusal
+from ntklab import checks
+from ntklab.checks import key
 from ntklab.model.activations import ACTIVATIONS
+from ntklab.model.architecture import Architecture, Traits
 from ntklab.model.parameterizations import PARAMETERIZATIONS, Parameterization
-
-WIDTHS = (32, 64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
-class MLP:
+class MLP(Architecture):
     """A fully connected network, apart from its width and its input dimension.
 
     Under "ntk", every layer computes `w_std / sqrt(fan_in) * h W + b_std * b`, and the entries of
@@ -35,58 +33,52 @@ class MLP:
     'An MLP of depth 3 (erf, ntk)'
     """
 
-    depth: int = 2
-    activation: str = "relu"
-    w_std: float = 2**0.5
-    b_std: float = 0.1
-    parameterization: str = "ntk"
-    outputs: int = 1
-    bias: bool = True
+    depth: int = key(2, checks.whole)
+    activation: str = key("relu", checks.choice, options=ACTIVATIONS)
+    w_std: float = key(2**0.5, checks.positive)
+    b_std: float = key(0.1, checks.non_negative)
+    parameterization: str = key("ntk", checks.choice, options=PARAMETERIZATIONS)
+    outputs: int = key(1, checks.whole)
+    bias: bool = key(True, checks.flag)
 
-    source: ClassVar[str] = "mlp"
-    takes_images: ClassVar[bool] = False
-    default_widths: ClassVar[tuple[int, ...]] = WIDTHS
+    source = "mlp"
 
     def __post_init__(self) -> None:
-        checks.check_fields(
-            self,
-            "model.",
-            depth=checks.whole,
-            activation=partial(checks.choice, options=ACTIVATIONS),
-            w_std=checks.positive,
-            b_std=checks.non_negative,
-            parameterization=partial(checks.choice, options=PARAMETERIZATIONS),
-            outputs=checks.whole,
-            bias=checks.flag,
+        checks.check_keys(self, "model.")
+
+    @property
+    def traits(self) -> Traits:
+        biases = "" if self.bias else ", no biases"
+        return Traits(
+            noun="An MLP",
+            details=f" of depth {self.depth} ({self.activation}, {self.parameterization}{biases})",
+            expects_unit_inputs=True,
+            is_cheap_to_size=True,
+            is_smooth=not ACTIVATIONS[self.activation].kink,
+            has_known_limit=True,
+            has_spectrum=True,
+            has_finite_width_spectrum=self.depth == 1,
+            layer_exponents=(self.scaling.first_layer_exponent, *[-1.0] * (self.depth - 1), -0.5),
         )
 
     @property
     def scaling(self) -> Parameterization:
-        """Its row in the table of parameterizations."""
         return PARAMETERIZATIONS[self.parameterization]
 
-    @property
-    def shape_words(self) -> str:
-        """Such as `of depth 2 (relu, ntk)`."""
-        biases = "" if self.bias else ", no biases"
-        return f"of depth {self.depth} ({self.activation}, {self.parameterization}{biases})"
-
-    @property
-    def title(self) -> str:
-        """What it is, for the title of a plot."""
-        return f"An MLP {self.shape_words}"
-
-    def loaded(self, loader: references.Loader) -> "MLP":
-        """Itself: it holds none of the user's code."""
-        return self
+    @classmethod
+    def key_names(cls) -> tuple[str, ...]:
+        """All fields but `outputs`, which the data sets."""
+        return tuple(name for name in super().key_names() if name != "outputs")
 
     def record(self) -> dict[str, Any]:
-        """Its table in a config file."""
-        return {"source": self.source} | {k: v for k, v in asdict(self).items() if k != "outputs"}
+        return {"source": self.source} | {name: getattr(self, name) for name in self.key_names()}
 
 
-class LayerPlan(NamedTuple):
-    """A layer z = a h W + c b, whose W and b start as N(0, 1) times `w_start` and `b_start`."""
+class LayerScales(NamedTuple):
+    """The sizes and scales of one layer, z = a h W + c b.
+
+    h is the layer's input. W and b start as N(0, 1) times `w_start` and `b_start`.
+    """
 
     fan_in: int
     fan_out: int
@@ -101,23 +93,13 @@ class LayerPlan(NamedTuple):
         return (self.fan_in + 1) * self.fan_out
 
 
-def layer_plans(net: MLP, input_dim: int, width: int) -> list[LayerPlan]:
-    """Each layer, the readout last. The output's factor `width ** output_power` is left out."""
-    plans, b_std = [], net.b_std * net.bias
+def layer_scales(net: MLP, input_dim: int, width: int) -> list[LayerScales]:
+    """The scales of each layer, the readout last. muP's factor on the output is left out."""
+    layers, b_std = [], net.b_std * net.bias
     for fan_in, fan_out in pairwise([input_dim, *[width] * net.depth, net.outputs]):
         w_scale = net.w_std / math.sqrt(fan_in)
         if net.scaling.unit_weights:
-            plans.append(LayerPlan(fan_in, fan_out, w_scale, b_std, 1.0, float(b_std > 0)))
+            layers.append(LayerScales(fan_in, fan_out, w_scale, b_std, 1.0, float(b_std > 0)))
         else:
-            plans.append(LayerPlan(fan_in, fan_out, 1.0, float(net.bias), w_scale, b_std))
-    return plans
-
-
-def kernel_width(net: MLP, width: int | None, kind: str) -> int:
-    """The width to build an analytic kernel with: 1 where it plays no part."""
-    checks.choice("kind", kind, ("ntk", "nngp"))
-    if width is None and not net.scaling.unit_weights and kind == "ntk":
-        raise Refusal(
-            f"the NTK of the {net.parameterization} parameterization grows with width; pass width="
-        )
-    return 1 if width is None else checks.whole("width", width)
+            layers.append(LayerScales(fan_in, fan_out, 1.0, float(net.bias), w_scale, b_std))
+    return layers

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Parameterization:
-    """The multipliers, the initial scales and the rates, and what they lead one to expect."""
+    """How a network's multipliers, initial weights and learning rates depend on its width m."""
 
     unit_weights: bool = True
     """True: the weights start as N(0, 1), and w_std / sqrt(fan_in) and b_std multiply them in the
@@ -22,7 +22,7 @@ class Parameterization:
 
     @property
     def stax_name(self) -> str:
-        """What neural-tangents calls it, apart from the output's factor."""
+        """neural-tangents' name for it. That library has no factor on the output."""
         return "ntk" if self.unit_weights else "standard"
 
     @property
@@ -38,4 +38,4 @@ PARAMETERIZATIONS = {
     "standard": Parameterization(unit_weights=False, adaptive_step=1e-3, first_layer_exponent=-1.5),
 }
 AS_WRITTEN = Parameterization(adaptive_step=1e-3)
-"""Of a user's model, to which nothing is added."""
+"""The parameterization of a user's model, to which ntklab adds no scaling."""

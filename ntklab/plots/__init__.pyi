@@ -1,9 +1,9 @@
+from .comparison import compare as compare
 from .curve import error_by_degree as error_by_degree
 from .curve import learning_curve as learning_curve
 from .curve import spectrum as spectrum
 from .forecast import prediction as prediction
 from .grid import across_grid as across_grid
-from .grid import compare as compare
 from .grid import regime_map as regime_map
 from .style import styled as styled
 from .sweep import coordinate_check as coordinate_check

@@ -1,5 +1,7 @@
 """The plots of a stored learning curve."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,146 +11,120 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ntklab.checks import Refusal
-from ntklab.experiments.summary import ROUNDED_ERROR, Run, mean_and_error, opened
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
+from ntklab.results.datasets import ROUNDED_ERROR, Run, mean_and_error, opened
 
 SAMPLES = "Training examples P"
 ERROR_BARS = "Points: mean over trials. Bars: one standard error."
 
 
-def _a_curve(run: Run, needed: str = "theory_error") -> xr.Dataset:
+def _curve_with(run: Run, needed: str) -> xr.Dataset:
+    """Open a run, and refuse it unless it has the variable `needed`."""
     if needed not in (run := opened(run)):
-        raise Refusal(
-            f"this plot needs a learning curve that has {needed}; this {run.attrs['kind']} has none"
-        )
+        kind = run.attrs["kind"]
+        raise Refusal(f"this plot needs a learning curve that has {needed}; this {kind} has none")
     return run
 
 
-def learner_name(width: float) -> str:
-    """What trains in the cells of this width."""
+def _learner_name(width: float) -> str:
     return "Kernel regression" if np.isinf(width) else f"Network, m = {width:.0f}"
 
 
-def measured(axes: Axes, values: xr.DataArray, least: float = 0, **look: Any) -> None:
-    """The means that are more than `least` standard errors above zero."""
+def trial_means(axes: Axes, values: xr.DataArray, least: float = 0, **keywords: Any) -> None:
+    """Draw the means over trials that are more than `least` standard errors above zero."""
     mean, error = (part.fillna(0) for part in mean_and_error(values))
-    shown = {"markersize": style.big(0.8), "fillstyle": "none"} | look  # open, so that bars show
+    shown = mean.where(mean > least * error)
     style.points(
-        axes, values.samples.values, mean.where(mean > least * error), error.values, **shown
+        axes, values.samples.values, shown, error.values, size=0.8, fillstyle="none", **keywords
     )
-
-
-def log_axes(axes: Axes, label: str) -> None:
-    """Against the number of examples."""
-    axes.set(xlabel=SAMPLES, ylabel=label)
-    style.log_scale(axes, "x")
-    style.log_scale(axes, "y")
 
 
 def _theory(axes: Axes, run: xr.Dataset) -> None:
-    """Dotted where no simulation confirms the formula."""
-    samples, error = (
-        run.fine_samples.values,
-        run.fine_theory_error.where(lambda e: e > ROUNDED_ERROR).values,
-    )
-    look: dict[str, Any] = {"color": style.ink(), "linewidth": style.thick(0.6)}
+    """Draw the theory at infinite width. It is dotted where no simulation confirms the formula."""
+    error = run.fine_theory_error.where(run.fine_theory_error > ROUNDED_ERROR).values
+    line = partial(style.line, axes, run.fine_samples.values, color=style.text_colour())
     if "fine_formula_holds" not in run:
-        axes.plot(samples, error, label="Theory,\nunchecked", **look)
+        line(error, label="Theory,\nunchecked")
         return
-    holds = run.fine_formula_holds.values
-    if holds.any():
-        axes.plot(samples, np.where(holds, error, np.nan), label="Theory", **look)
+    if (holds := run.fine_formula_holds.values).any():
+        line(np.where(holds, error, np.nan), label="Theory")
     if np.isfinite(error[~holds]).any():
         label = "Theory, not\nconfirmed" if "degree" in run.dims else "Theory, by\nsimulation"
-        axes.plot(samples, error, ":", label=label, **look)
+        line(error, ":", label=label)
 
 
 def learning_curve(run: Run, ax: Ax = None) -> Figure:
     """The theory beside kernel regression and the trained networks."""
-    run = _a_curve(run)
-    late = int((run.finished & ~run.converged).sum())
+    run = _curve_with(run, "theory_error")
     note = ERROR_BARS if run.sizes["trial"] > 1 else "One trial."
-    note += f" {late} networks diverged or had not converged." * bool(late)
+    if late := int((run.finished & ~run.converged).sum()):
+        note += f" {late} networks diverged or had not converged."
     with panels(ax, 1, title_of(run), note) as (axes,):
         if "fine_theory_error" in run:
             _theory(axes, run)
         for index, width in enumerate(run.width.values[::-1]):
-            look, errors = style.series(index), run.test_error.sel(width=width)
-            measured(
-                axes,
-                errors,
-                label=learner_name(width) + " (none)" * bool(errors.isnull().all()),
-                **look,
-            )
-            if (
-                "width_theory_error" in run
-                and (own := run.width_theory_error.sel(width=width)).notnull().any()
-            ):
-                line: dict[str, Any] = {
-                    "linestyle": "--",
-                    "marker": "_",
-                    "linewidth": style.thick(0.5),
-                }
-                axes.plot(run.samples, own, color=look["color"], **line)
-                axes.plot([], [], color=style.GREY, label="Theory at that width", **line)
-        log_axes(axes, "Test error (mean squared)")
+            series, part = style.series(index), run.sel(width=width)
+            label = _learner_name(width) + (" (none)" if part.test_error.isnull().all() else "")
+            trial_means(axes, part.test_error, label=label, **series)
+            if "width_theory_error" in run and part.width_theory_error.notnull().any():
+                dashed = partial(style.line, axes, thickness=0.5, linestyle="--", marker="_")
+                dashed(run.samples, part.width_theory_error, color=series["color"])
+                dashed([], [], color=style.GREY, label="Theory at that width")
+        style.log_log(axes, xlabel=SAMPLES, ylabel="Test error (mean squared)")
     return figure_of([axes])
 
 
 def error_by_degree(run: Run, ax: Ax = None) -> Figure:
     """The error measured in each degree that ever holds 2% of it, for each learner."""
-    run = _a_curve(run, "theory_error_in_degree")
-    widths, share = (
-        run.width.values[::-1],
-        (run.theory_error_in_degree / run.theory_error).fillna(0),
-    )
+    run = _curve_with(run, "theory_error_in_degree")
+    share = (run.theory_error_in_degree / run.theory_error).fillna(0)
+    widths, degrees = run.width.values[::-1], run.degree.values[share.max("samples").values >= 0.02]
     note = f"Lines: theory at infinite width. {ERROR_BARS} Points within two of zero are not shown."
-    with panels(ax, len(widths), title_of(run), note, sharey=True) as grid:
-        for axes, width in zip(grid, widths, strict=False):
-            for index, k in enumerate(run.degree.values[(share.max("samples") >= 0.02).values]):
-                look, theory = style.series(index), run.fine_theory_error_in_degree.sel(degree=k)
-                axes.plot(
-                    run.fine_samples,
-                    theory.where(theory > 0),
-                    color=look["color"],
-                    linewidth=style.thick(0.6),
-                )
-                measured(
-                    axes,
-                    run.error_in_degree.sel(width=width, degree=k),
-                    2,
-                    label=f"k = {k}",
-                    **look,
-                )
-            axes.set_title(learner_name(width))
-        for axes in grid:
-            log_axes(axes, "Error in degree k" if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
-    return figure_of(grid)
+    with panels(ax, len(widths), title_of(run), note, sharey=True) as drawn:
+        for axes, width in zip(drawn, widths, strict=False):
+            for index, k in enumerate(degrees):
+                series, theory = style.series(index), run.fine_theory_error_in_degree.sel(degree=k)
+                style.line(axes, run.fine_samples, theory.where(theory > 0), color=series["color"])
+                errors = run.error_in_degree.sel(width=width, degree=k)
+                trial_means(axes, errors, least=2, label=f"k = {k}", **series)
+            axes.set_title(_learner_name(width))
+        for axes in drawn:
+            is_left = axes.get_subplotspec().is_first_col()  # type: ignore[union-attr]
+            style.log_log(axes, xlabel=SAMPLES, ylabel="Error in degree k" if is_left else "")
+    return figure_of(drawn)
 
 
 def spectrum(run: Run, ax: Ax = None) -> Figure:
     """The kernel's eigenvalues, and how much of the target lies in the leading ones."""
-    run = _a_curve(run, "log_eigenvalue")
+    run = _curve_with(run, "log_eigenvalue")
     on_sphere = "degree" in run.dims
     shown = run.isel(level=slice(max(13, run.sizes["degree"]))) if on_sphere else run
-    level, values = shown.level.values + (not on_sphere), np.exp(shown.log_eigenvalue.values)
-    marker, cumulative = (
-        "o" if on_sphere else "",
-        shown.target_power.cumsum() / run.target_power.sum(),
-    )
-    with panels(ax, 2, title_of(run)) as grid:
-        grid[0].plot(level, np.where(values > 0, values, np.nan), color=style.BLUE, marker=marker)
-        style.log_scale(grid[0], "y")
-        grid[0].set(title="Spectrum of the NTK", ylabel="Eigenvalue λ")
-        for axes in grid[1:]:
+    level, marker = (shown.level.values, "o") if on_sphere else (shown.level.values + 1, "")
+    values = np.exp(shown.log_eigenvalue.values)
+    with panels(ax, 2, title_of(run)) as drawn:
+        drawn[0].plot(level, np.where(values > 0, values, np.nan), color=style.BLUE, marker=marker)
+        style.log_scale(drawn[0], "y")
+        drawn[0].set(title="Spectrum of the NTK", ylabel="Eigenvalue λ")
+        for axes in drawn[1:]:
+            cumulative = shown.target_power.cumsum() / run.target_power.sum()
             axes.plot(level, cumulative, color=style.RED, marker=marker)
             axes.set(title="The target's power", ylabel="Cumulative share", ylim=(-0.03, 1.05))
-        for axes in grid:
+        for axes in drawn:
             axes.set_xlabel("Degree k" if on_sphere else "Mode ρ")
             if on_sphere:
                 axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             else:
                 style.log_scale(axes, "x")
-    return figure_of(grid)
+    return figure_of(drawn)
+
+
+def curve_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
+    """The functions that draw this learning curve, by the name of their file."""
+    needs = {
+        learning_curve: "theory_error",
+        error_by_degree: "theory_error_in_degree",
+        spectrum: "log_eigenvalue",
+    }
+    return {function.__name__: function for function, name in needs.items() if name in run}

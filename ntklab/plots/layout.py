@@ -4,11 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
 
 from ntklab.plots import style
@@ -16,45 +14,12 @@ from ntklab.plots import style
 Ax = Axes | Sequence[Axes] | None
 
 
-def _size(key: str) -> float:
-    """Of a kind of type, in points."""
-    return FontProperties(size=mpl.rcParams[key]).get_size_in_points()  # type: ignore[index]
-
-
-def _by_rule(figure: Figure, rows: int, columns: int) -> None:
-    """Leave margins from the sizes of the type. Measuring every label would double the time."""
-    (width, height), em = 72 * figure.get_size_inches(), _size("font.size")
-
-    def lines(text: str) -> float:
-        return 1.25 * len(text.splitlines())
-
-    left = 3.9 * _size("ytick.labelsize") + 2 * _size("axes.labelsize")
-    below = 1.9 * _size("xtick.labelsize") + 1.6 * _size("axes.labelsize")
-    above = 0.7 * em + max(lines(a.get_title()) for a in figure.axes) * _size("axes.titlesize")
-    top = above + lines(figure.get_suptitle()) * _size("figure.titlesize") + 0.03 * height
-    bottom = below + lines(figure.get_supxlabel()) * 0.84 * em + 0.015 * height
-    right = 1.5 * em + sum(
-        72 / figure.dpi * key.get_window_extent().width for key in figure.legends
-    )
-    across = (width - right) / columns - left
-    down = (height - top - bottom - (rows - 1) * (above + below)) / rows
-    if min(across, down) < 4 * em:  # as in a figure that the user has made small
-        return
-    figure.set_layout_engine(
-        None if not mpl.rcParams["figure.constrained_layout.use"] else "constrained"
-    )
-    edges = left / width, bottom / height, 1 - right / width, 1 - top / height
-    if figure.get_layout_engine() is None:
-        figure.subplots_adjust(*edges, wspace=left / across, hspace=(above + below) / down)
-
-
 @contextmanager
-def panels(
-    ax: Ax, count: int, title: str, note: str = "", is_plain: bool = True, **grid: Any
-) -> Iterator[list[Axes]]:
-    """The caller's axes, each with its legend; or a new figure's, with a title, legend and note.
+def panels(ax: Ax, count: int, title: str, note: str = "", **grid: Any) -> Iterator[list[Axes]]:
+    """The axes for a plot of `count` panels. Their legends are added when the block ends.
 
-    A figure `is_plain` if it has no colour bar, and only numbers on its axes.
+    If the user gave `ax`, these are the first of those, and may be fewer than `count`. Otherwise
+    they are a new figure's, which gets the `title` above it and the `note` below it.
     """
     if ax is not None:
         given = list(np.ravel(np.array(ax, object)))[:count]
@@ -76,8 +41,6 @@ def panels(
     if note:
         style.footnote(figure, note)
     _keep_as_text(figure)
-    if is_plain:
-        _by_rule(figure, rows, columns)
 
 
 def _texts(figure: Figure) -> Iterator[Text]:

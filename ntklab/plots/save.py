@@ -12,15 +12,14 @@ from matplotlib.figure import Figure
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.experiments.exports import export
-from ntklab.experiments.summary import grid_dims
-from ntklab.plots import curve, grid, sweep
+from ntklab.config.kinds import kind_of
 from ntklab.plots.style import Style, styled
+from ntklab.results.exports import export
 from ntklab.runs.folder import RunFolder, open_run
 from ntklab.runs.written import write_result
 
 FORMATS = ("png", "pdf", "svg")
-OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same file
+SAVE_OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same file
     ".pdf": {"metadata": {"CreationDate": None}},
     ".svg": {"metadata": {"Date": None}},
     ".png": {"pil_kwargs": {"compress_level": 3}},
@@ -31,26 +30,7 @@ def plots_of(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw this run, by the name of their file."""
     if not run.finished.any():
         raise Refusal("this run has no finished cell yet; repeat its command to go on")
-    if grid_dims(run):
-        by_name = {
-            f"{name}_across_grid": partial(grid.across_grid, name=name)
-            for name in ("train_loss", "test_error")
-        }
-        return {"regime_map": grid.regime_map, **by_name}
-    drawn: dict[Any, Any] = dict.fromkeys(
-        [sweep.scaling, sweep.loss, sweep.weight_movement, sweep.over_time], True
-    )
-    drawn |= {
-        sweep.coordinate_check: "preactivation_change" in run,
-        sweep.probes: sweep.probed(run) or "kernel_eigenvalue" in run,
-    }
-    if run.attrs["kind"] == "curve":
-        drawn = {
-            curve.learning_curve: True,
-            curve.error_by_degree: "theory_error_in_degree" in run,
-            curve.spectrum: "log_eigenvalue" in run,
-        }
-    return {function.__name__: function for function, applies in drawn.items() if applies}
+    return kind_of(run).load("plots")(run)
 
 
 def save_figure(figure: Figure, path: Path, write: Callable[..., None] = write_result) -> Path:
@@ -58,7 +38,7 @@ def save_figure(figure: Figure, path: Path, write: Callable[..., None] = write_r
 
     `write` puts the file in place. By default it sets a user's file of that name aside.
     """
-    write(path, lambda file: figure.savefig(file, **OPTIONS.get(path.suffix, {})))
+    write(path, lambda file: figure.savefig(file, **SAVE_OPTIONS.get(path.suffix, {})))
     return path
 
 
@@ -74,12 +54,10 @@ def draw_run(
     checks.choice("format", format, FORMATS)
     chosen = {name: draw for name, draw in plots_of(run).items() if only is None or name in only}
     with styled(style, dpi):
-        return [
-            save_figure(draw(run), folder / f"{name}.{format}") for name, draw in chosen.items()
-        ]
+        return [save_figure(draw(run), folder / f"{n}.{format}") for n, draw in chosen.items()]
 
 
-def files_of(
+def writers_of(
     run: xr.Dataset, folder: Path, style: Style = None, dpi: float | None = None
 ) -> list[Callable[[], object]]:
     """A function to write each file of a finished run. They can be called in any order.
@@ -88,17 +66,14 @@ def files_of(
     outlive its numbers.
     """
     names = list(plots_of(run))
-    formats = [
-        format
-        for format in FORMATS
-        if format == "png" or any((folder / f"{name}.{format}").exists() for name in names)
-    ]
+    drawn_before = [f for f in FORMATS if any((folder / f"{name}.{f}").exists() for name in names)]
+    formats = dict.fromkeys(["png", *drawn_before])
     plots = [partial(draw_run, run, folder, f, style, dpi, [n]) for f in formats for n in names]
-    return [partial(export, run, folder), *plots]
+    return [*plots, partial(export, run, folder)]
 
 
 def warm_up() -> None:
-    """Load the fonts and the rest of what the first of those files waits for."""
+    """Draw and export something tiny, so that the fonts and the libraries for that are loaded."""
     with styled():
         figure = Figure((2, 1))
         figure.subplots().set(yscale="log", title="m")

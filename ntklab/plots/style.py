@@ -20,14 +20,15 @@ from matplotlib.lines import Line2D
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.experiments.summary import moments
+from ntklab.results.datasets import moments
 
 Style = str | os.PathLike[str] | None
 STYLES, FOLDER = ("paper", "slides", "dark"), Path(__file__).with_name("styles")
 COLOURS = BLUE, ORANGE, GREEN, RED, PINK, SKY, _ = tuple(f"C{index}" for index in range(7))
 GREY = "#888888"  # which shows on white and on black
 MARKERS = "osD^vPX<>h"
-MARKS_IN_A_DECADE = {0.9: (1, 2, 3, 5, 7), 1.5: (1, 2, 5), 2.6: (1, 3), np.inf: (1,)}  # by span
+# The ticks within each decade, for an axis that spans up to so many decades.
+MARKS_IN_A_DECADE = {0.9: (1, 2, 3, 5, 7), 1.5: (1, 2, 5), 2.6: (1, 3), np.inf: (1,)}
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -35,10 +36,10 @@ def _read(path: Path) -> dict[Any, Any]:
     return dict(mpl.rc_params_from_file(path, use_default_template=False))
 
 
-def settings(style: Style = None, dpi: float | None = None) -> dict[Any, Any]:
+def style_settings(style: Style = None, dpi: float | None = None) -> dict[Any, Any]:
     """The rcParams of a style. ntklab's own stand in only for those that the user has not set."""
     base = _read(FOLDER / "base.mplstyle")
-    found = {key: v for key, v in base.items() if mpl.rcParams[key] == mpl.rcParamsDefault[key]}
+    chosen = {key: v for key, v in base.items() if mpl.rcParams[key] == mpl.rcParamsDefault[key]}
     if style is not None:
         path = FOLDER / f"{style}.mplstyle" if style in STYLES else Path(style).expanduser()
         if not path.is_file():
@@ -46,36 +47,26 @@ def settings(style: Style = None, dpi: float | None = None) -> dict[Any, Any]:
                 f"style must be one of {', '.join(STYLES)}, or a .mplstyle file, "
                 f"not {os.fspath(style)!r}"
             )
-        found |= _read(path)
+        chosen |= _read(path)
     if dpi is not None:
-        found["savefig.dpi"] = checks.whole("dpi", dpi, 10, 1200)
-    return found
+        chosen["savefig.dpi"] = checks.whole("dpi", dpi, 10, 1200)
+    return chosen
 
 
 @contextmanager
 def styled(style: Style = None, dpi: float | None = None) -> Iterator[None]:
     """Draw and save inside this for ntklab's look: paper, slides, dark, or a .mplstyle file."""
-    with mpl.rc_context(settings(style, dpi)):
+    with mpl.rc_context(style_settings(style, dpi)):
         yield
 
 
-def ink() -> Any:
+def text_colour() -> Any:
     """The colour of text: black, unless the background is dark."""
     return mpl.rcParams["text.color"]
 
 
-def thick(share: float) -> float:
-    """So many times the usual width of a line."""
-    return float(share * mpl.rcParams["lines.linewidth"])
-
-
-def big(share: float) -> float:
-    """So many times the usual size of a marker."""
-    return float(share * mpl.rcParams["lines.markersize"])
-
-
 def wrapped(text: str, inches: float, size: float = 1.0) -> str:
-    """Broken into lines that fit, at so many times the usual size of type."""
+    """Break text into lines of at most so many `inches`, in type of `size` times the usual."""
     return textwrap.fill(text, max(int(118 * inches / (size * mpl.rcParams["font.size"])), 10))
 
 
@@ -86,7 +77,10 @@ def new_figure(
     title: str = "",
     **grid: Any,
 ) -> tuple[Figure, list[Axes]]:
-    """A figure, and its axes row by row. `size` suits type of 16 to 20 points, and follows it."""
+    """A figure with constrained layout, and its axes row by row.
+
+    `size` is in inches, for type of 16 to 19 points. For other type it is scaled to match.
+    """
     font, chosen = mpl.rcParams["font.size"], mpl.rcParams["figure.figsize"]
     width, height = np.multiply(size, min(font / 16, max(font / 19, 1)))
     if chosen != mpl.rcParamsDefault["figure.figsize"]:
@@ -108,11 +102,11 @@ def labels_of(names: Sequence[str], most: int) -> list[str]:
 
 
 def footnote(figure: Figure, text: str) -> None:
-    """Say what the points and the bars are."""
+    """Put a small note below the figure, such as what the points and the bars are."""
     figure.supxlabel(wrapped(text, figure.get_figwidth(), 0.83), fontsize="small", alpha=0.75)
 
 
-def nothing(axes: Axes, why: str) -> None:
+def say_why_empty(axes: Axes, why: str) -> None:
     """Say why a panel is empty."""
     axes.text(0.5, 0.5, textwrap.fill(why, 26), ha="center", va="center", transform=axes.transAxes)
     axes.set(xticks=[], yticks=[])
@@ -123,51 +117,69 @@ def legend(figure: Figure, columns: int = 0, title: str | None = None) -> None:
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
-        entries |= {
-            label: h for h, label in zip(handles, labels, strict=True) if label not in entries
-        }
+        for handle, label in zip(handles, labels, strict=True):
+            entries.setdefault(label, handle)
     # Keys that stand for no data of their own, such as "Linear twins", come last.
-    is_key = {
-        label: isinstance(h, Line2D) and not np.size(h.get_xydata()) for label, h in entries.items()
-    }
-    entries = {label: entries[label] for label in sorted(entries, key=is_key.__getitem__)}
+    keys = [k for k, h in entries.items() if isinstance(h, Line2D) and not np.size(h.get_xydata())]
+    entries = {label: entries[label] for label in sorted(entries, key=keys.__contains__)}
     place: Any = "outside lower center" if columns else "outside right center"
     if entries:
         lines = sum(1 + label.count("\n") for label in entries)
         room = 72 * figure.get_figheight() / mpl.rcParams["font.size"] / 1.3 - 7
         size = mpl.rcParams["font.size"] * np.clip(1 if columns else room / lines, 0.55, 0.9)
-        options = {
-            "ncols": columns or int(np.ceil(0.55 * lines / room)),
-            "title": title,
-            "title_fontsize": "small",
-        }
-        figure.legend(list(entries.values()), list(entries), loc=place, fontsize=size, **options)
+        count = columns or int(np.ceil(0.55 * lines / room))
+        options = {"ncols": count, "fontsize": size, "title": title, "title_fontsize": "small"}
+        figure.legend(list(entries.values()), list(entries), loc=place, **options)
 
 
 def ordered_colours(count: int) -> list[Any]:
-    """For widths and other ordered things: the last stands out most from the background."""
-    is_dark = sum(colors.to_rgb(ink())) > 1.5
+    """Colours for widths and other ordered things: the last stands out most from the background."""
+    is_dark = sum(colors.to_rgb(text_colour())) > 1.5
     shades = np.linspace(1, 0.35, count) if is_dark else np.linspace(0, 0.85, count)
     return list(mpl.colormaps["viridis"](shades)[::-1])
 
 
 def series(index: int) -> dict[str, Any]:
-    """The colour and the marker of the index-th of several unordered things."""
+    """The colour and the marker of the index-th of several unordered things, for `points`."""
     return {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)]}
 
 
-def points(axes: Axes, x: Any, y: Any, error: Any = None, **style: Any) -> None:
-    """Measurements, with error bars if there are any."""
-    look: dict[str, Any] = {"marker": "o", "linestyle": "none", "zorder": 3} | style
-    (line,) = axes.plot(x, y, **look)
+def line(axes: Axes, *data: Any, thickness: float = 0.6, **keywords: Any) -> None:
+    """Call `axes.plot`, with a line that is `thickness` times as wide as usual."""
+    axes.plot(*data, linewidth=thickness * mpl.rcParams["lines.linewidth"], **keywords)
+
+
+def points(
+    axes: Axes,
+    x: Any,
+    y: Any,
+    error: Any = None,
+    *,
+    size: Any = 1,
+    joined: Any = "none",
+    **keywords: Any,
+) -> None:
+    """Draw measurements.
+
+    Args:
+        axes: Where to draw.
+        x: Their positions.
+        y: Their values.
+        error: The length of their error bars, or two rows of lengths for below and above.
+        size: How many times as large as usual the markers are.
+        joined: The style of a thin line between them, such as ":".
+        keywords: Further keywords for `axes.plot`.
+    """
+    markers = {"marker": "o", "markersize": size * mpl.rcParams["lines.markersize"], "zorder": 3}
+    line(axes, x, y, thickness=0.4, linestyle=joined, **markers | keywords)
     if error is not None and np.nansum(error) > 0:
         below, above = np.broadcast_to(error, (2, np.size(y)))
         gap, x, y = np.full(np.size(y), np.nan), np.asarray(x, float), np.asarray(y, float)
         bars = np.c_[x, x, gap].ravel(), np.c_[y - below, y + above, gap].ravel()
-        axes.plot(*bars, color=line.get_color(), linewidth=thick(0.6), zorder=2.5)
+        line(axes, *bars, color=axes.lines[-1].get_color(), zorder=2.5)
 
 
-def typical(values: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
+def geometric_mean(values: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
     """The geometric mean over seeds, and error bars of one standard deviation of the logarithm."""
     logs = np.log(np.where(values.values > 0, values.values, np.nan))
     mean, deviation = moments(logs, values.dims.index("seed"))
@@ -201,3 +213,10 @@ def log_scale(axes: Axes, which: str, ticks: Sequence[float] | None = None) -> N
         axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=7))
     axis.set_major_formatter(lambda value, _: _label(value, plain or ticks is not None))
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def log_log(axes: Axes, **labels: Any) -> None:
+    """Pass `labels` to `axes.set`, and make both axes logarithmic. Call it after plotting."""
+    axes.set(**labels)
+    log_scale(axes, "x")
+    log_scale(axes, "y")

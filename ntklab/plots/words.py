@@ -5,65 +5,57 @@ from pathlib import PurePath
 import xarray as xr
 
 from ntklab import references
-from ntklab.experiments import grid
-from ntklab.experiments.summary import grid_dims, settings_of
-from ntklab.training.losses import LOSSES
+from ntklab.notes import setting_words
+from ntklab.results.datasets import config_of, grid_dims
 
 
 def what_was_trained(run: xr.Dataset) -> str:
-    """Such as `An MLP of depth 2 (relu, ntk) on the sphere (d = 8), by gradient descent`."""
-    config, varied = settings_of(run), grid_dims(run)
-    model, data, own = config.model, config.data, config.training
-    name = model.title
-    if {"source", *model.record(), *model.record().get("options", ())} & set(varied):
-        name = (
-            "Networks" if "source" in varied else name.partition(" of depth")[0].partition(" (")[0]
-        )
-    source = (
-        f"the sphere (d = {data.dim})" if data.source == "sphere" else PurePath(data.source).name
-    )
-    source = {"arrays": "arrays from Python", "task": "a task from Python"}.get(source, source)
-    method = references.name_of(own.optimizer).rpartition(":")[2]
-    if own.is_sgd:
-        method = "SGD" if own.batch_size else "gradient descent"
+    """Describe a run's model, data and training, without the keys that its grid varies.
+
+    For example: An MLP of depth 2 (relu, ntk) on the sphere (d = 8), by gradient descent.
+    """
+    config, varied = config_of(run), grid_dims(run)
+    model, data, training = config.model, config.data, config.training
+    name, record = model.title, model.record()
+    if {*record, *record.get("options", ())} & set(varied):
+        name = "Networks" if "source" in varied else model.traits.noun
+    source = {
+        "sphere": f"the sphere (d = {data.dim})",
+        "arrays": "arrays from Python",
+        "task": "a task from Python",
+    }.get(data.source, PurePath(data.source).name)
+    method = references.name_of(training.optimizer).rpartition(":")[2]
+    if training.is_sgd:
+        method = "SGD" if training.batch_size else "gradient descent"
     details = {
-        "batch_size": own.batch_size and f"batch {own.batch_size}",
-        "momentum": own.momentum and f"momentum {own.momentum:g}",
-        "output_scale": own.output_scale != 1 and f"α = {own.output_scale:g}",
-        "learning_rate": own.learning_rate and f"η = {own.learning_rate:g}",
-        "relative_rate": own.relative_rate and f"η = {own.relative_rate:g} / λ_max",
-        "weight_decay": own.decay and f"decay {own.decay:g}",
-        "schedule": own.is_scheduled and "a schedule",
-        "trainable": own.trainable and f"training only {', '.join(own.trainable)}",
-        "loss": own.loss != "squared" and LOSSES[own.loss].label,
+        "batch_size": training.batch_size and f"batch {training.batch_size}",
+        "momentum": training.momentum and f"momentum {training.momentum:g}",
+        "output_scale": training.output_scale != 1 and f"α = {training.output_scale:g}",
+        "learning_rate": training.learning_rate and f"η = {training.learning_rate:g}",
+        "relative_rate": training.relative_rate and f"η = {training.relative_rate:g} / λ_max",
+        "weight_decay": training.decay and f"decay {training.decay:g}",
+        "schedule": training.is_scheduled and "a schedule",
+        "trainable": training.trainable and f"training only {', '.join(training.trainable)}",
+        "loss": training.loss != "squared" and training.loss_function.label,
         "noise_var": data.noise_var and f"label noise {data.noise_var:g}",
         "flip": data.flip and f"{data.flip:.0%} of labels flipped",
     }
-    if run.attrs["kind"] == "curve":
-        details |= {
-            "noise_var": f"label noise {data.noise_var:g}" * (not data.flip),
-            "ridge": f"ridge {config.ridge:g}",
-        }
-        source += (
-            ""
-            if data.source == "sphere" or "input_dim" not in run
-            else f" (d = {int(run.input_dim)})"
-        )
-    said = [text for key, text in details.items() if text and key not in varied]
+    if hasattr(config, "ridge"):  # the theory of regression depends on these, so 0 is shown too
+        details["noise_var"] = not data.flip and f"label noise {data.noise_var:g}"
+        details["ridge"] = f"ridge {config.ridge:g}"
+        source += f" (d = {int(run.input_dim)})" if "input_dim" in run else ""
+    shown = [text for key, text in details.items() if text and key not in varied]
     where = "" if {"source", "dim"} & set(varied) else f" on {source}"
     how = "" if {"optimizer", "batch_size"} & set(varied) else f", by {method}"
     across = f"; a grid over {', '.join(varied)}" if varied else ""
-    return f"{name}{where}{how}" + (f" ({', '.join(said)})" if said else "") + across
+    return f"{name}{where}{how}" + (f" ({', '.join(shown)})" if shown else "") + across
 
 
 def title_of(run: xr.Dataset) -> str:
-    """The name that the user gave it, or else what was trained."""
+    """The title of a run's plots: the name that the user gave it, or else what was trained."""
     is_named = run.attrs.get("title") or " --name" in run.attrs.get("command", "")
     if not is_named:
         return what_was_trained(run)
-    fixed = {
-        str(n): run[n].item()
-        for n in run.coords
-        if not run[n].dims and n not in ("width", "seed", "step")
-    }
-    return run.attrs["name"] + (f" ({grid.words(fixed)})" if fixed else "")
+    selected = [str(name) for name in run.coords if not run[name].dims]
+    fixed = {name: run[name].item() for name in selected if name not in ("width", "seed", "step")}
+    return run.attrs["name"] + (f" ({setting_words(fixed)})" if fixed else "")

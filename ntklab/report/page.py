@@ -13,22 +13,19 @@ import jinja2
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ntklab.claims.examples import examples_needed
-from ntklab.claims.verdict import verify
-from ntklab.claims.width import width_needed
+from ntklab.config.command import flag_of
+from ntklab.config.kinds import kind_of
+from ntklab.config.paths import with_base_names
+from ntklab.config.toml import flatten
 from ntklab.data.readers import keys_of
-from ntklab.experiments import grid
-from ntklab.experiments.command import flag_of
-from ntklab.experiments.config import flatten
-from ntklab.experiments.findings import findings
-from ntklab.experiments.paths import with_base_names
-from ntklab.experiments.summary import config_of, settings_of, slices
-from ntklab.plots.claims import claim_plot
-from ntklab.plots.save import OPTIONS, plots_of
+from ntklab.notes import setting_words
+from ntklab.plots.save import SAVE_OPTIONS, plots_of
 from ntklab.plots.style import Style, styled
+from ntklab.plots.sweep import claim_plot
 from ntklab.plots.words import title_of, what_was_trained
 from ntklab.report import tables
-from ntklab.runs.files import UNREADABLE, write_atomically
+from ntklab.results.datasets import config_of, slices
+from ntklab.runs.files import UNREADABLE, write_whole
 from ntklab.runs.folder import RunFolder
 from ntklab.runs.written import write_result
 from ntklab.variables import VARIABLES
@@ -42,42 +39,40 @@ TEMPLATES = jinja2.Environment(
 
 
 def _embedded(figure: Figure, pixels: int) -> str:
+    """The figure as a data URL, so many `pixels` wide."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=pixels / figure.get_figwidth(), **OPTIONS[".png"])
+    figure.savefig(buffer, format="png", dpi=pixels / figure.get_figwidth(), **SAVE_OPTIONS[".png"])
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def _public(run: xr.Dataset, text: str) -> str:
-    """A report is sent to others, so it gives each file by its base name alone."""
+    """`text` with each of the run's files by its base name alone, since others read a report."""
     return with_base_names(text, json.loads(run.attrs["config"]))
 
 
 def _keys(run: xr.Dataset) -> dict[str, str]:
     """The keys of the config that play a part in this run."""
-    config, keys = settings_of(run), flatten(config_of(run))
-    idle = {key.removeprefix("grid.") for key in keys if key.startswith("grid.")}
-    idle |= {
-        key
-        for key in keys
-        if key.startswith("data.") and key[5:] not in keys_of(config.data.source)
-    }
+    config = config_of(run)
+    keys, used = flatten(config.record()), [f"data.{key}" for key in keys_of(config.data.source)]
+    idle = {*config.grid, *(key for key in keys if key.startswith("data.") and key not in used)}
     idle |= {"training.drop_factor"} if config.training.schedule != "steps" else set()
     idle |= {"training.decay_toward"} if not config.training.decay else set()
+    shown = {
+        key: value for key, value in keys.items() if key not in idle and value not in (None, [], {})
+    }
     return {
-        k: _public(run, json.dumps(v, ensure_ascii=False))
-        for k, v in keys.items()
-        if k not in idle and v not in (None, [], {})
+        key: _public(run, json.dumps(value, ensure_ascii=False)) for key, value in shown.items()
     }
 
 
 def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
-    """Those that make the run, and then this page."""
+    """The commands that make the run in a folder of the same name, and then this page."""
     words = shlex.split(run.attrs["command"])
     out = words.pop().removeprefix("--out=")
     out = Path(run.encoding.get("source", "run/")).parent.name if out == "." else Path(out).name
     words = [_public(run, word) for word in words[: -1 if words[-1] == "--out" else None]]
     command = shlex.join([*words, *flag_of("out", out or "run")])
-    if run.attrs["kind"] == "curve":
+    if not kind_of(run).verdict:
         return [command + (f" --target-error {tolerance}" if tolerance else "")]
     judge = ["ntklab", "verify", f"./{out}" if out.startswith("-") else out]
     return [command, shlex.join(judge + (["--tolerance", str(tolerance)] if tolerance else []))]
@@ -85,44 +80,36 @@ def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
 
 def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None) -> str:
     """The page, with its pictures inside it."""
-    verdict = None if run.attrs["kind"] == "curve" else verify(run)
-    page: dict[str, Any] = {"verdict": verdict, "answer": None}
+    kind = kind_of(run)
+    verdict = kind.load("verdict")(run) if kind.verdict else None
+    page: dict[str, Any] = {key: run.attrs[key] for key in ("kind", "data_hash", "missing")}
+    page |= {key: json.loads(run.attrs[key]) for key in ("environments", "devices")}
     with styled(style):
         page["plots"] = {name: _embedded(draw(run), 1300) for name, draw in plots_of(run).items()}
         page["claims"] = [
-            (
-                claim,
-                tables.fitted(claim),
-                tables.allowed(claim),
-                _embedded(claim_plot(run, claim), 560),
-            )
-            for claim in (verdict.claims if verdict else ())
+            (c, tables.fitted(c), tables.allowed(c), _embedded(claim_plot(run, c), 560))
+            for c in (verdict.claims if verdict else ())
         ]
     if verdict:
-        page["judged"] = (
-            tables.slices_table(verdict)
-            if verdict.slices
-            else tables.claims_table({"fitted": verdict})
-        )
-        page["slices"] = [(grid.words(part.at), part) for part in verdict.slices]
-    if tolerance is not None:
-        page["answer"] = (width_needed if verdict else examples_needed)(run, tolerance)
+        page["judged"] = tables.verdict_table({"fitted": verdict})
+        page["slices"] = [(setting_words(part.at), part) for part in verdict.slices]
+    notes = [
+        *json.loads(run.attrs["notes"]),
+        *kind.load("notes")(run),
+        *json.loads(run.attrs["left_out"]),
+    ]
     return TEMPLATES.get_template("page.html").render(
         **page,
-        **{key: run.attrs[key] for key in ("kind", "data_hash", "missing")},
-        **{key: json.loads(run.attrs[key]) for key in ("environments", "devices")},
+        noun=run.attrs["kind"] if verdict else kind.noun,
+        verdict=verdict,
+        answer=None if tolerance is None else kind.load("answer")(run, tolerance),
         data=_public(run, run.attrs["data"]),
-        left_out=[_public(run, note) for note in json.loads(run.attrs["left_out"])],
         name=title_of(run),
         trained=what_was_trained(run),
-        learns_features=any(
-            settings_of(part).model.scaling.learns_features for _, part in slices(run)
-        ),
-        terms={name: VARIABLES[name].meaning for name in tables.SWEEP_ROWS if name in run}
-        if verdict
-        else {},
-        notes=[_public(run, note) for note in json.loads(run.attrs["notes"]) + findings(run)],
-        results=tables.results_tables(run),
+        learns_features=any(config_of(p).model.scaling.learns_features for _, p in slices(run)),
+        terms={n: VARIABLES[n].meaning for n in tables.SWEEP_ROWS if verdict and n in run},
+        notes=[_public(run, str(each)) for each in notes],
+        results=kind.load("tables")(run),
         commands=_commands(run, tolerance),
         config=_keys(run),
     )
@@ -150,7 +137,5 @@ def report_on(run: xr.Dataset, folder: RunFolder, tolerance: float | None, style
     html = render(run, tolerance, style)
     write_result(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
     if tolerance is not None:
-        write_atomically(
-            remembered, lambda file: file.write_text(json.dumps({"tolerance": float(tolerance)}))
-        )
+        write_whole(remembered, json.dumps({"tolerance": float(tolerance)}))
     return folder.report_path

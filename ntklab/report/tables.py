@@ -1,15 +1,17 @@
 """Results as tables of text, for the terminal and the HTML page alike."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ntklab.claims.regimes import typical_final
 from ntklab.claims.verdict import Claim, Verdict
-from ntklab.experiments import grid
-from ntklab.experiments.findings import gap_words
-from ntklab.experiments.summary import axis_of, grid_dims, settings_of, slices, summarize
+from ntklab.notes import value_words
+from ntklab.results.curve_notes import gap_words
+from ntklab.results.datasets import axis_of, config_of, grid_dims, slices
+from ntklab.results.summary import summarize
 
 SWEEP_ROWS = (
     *("train_loss", "test_error", "linear_test_error", "limit_test_error"),
@@ -29,7 +31,7 @@ class Table:
     rows: list[list[str]]
 
     def parts(self, letters: int = 72) -> list["Table"]:
-        """Tables that fit on a page, each with the first column and some of the others."""
+        """Split it into tables of about so many `letters` across. Each has the first column."""
         columns = list(zip(self.header, *self.rows, strict=True))
         groups, used = list[list[int]](), letters
         for index, column in enumerate(columns[1:], start=1):
@@ -37,65 +39,63 @@ class Table:
                 groups.append([0])
                 used = width
             groups[-1].append(index)
-        picked = (
-            [[row[i] for i in group] for row in (self.header, *self.rows)] for group in groups
-        )
-        return [
-            Table("" if n else self.title, header, rows) for n, (header, *rows) in enumerate(picked)
-        ]
+        parts: list[Table] = []
+        for group in groups:
+            header, *rows = ([row[i] for i in group] for row in (self.header, *self.rows))
+            parts.append(Table("" if parts else self.title, header, rows))
+        return parts
 
 
 def number(value: float | None, form: str = ".3g") -> str:
-    """A dash where there is no value."""
+    """A number as text, or a dash where there is none."""
     return "-" if value is None or np.isnan(value) else format(value, form)
 
 
-def _of_curve(run: xr.Dataset) -> list[Table]:
-    summary, tables = summarize(run), []
+def starred(text: str, has_star: Any) -> str:
+    return f"{text}*" if has_star else text
+
+
+def _error_cell(row: Any) -> str:
+    """A row of a curve's summary as `0.12 ± 0.01 (+5%)`, with a star if it has not converged."""
+    text = number(row.test_error)
+    text += "" if np.isnan(row.test_error_sem) else f" ± {row.test_error_sem:.2g}"
+    text += "" if np.isnan(row.ratio_to_theory) else f" ({gap_words(row.ratio_to_theory)})"
+    return starred(text, row.not_converged)
+
+
+def _width_theory_cell(row: Any) -> str:
+    return f"{number(row.width_theory_error)} ({number(row.ratio_to_width_theory, '.2f')})"
+
+
+def curve_tables(run: xr.Dataset) -> list[Table]:
+    """Each learner's error by the number of examples; and the theory at each finite width."""
+    summary = summarize(run)[::-1]
     names = {w: "kernel" if np.isinf(w) else f"width {w:.0f}" for w in run.width.values[::-1]}
     rows = [
-        [str(samples), number(part.theory_error.iloc[0])]
-        + [
-            number(row.test_error)
-            + ("" if np.isnan(row.test_error_sem) else f" ± {row.test_error_sem:.2g}")
-            + ("" if np.isnan(row.ratio_to_theory) else f" ({gap_words(row.ratio_to_theory)})")
-            + ("*" if row.not_converged else "")
-            for row in part[::-1].itertuples()
-        ]
+        [str(samples), number(part.theory_error.iloc[0]), *map(_error_cell, part.itertuples())]
         for samples, part in summary.groupby("samples")
     ]
     title = "Test error ± standard error (gap to the theory)"
     title += "; * not converged" if summary.not_converged.any() else ""
-    tables.append(Table(title, ["samples", "theory", *names.values()], rows))
+    tables = [Table(title, ["samples", "theory", *names.values()], rows)]
     if "width_theory_error" in summary and summary.width_theory_error.notna().any():
-        rows = [
-            [
-                str(samples),
-                *(
-                    f"{number(r.width_theory_error)} ({number(r.ratio_to_width_theory, '.2f')})"
-                    for r in part[::-1].itertuples()
-                ),
-            ]
-            for samples, part in summary[np.isfinite(summary.width)].groupby("samples")
-        ]
+        networks = summary[np.isfinite(summary.width)].groupby("samples")
+        rows = [[str(p), *map(_width_theory_cell, part.itertuples())] for p, part in networks]
         header = ["samples", *(name for width, name in names.items() if np.isfinite(width))]
         tables.append(Table("The theory at each width (measured over predicted)", header, rows))
     return tables
 
 
-def results_tables(run: xr.Dataset) -> list[Table]:
-    """Each quantity by width for a sweep, each setting for a grid, and each learner for a curve."""
-    if run.attrs["kind"] == "curve":
-        return _of_curve(run)
+def sweep_tables(run: xr.Dataset) -> list[Table]:
+    """Each quantity by the width or the scale. A grid has a table for each of a few quantities."""
     summary, axis, dims = summarize(run), axis_of(run), grid_dims(run)
     sizes = [f"{size:.10g}" for size in run[axis].values]
     if not dims:
         rows = [[name, *map(number, summary[name])] for name in SWEEP_ROWS if name in summary]
         return [Table(f"Means over seeds, at step {int(run.step[-1])}", [axis, *sizes], rows)]
-    labels = [", ".join(map(grid.shown, setting.values())) for setting, _ in slices(run)]
-    lost, done = (
-        flags.sum("seed").values.reshape(-1, len(sizes)) for flags in (run.diverged, run.finished)
-    )
+    labels = [", ".join(map(value_words, setting.values())) for setting, _ in slices(run)]
+    lost = run.diverged.sum("seed").values.reshape(-1, len(sizes))
+    done = run.finished.sum("seed").values.reshape(-1, len(sizes))
     key = "; * some seeds diverged" if ((lost > 0) & (lost < done)).any() else ""
     tables = []
     for name in (name for name in GRID_TABLES if name in summary):
@@ -110,48 +110,25 @@ def results_tables(run: xr.Dataset) -> list[Table]:
 
 
 def _grid_cell(value: float, diverged: int, finished: int) -> str:
-    return "diverged" if diverged == finished > 0 else number(value) + "*" * bool(diverged)
-
-
-def claim_label(claim: Claim) -> str:
-    """The variable's name, with its layer if it has one."""
-    return claim.name if claim.layer is None else f"{claim.name} {claim.layer}"
+    return "diverged" if diverged == finished > 0 else starred(number(value), diverged)
 
 
 def fitted(claim: Claim) -> str:
-    """Such as `-0.51 [-0.55, -0.47]`."""
+    """A claim's exponent with its interval, such as `-0.51 [-0.55, -0.47]`."""
     interval = " [{:z.2f}, {:z.2f}]".format(*claim.interval) if claim.interval else ""
     return number(claim.exponent, "z.2f") + interval
 
 
 def allowed(claim: Claim) -> str:
-    """The exponents that bear it out, such as `-0.65 to -0.35`."""
-    high = f"{(claim.slowest or claim.expected) + claim.tolerance:z.2f}"
-    return (
-        f"≤ {high}"
-        if claim.kind == "bound"
-        else f"{claim.expected - claim.tolerance:z.2f} to {high}"
+    """The exponents that bear a claim out, such as `-0.65 to -0.35`."""
+    low, high = (
+        claim.expected - claim.tolerance,
+        (claim.slowest or claim.expected) + claim.tolerance,
     )
+    return f"≤ {high:z.2f}" if claim.kind == "bound" else f"{low:z.2f} to {high:z.2f}"
 
 
-def claims_table(verdicts: dict[str, Verdict]) -> Table:
-    """The claims, with the fits of one or more sweeps of the same shape side by side."""
-    header = ["claim", "expected", "tolerated"]
-    for title in verdicts:
-        header += [f"{title} [95%]", "status"]
-    rows = []
-    for claims in zip(*(verdict.claims for verdict in verdicts.values()), strict=True):
-        first = claims[0]
-        row = [
-            claim_label(first),
-            f"{'≤ ' if first.kind == 'bound' else ''}{first.expected:g}",
-            allowed(first),
-        ]
-        rows.append(row + [text for claim in claims for text in (fitted(claim), claim.status)])
-    return Table("Exponents of lazy training", header, rows)
-
-
-def slices_table(verdict: Verdict) -> Table:
+def _slices_table(verdict: Verdict) -> Table:
     """Each setting of a grid, with its verdict and the size of its changes."""
     rows = []
     for part in verdict.slices:
@@ -163,62 +140,50 @@ def slices_table(verdict: Verdict) -> Table:
                 number(end.linear_gap),
                 "yes" if end.near_twin else "no",
             ]
-        rows.append([", ".join(map(grid.shown, part.at.values())), part.verdict, slope, *sizes])
-    header = [
-        ", ".join(verdict.slices[0].at),
-        "verdict",
-        "drift's exponent",
-        "drift",
-        "gap",
-        "near twin",
-    ]
+        rows.append([", ".join(map(value_words, part.at.values())), part.verdict, slope, *sizes])
+    dims = ", ".join(verdict.slices[0].at)
+    header = [dims, "verdict", "drift's exponent", "drift", "gap", "near twin"]
     return Table("Each setting; the last three columns are at the largest size", header, rows)
+
+
+def verdict_table(verdicts: dict[str, Verdict]) -> Table:
+    """The claims of one or more sweeps of the same shape, side by side; or a grid's settings."""
+    if (verdict := next(iter(verdicts.values()))).slices:
+        return _slices_table(verdict)
+    header, rows = ["claim", "expected", "tolerated"], []
+    for title in verdicts:
+        header += [f"{title} [95%]", "status"]
+    for claims in zip(*(verdict.claims for verdict in verdicts.values()), strict=True):
+        first = claims[0]
+        label = first.name if first.layer is None else f"{first.name} {first.layer}"
+        row = [label, f"{'≤ ' if first.kind == 'bound' else ''}{first.expected:g}", allowed(first)]
+        rows.append(row + [text for claim in claims for text in (fitted(claim), claim.status)])
+    return Table("Exponents of lazy training", header, rows)
 
 
 def forecast_tables(run: xr.Dataset) -> list[Table]:
     """What `predict` returned, by step, by examples and by width."""
-    train, training = run.attrs["train"], settings_of(run).training
+    train, last = run.attrs["train"], config_of(run).training.steps
     widths = [f"{width:.10g}" for width in run.width.values]
 
-    def table(title: str, name: str, part: xr.Dataset) -> Table:
+    def table(title: str, dim: str, part: xr.Dataset) -> Table:
         cells = zip(
-            part[name].values, part.test_error.values.T, part.simulated.values.T, strict=True
+            part[dim].values, part.test_error.values.T, part.simulated.values.T, strict=True
         )
-        rows = [
-            [str(at), *(number(v) + "*" * bool(s) for v, s in zip(values, flags, strict=True))]
-            for at, values, flags in cells
-        ]
+        rows = [[str(at), *map(starred, map(number, errors), flags)] for at, errors, flags in cells]
         key = "; * simulated, since the formula is off" if part.simulated.any() else ""
-        return Table(f"{title}, by width{key}", [name, *widths], rows)
+        return Table(f"{title}, by width{key}", [dim, *widths], rows)
 
-    own, steps = run.sel(samples=train), np.unique([*10 ** np.arange(7), training.steps])
-    rows = [
-        [
-            f"test_error at step {training.steps}",
-            *map(number, own.test_error.sel(step=training.steps).values),
-        ]
-    ]
-    rows.append(
-        [
-            f"train_loss at step {training.steps}",
-            *map(number, own.train_loss.sel(step=training.steps).values),
-        ]
-    )
+    at_size, steps = run.sel(samples=train), np.unique([*10 ** np.arange(7), last])
+    end, names = at_size.sel(step=last), ("test_error", "train_loss")
+    rows = [[f"{name} at step {last}", *map(number, end[name].values)] for name in names]
     for name in ("best_error", "best_step", "samples_needed", "steps_needed"):
-        if name in own:
-            rows.append(
-                [name, *(number(v, ".3g" if "error" in name else ".0f") for v in own[name].values)]
-            )
+        if name in at_size:
+            form = ".3g" if name == "best_error" else ".0f"
+            rows.append([name, *(number(value, form) for value in at_size[name].values)])
+    target = ", and what the target needs" if "answer" in run.attrs else ""
     return [
-        table(f"Test error with {train} examples", "step", own.sel(step=steps)),
-        table(
-            f"Test error after {training.steps} steps",
-            "samples",
-            run.sel(step=training.steps),
-        ),
-        Table(
-            f"With {train} examples" + ", and what the target needs" * ("answer" in run.attrs),
-            ["width", *widths],
-            rows,
-        ),
+        table(f"Test error with {train} examples", "step", at_size.sel(step=steps)),
+        table(f"Test error after {last} steps", "samples", run.sel(step=last)),
+        Table(f"With {train} examples{target}", ["width", *widths], rows),
     ]

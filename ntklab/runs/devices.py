@@ -14,7 +14,7 @@ import jax
 import psutil
 
 from ntklab.checks import Refusal
-from ntklab.runs.options import Placement
+from ntklab.config import Placement
 
 T = TypeVar("T")
 LIBRARIES = ("ntklab", "jax", "jaxlib", "optax", "neural-tangents", "numpy", "scipy")
@@ -23,23 +23,33 @@ OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 @dataclass(frozen=True)
 class Hardware:
-    """What each worker has to work with."""
+    """What each worker has to work with.
+
+    Attributes:
+        description: Its kind of device, for messages and for the record.
+        memory: The memory of one device, in bytes; infinite where it cannot be known in advance.
+        platform: "cpu", "gpu" or "tpu".
+        workers: How many workers there are.
+        host_memory: The worker's share of the host's memory, in bytes.
+        devices: How many devices each worker has.
+        is_elsewhere: Whether this process must leave the GPUs alone, since others compute.
+    """
 
     description: str
     memory: float
-    """Of one device, in bytes; infinite where it cannot be known in advance."""
-    accelerated: bool
+    platform: str
     workers: int
     host_memory: float = float("inf")
-    """Beside an accelerator's: the host holds the analytic kernel."""
     devices: int = 1
-    """For each worker."""
     is_elsewhere: bool = False
-    """Whether this process must leave the GPUs alone, since others compute."""
+
+    @property
+    def accelerated(self) -> bool:
+        return self.platform != "cpu"
 
 
 class Survey(NamedTuple):
-    """What JAX finds."""
+    """The devices that JAX finds: their platform, their model, how many, and the memory of one."""
 
     platform: str
     kind: str
@@ -66,11 +76,9 @@ def find_devices(kind: str, least: int = 1) -> list[Any]:
             f"one. JAX says: {error}"
         ) from None
     if len(devices) < least:
-        split = f", or set JAX_NUM_CPU_DEVICES={least} before JAX starts"
-        raise Refusal(
-            f"devices_per_cell is {least}, but JAX finds {len(devices)}; lower it"
-            + split * (devices[0].platform == "cpu")
-        )
+        is_cpu = devices[0].platform == "cpu"
+        split = f", or set JAX_NUM_CPU_DEVICES={least} before JAX starts" if is_cpu else ""
+        raise Refusal(f"devices_per_cell is {least}, but JAX finds {len(devices)}; lower it{split}")
     return devices
 
 
@@ -96,12 +104,12 @@ def survey(kind: str, least: int) -> Survey:
 
 
 def _cgroup_limits() -> list[int]:
-    """Of this process's cgroups, such as a Slurm job's, and of all those above them."""
+    """The memory limits of this process's cgroups, such as a Slurm job's, and of their parents."""
     lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    own = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
+    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
     paths = [
         CGROUP_ROOT / tree / group / name
-        for group in {Path(), *own, *(parent for group in own for parent in group.parents)}
+        for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}
         for tree, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes"))
     ]
     stated = [path.read_text().strip() for path in paths if os.access(path, os.R_OK)]
@@ -118,31 +126,34 @@ def host_memory() -> float:
 
 def find_hardware(placement: Placement) -> Hardware:
     """Look at the machine, or at what the Slurm tasks will ask for."""
-    each, has_gpus = placement.devices_per_cell, has_gpu_plugin()
+    per_cell, has_gpus = placement.devices_per_cell, has_gpu_plugin()
     if placement.executor == "slurm":
         slurm = placement.slurm
-        if (placement.device == "gpu" or slurm.gpus) and slurm.gpus < each:
-            raise Refusal(f"the Slurm tasks ask for {slurm.gpus} GPUs; set slurm.gpus to {each}")
+        if (placement.device == "gpu" or slurm.gpus) and slurm.gpus < per_cell:
+            raise Refusal(
+                f"the Slurm tasks ask for {slurm.gpus} GPUs; set slurm.gpus to {per_cell}"
+            )
         host, workers = slurm.memory_gb * 2**30, placement.workers or 256
         if slurm.gpus and placement.device != "cpu":
-            return Hardware("Slurm tasks (GPU)", float("inf"), True, workers, host, each, has_gpus)
-        return Hardware("Slurm tasks (CPU)", host, False, workers, host, each, has_gpus)
+            return Hardware(
+                "Slurm tasks (GPU)", float("inf"), "gpu", workers, host, per_cell, has_gpus
+            )
+        return Hardware("Slurm tasks (CPU)", host, "cpu", workers, host, per_cell, has_gpus)
     if has_gpus and placement.workers != 1:
-        found = in_new_process(
-            {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, survey, placement.device, each
-        )
+        no_preallocation = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        seen = in_new_process(no_preallocation, survey, placement.device, per_cell)
     else:
-        found = survey(placement.device, each)
-    most = found.number // each if found.platform == "gpu" else 1  # one process owns a TPU host
+        seen = survey(placement.device, per_cell)
+    most = seen.number // per_cell if seen.platform == "gpu" else 1  # one process owns a TPU host
     workers = placement.workers or most
     host, is_elsewhere = host_memory() / workers, has_gpus and workers > 1
-    if found.platform == "cpu":
+    if seen.platform == "cpu":
         description = f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
-        return Hardware(description, host, False, workers, host, each, is_elsewhere)
+        return Hardware(description, host, "cpu", workers, host, per_cell, is_elsewhere)
     if workers > most:
         raise Refusal(f"workers is {workers}, but each needs its own device; set it to {most}")
-    description = f"{found.platform.upper()} ({found.kind})"
-    return Hardware(description, found.memory, True, workers, host, each, is_elsewhere)
+    description = f"{seen.platform.upper()} ({seen.kind})"
+    return Hardware(description, seen.memory, seen.platform, workers, host, per_cell, is_elsewhere)
 
 
 def environment(hardware: Hardware) -> dict[str, str]:

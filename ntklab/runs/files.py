@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and datasets stored with checksums."""
+"""Write files so that they are whole or absent, and store arrays with checksums."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ntklab.variables import Table
+from ntklab.variables import NamedArrays
 
 PARTIAL = ".partial-"  # how the name of a file that is still being written begins
 UNREADABLE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -32,6 +32,12 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_whole(path: Path, contents: str | bytes) -> None:
+    """Write text or bytes to `path`, atomically."""
+    data = contents.encode() if isinstance(contents, str) else contents
+    write_atomically(path, lambda file: file.write_bytes(data))
+
+
 def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
     """Store named arrays as NPZ."""
     write_atomically(path, lambda file: np.savez(file, allow_pickle=False, **arrays))
@@ -43,14 +49,14 @@ def load_arrays(path: Path) -> dict[str, np.ndarray]:
         return dict(file)
 
 
-def save_table(path: Path, table: Table) -> None:
+def save_named_arrays(path: Path, named: NamedArrays) -> None:
     """Store an array for each variable, and their dimensions in `_dims`."""
-    dims = json.dumps({name: dims for name, (dims, _) in table.items()})
-    save_arrays(path, {"_dims": dims} | {name: array for name, (_, array) in table.items()})
+    dims = json.dumps({name: dims for name, (dims, _) in named.items()})
+    save_arrays(path, {"_dims": dims} | {name: array for name, (_, array) in named.items()})
 
 
-def load_table(path: Path) -> Table:
-    """Read what `save_table` wrote."""
+def load_named_arrays(path: Path) -> NamedArrays:
+    """Read what `save_named_arrays` wrote."""
     arrays = load_arrays(path)
     all_dims = json.loads(str(arrays["_dims"]))
     return {name: (tuple(dims), arrays[name]) for name, dims in all_dims.items()}

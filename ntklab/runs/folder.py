@@ -20,71 +20,60 @@ import numpy as np
 
 from ntklab import checks
 from ntklab.checks import Refusal
+from ntklab.config.stored import FORMAT, Manifest, first_format, read_manifest
 from ntklab.runs import files, written
-from ntklab.runs.files import PARTIAL, UNREADABLE, write_atomically
+from ntklab.runs.files import PARTIAL, UNREADABLE
 from ntklab.runs.leaks import leak_in
-from ntklab.variables import Table
+from ntklab.variables import NamedArrays
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT = 3
 Cell = dict[str, Any]
-Axes = dict[str, list]
-Manifest = dict[str, Any]
-HARMLESS = (
-    ".lock",
-    ".DS_Store",
-    PARTIAL,
-    written.LIST,
-    "prediction.",
-)  # in a folder that is otherwise empty
+"""The coordinates of one unit of a run: {"width": 64, "seed": 3}."""
+CellAxes = dict[str, list]
+"""The coordinates along each axis. A run has a cell for every combination."""
+# A folder counts as empty if the names of all its files begin like one of these.
+HARMLESS = (".lock", ".DS_Store", PARTIAL, written.LIST, "prediction.")
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-def cells_of(axes: Axes) -> list[Cell]:
+def cells_of(axes: CellAxes) -> list[Cell]:
     """Every combination of the axes' values."""
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def cell_name(cell: Cell) -> str:
-    """Such as `width=64,seed=3`."""
+    """The name of a cell and of its file, such as `width=64,seed=3`. A long one ends in a hash."""
     cell = {axis: str(v).lower() if isinstance(v, bool) else v for axis, v in cell.items()}
     name = ",".join(f"{quote(axis, '')}={quote(str(value), '+')}" for axis, value in cell.items())
-    return (
-        name
-        if len(name) < 200
-        else f"{name[:160]}~{hashlib.sha256(name.encode()).hexdigest()[:24]}"
-    )
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    return name if len(name) < 200 else f"{name[:160]}~{digest[:24]}"
 
 
-def name_some(cells: list[Cell], most: int = 6) -> str:
+def cell_names(cells: list[Cell], most: int = 6) -> str:
     """The names of the first few cells, for a message."""
     more = f" and {len(cells) - most} more" if len(cells) > most else ""
     return "; ".join(map(cell_name, cells[:most])) + more
 
 
-def first_format(manifest: Manifest) -> int:
-    """The format in which a run began. Format 2 marked one from format 1 by its `variables`."""
-    first = 1 if "variables" in manifest else manifest["format_version"]
-    return int(manifest.get("first_format") or first)
-
-
 class RunFolder:
-    """A folder that holds one run, or is about to."""
+    """A folder that holds one run, or is about to.
+
+    Attributes:
+        run_id: The run's hash. Every cell holds it too, so that no other run's cell counts.
+        state_id: The same for saved states. Unlike `run_id`, it stays when a run is trained
+            further.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.manifest_path = self.path / "run.json"
-        self.run_id = ""  # in the manifest and in every cell, so that no other run's cell counts
-        self.state_id = ""  # the same for states. It stays when the run is trained further
-        self.variables: list[str] | None = (
-            None  # all that its cells may hold, if it began in format 1
-        )
+        self.manifest_path, self.report_path = self.path / "run.json", self.path / "report.html"
+        self.run_id = self.state_id = ""
 
     @contextmanager
     def locked(self, say: Callable[[str], None]) -> Iterator[None]:
-        """Become the folder's one writer, waiting for any other. Refuse others' files."""
+        """Become the folder's one writer. If another process is that now, `say` so, and wait."""
         self.check_is_ours()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
@@ -96,7 +85,7 @@ class RunFolder:
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
-            checks.caution(
+            checks.warn(
                 f"the file system of {self.path} has no locks, as is common on Lustre without its "
                 "flock option. Nothing stops a second ntklab from writing there, so start none"
             )
@@ -120,32 +109,13 @@ class RunFolder:
             )
 
     def read_manifest(self) -> Manifest:
-        """The contents of run.json, if this release can read its format."""
-        if not self.manifest_path.is_file():
-            raise Refusal(f"{self.path} is not a run folder: it has no run.json")
-        try:
-            manifest = json.loads(self.manifest_path.read_text(encoding="utf-8"))
-            newer = manifest["format_version"] > FORMAT
-        except (ValueError, KeyError, TypeError):
-            raise Refusal(
-                f"{self.manifest_path} is damaged, or is not ntklab's; restore it, or choose "
-                "another folder"
-            ) from None
-        if newer:
-            raise Refusal(
-                f"{self.path} has run format {manifest['format_version']}, which is newer than "
-                f"this ntklab's ({FORMAT}); upgrade ntklab to open it"
-            )
-        if "width" in manifest["axes"]:
-            manifest["axes"]["width"] = [
-                math.inf if w == "inf" else w for w in manifest["axes"]["width"]
-            ]
-        self._adopt(manifest)
+        """The contents of run.json. From now on, only the cells of that run count."""
+        self._adopt(manifest := read_manifest(self.path))
         return manifest
 
     def _adopt(self, manifest: Manifest) -> None:
-        self.run_id, self.variables = manifest["run_id"], manifest.get("variables")
-        self.state_id = str(manifest.get("state_id", self.run_id))
+        self.run_id = manifest["run_id"]
+        self.state_id = manifest.get("state_id") or self.run_id
 
     def write_manifest(self, manifest: Manifest) -> None:
         axes = {
@@ -153,27 +123,23 @@ class RunFolder:
             for axis, values in manifest["axes"].items()
         }
         text = json.dumps({"format_version": FORMAT, **manifest, "axes": axes}, indent=2)
-        write_atomically(self.manifest_path, lambda file: file.write_text(text + "\n"))
+        files.write_whole(self.manifest_path, text + "\n")
         self._adopt(manifest)
         (self.path / "cells").mkdir(exist_ok=True)
-
-    @property
-    def report_path(self) -> Path:
-        return self.path / "report.html"
 
     def cell_path(self, cell: Cell) -> Path:
         return self.path / "cells" / f"{cell_name(cell)}.npz"
 
-    def write_cell(self, cell: Cell, table: Table) -> None:
+    def write_cell(self, cell: Cell, arrays: NamedArrays) -> None:
         """Store a cell. Names that begin with an underscore are about it, and are no variables."""
-        if self.variables is not None:
-            table = {k: v for k, v in table.items() if k in self.variables or k == "_device"}
-        files.save_table(self.cell_path(cell), table | {"_run_id": ((), np.array(self.run_id))})
+        files.save_named_arrays(
+            self.cell_path(cell), arrays | {"_run_id": ((), np.array(self.run_id))}
+        )
 
-    def read_cell(self, cell: Cell) -> Table | None:
+    def read_cell(self, cell: Cell) -> NamedArrays | None:
         """The cell's variables; None if it is missing, damaged or another run's."""
         try:
-            stored = files.load_table(self.cell_path(cell))
+            stored = files.load_named_arrays(self.cell_path(cell))
             return stored if stored.pop("_run_id")[1] == self.run_id else None
         except UNREADABLE:
             return None
@@ -195,13 +161,13 @@ class RunFolder:
             return None
 
     def begun(self, manifest: Manifest) -> list[Cell]:
-        """The cells of which anything is stored."""
+        """The cells that are stored, finished or in mid-training."""
         names = {path.stem for part in ("cells", "state") for path in self.path.glob(f"{part}/*")}
         return [cell for cell in cells_of(manifest["axes"]) if cell_name(cell) in names]
 
-    def write_common(self, table: Table) -> None:
+    def write_common(self, arrays: NamedArrays) -> None:
         """Store the variables that belong to no one cell, such as a theory curve."""
-        files.save_table(self.path / "common.npz", table)
+        files.save_named_arrays(self.path / "common.npz", arrays)
 
     def assemble(self) -> tuple["xr.Dataset", list[Cell]]:
         """The run as one dataset, and the cells that it lacks, which are NaN in it."""
@@ -209,26 +175,26 @@ class RunFolder:
 
         manifest = self.read_manifest()
         cells = cells_of(manifest["axes"])
-        tables = list(map(self.read_cell, cells))
-        missing = [cell for cell, table in zip(cells, tables, strict=True) if table is None]
+        stored = list(map(self.read_cell, cells))
+        missing = [cell for cell, arrays in zip(cells, stored, strict=True) if arrays is None]
         try:
-            common = files.load_table(self.path / "common.npz")
+            common = files.load_named_arrays(self.path / "common.npz")
         except UNREADABLE:
-            if any(tables):
+            if any(stored):
                 raise Refusal(
                     f"{self.path / 'common.npz'} is missing or damaged; the run's command, "
                     f"given in its folder, rebuilds it without training: {manifest['command']}"
                 ) from None
             common = {}
-        run = stacked(manifest["axes"], tables, common)
-        run.attrs |= {key: manifest[key] for key in ("format_version", "kind", "name", "command")}
-        run.attrs |= {key: manifest[key] for key in ("data", "data_hash")}
+        run = stacked(manifest["axes"], stored, common)
+        as_they_are = ("format_version", "kind", "name", "command", "data", "data_hash")
+        run.attrs |= {key: manifest[key] for key in as_they_are}
         run.attrs |= {key: json.dumps(manifest[key]) for key in ("config", "environments", "notes")}
         run.attrs["title"] = manifest.get("title") or ""
         run.attrs["left_out"] = json.dumps(manifest.get("left_out", []))
         run.attrs["first_format"] = first_format(manifest)
         run.attrs["leak"] = leak_in(manifest)
-        run.encoding["source"] = str(self.path / "results.nc")  # xarray's place for this
+        run.encoding["source"] = str(self.path / "results.nc")  # where xarray keeps a file's path
         run.attrs["missing"] = " ".join(map(cell_name, missing))
         return run, missing
 
@@ -242,10 +208,10 @@ def open_run(path: str | os.PathLike[str]) -> "xr.Dataset":
     """
     run, missing = RunFolder(path).assemble()
     if run.attrs["leak"]:
-        checks.caution(run.attrs["leak"])
+        checks.warn(run.attrs["leak"])
     if missing:
-        checks.caution(
+        checks.warn(
             f"this run is incomplete: {len(missing)} of {run.finished.size} cells are missing or "
-            f"damaged ({name_some(missing)}). Run its command again to compute them"
+            f"damaged ({cell_names(missing)}). Run its command again to compute them"
         )
     return run

@@ -13,11 +13,11 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from ntklab.config import Placement
 from ntklab.runs.devices import find_devices
-from ntklab.runs.folder import Cell, RunFolder, name_some
-from ntklab.runs.options import Placement
+from ntklab.runs.folder import Cell, RunFolder, cell_names
 from ntklab.runs.progress import Terminated, Unfinished
-from ntklab.variables import Table
+from ntklab.variables import NamedArrays
 
 RECEIVED: list[int] = []
 """The signals that have asked this process to store its work and end."""
@@ -26,13 +26,13 @@ RECEIVED: list[int] = []
 class Job(Protocol):
     """Something that computes cells, and can be pickled."""
 
-    def compute(self, cells: list[Cell], keeper: Any) -> list[Table]:
-        """The cells' variables. It hands its progress to a `StateKeeper`."""
+    def compute(self, cells: list[Cell], saver: Any) -> list[NamedArrays]:
+        """The cells' variables. It hands its progress to a `FolderStateSaver`."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """Cells that are computed together, and their estimated cost."""
+    """Cells that are computed together, with their estimated operations and their peak bytes."""
 
     cells: list[Cell]
     work: float
@@ -42,30 +42,31 @@ class Group:
 
 
 @contextmanager
-def ending_gently(*signals: int) -> Iterator[None]:
+def stopping_on_signals(*signals: int) -> Iterator[None]:
     """Inside this, these signals end the work at the next point where it can be stored."""
     is_main = threading.current_thread() is threading.main_thread()
-    before = {
-        s: signal.signal(s, lambda number, _: RECEIVED.append(number)) for s in signals if is_main
-    }
+    before = {s: signal.signal(s, lambda n, _: RECEIVED.append(n)) for s in signals if is_main}
     try:
         yield
-        end_if_asked()
+        stop_if_signalled()
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
         RECEIVED.clear()
 
 
-def end_if_asked() -> None:
+def stop_if_signalled() -> None:
     """Raise `Terminated` if a signal has come."""
     if RECEIVED:
         raise Terminated(128 + RECEIVED[0])
 
 
 @dataclass
-class StateKeeper:
-    """Stores cells in mid-training: now and then, at a signal, and at the end if that is asked."""
+class FolderStateSaver:
+    """Saves cells in mid-training: every `save_every` seconds, at a signal, and for `keep_state`.
+
+    It has the interface of `training.routine.StateSaver`, which describes the methods.
+    """
 
     folder: RunFolder
     placement: Placement
@@ -86,7 +87,7 @@ class StateKeeper:
         for cell, state in zip(self.cells, states, strict=True):
             self.folder.write_state(cell, state)
         if not self.finished:
-            end_if_asked()
+            stop_if_signalled()
 
 
 def _weighted(on_share: Callable[[float], None], weight: float, share: float) -> None:
@@ -100,10 +101,13 @@ def compute_group(
     placement: Placement,
     on_share: Callable[[float], None] = lambda share: None,
 ) -> None:
-    """Compute the cells, each from where it was left, and store them. This is all a worker does."""
-    end_if_asked()
+    """Compute a group's cells, each from where it was left, and store them.
+
+    This is all that a worker does. `on_share` is called with each share of the work that is done.
+    """
+    stop_if_signalled()
     device = find_devices(placement.device, placement.devices_per_cell)[0]
-    named = {"_device": ((), np.array(device.device_kind))}
+    device_record = {"_device": ((), np.array(device.device_kind))}
     by_step = defaultdict(list)
     for cell in (cell for cell in group.cells if folder.read_cell(cell) is None):
         state = folder.read_state(cell)
@@ -111,18 +115,20 @@ def compute_group(
     for step, pairs in by_step.items():
         cells, weight = [cell for cell, _ in pairs], len(pairs) / len(group.cells)
         saved: Any = [state for _, state in pairs] if step else ()
-        keeper = StateKeeper(folder, placement, cells, saved, partial(_weighted, on_share, weight))
+        saver = FolderStateSaver(
+            folder, placement, cells, saved, partial(_weighted, on_share, weight)
+        )
         try:
             with jax.default_device(device):
-                tables = job.compute(cells, keeper)
+                results = job.compute(cells, saver)
         except (MemoryError, RuntimeError, ValueError) as error:
             if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
                 raise
             raise Unfinished(
-                f"{name_some(cells)} ran out of memory (the estimate was {group.memory / 1e9:.1f} "
+                f"{cell_names(cells)} ran out of memory (the estimate was {group.memory / 1e9:.1f} "
                 "GB); free some, raise devices_per_cell, or leave out the largest size"
             ) from None
-        for cell, table in zip(cells, tables, strict=True):
-            folder.write_cell(cell, table | named)  # type: ignore[operator]
+        for cell, arrays in zip(cells, results, strict=True):
+            folder.write_cell(cell, arrays | device_record)  # type: ignore[operator]
             if not placement.keep_state:
                 folder.state_path(cell).unlink(missing_ok=True)

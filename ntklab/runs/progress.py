@@ -1,5 +1,8 @@
 """How a run tells its caller what it is doing."""
 
+from ntklab import checks
+from ntklab.notes import Note
+
 
 class Unfinished(RuntimeError):
     """Some cells could not be computed. Those that were are stored."""
@@ -10,13 +13,20 @@ class Terminated(SystemExit):
 
 
 class Progress:
-    """A listener that ignores everything. The command line's shows it."""
+    """Base class for following a run. By default it shows nothing but the warnings."""
 
     def say(self, message: str) -> None:
-        """Something that the user should read."""
+        """Called with something that the user should read."""
+
+    def note(self, note: Note) -> None:
+        """Called with each note on the run, before its cells are computed."""
+        if note.is_warning:
+            checks.warn(note.text)
+        else:
+            self.say(f"Note: {note}")
 
     def begin(self, cells: int, work: float) -> None:
-        """So many cells are about to be computed, at this estimated cost."""
+        """Called when so many `cells` are about to be computed, with their estimated `work`."""
 
     def advance(self, cells: int, work: float) -> None:
-        """So many more cells, and so much more of the work, are done."""
+        """Called when so many more `cells`, and so much more of the `work`, are done."""

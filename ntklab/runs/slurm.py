@@ -15,15 +15,13 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ntklab.checks import Refusal
-from ntklab.runs.files import write_atomically
-from ntklab.runs.folder import Cell, RunFolder, cell_name, name_some
-from ntklab.runs.group import Group, Job, compute_group, ending_gently
-from ntklab.runs.options import Placement, Slurm
+from ntklab.config import Placement, Slurm
+from ntklab.runs.files import write_whole
+from ntklab.runs.folder import Cell, RunFolder, cell_name, cell_names
+from ntklab.runs.group import Group, Job, compute_group, stopping_on_signals
 from ntklab.runs.progress import Progress, Terminated, Unfinished
 
 JOB_FILE = "slurm/job.pickle"
@@ -43,36 +41,39 @@ def check_slurm() -> None:
         raise Refusal("executor is slurm, but there is no sbatch here; use a login node")
 
 
-def _ask(*command: str) -> "subprocess.CompletedProcess[str]":
+def _slurm_command(*command: str) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def largest_array() -> int:
+def largest_job_array() -> int:
     """The cluster's MaxArraySize, or its max_array_tasks if that is lower."""
-    shown = _ask("scontrol", "show", "config").stdout if shutil.which("scontrol") else ""
+    shown = _slurm_command("scontrol", "show", "config").stdout if shutil.which("scontrol") else ""
     limits = map(int, re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", shown))
     return max(min(limits, default=1001), 1)
 
 
 def run_task(group: Group, folder: RunFolder, placement: Placement) -> None:
-    """One task. Warned of its time limit or preempted, it stores its cells and is queued again."""
-    job, own = pickle.loads((folder.path / JOB_FILE).read_bytes()), os.environ["SLURM_JOB_ID"]
+    """Run one Slurm task. Near its time limit, or preempted, it saves its cells and requeues."""
+    job, job_id = pickle.loads((folder.path / JOB_FILE).read_bytes()), os.environ["SLURM_JOB_ID"]
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # the last task's own id is the array's too
-        own = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+        job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     try:
-        with ending_gently(signal.SIGTERM, signal.SIGUSR2):
+        with stopping_on_signals(signal.SIGTERM, signal.SIGUSR2):
             compute_group(job, group, folder, placement)
     except Terminated as ending:
         if all(map(folder.read_cell, group.cells)):
             return
-        was_preempted = re.search(r"PreemptTime=\d", _ask("scontrol", "show", "job", own).stdout)
+        was_preempted = re.search(
+            r"PreemptTime=\d", _slurm_command("scontrol", "show", "job", job_id).stdout
+        )
         has_progress = any(folder.state_path(cell).exists() for cell in group.cells)
         if was_preempted or (ending.code == 128 + signal.SIGUSR2 and has_progress):
-            _ask("scontrol", "requeue", own)
+            _slurm_command("scontrol", "requeue", job_id)
         raise
 
 
 def _parameters(slurm: Slurm, gpus: int) -> dict[str, Any]:
+    """What submitit needs to ask for a task with these settings, and so many GPUs."""
     options = {key.replace("_", "-"): v for key, v in slurm.options.items() if v is not False}
     return {
         **{key: getattr(slurm, key) for key in ("partition", "account", "qos", "constraint")},
@@ -90,21 +91,20 @@ class Queue:
 
     def __init__(self, folder: RunFolder, groups: list[Group], progress: Progress) -> None:
         self.folder, self.waiting, self.progress = folder, list(groups), progress
-        self.logs, self.ledger = folder.path / "slurm", folder.path / "slurm" / "tasks.json"
+        self.logs, self.task_list = folder.path / "slurm", folder.path / "slurm" / "tasks.json"
         self.name = "ntklab-" + hashlib.sha256(os.fsencode(folder.path.resolve())).hexdigest()[:12]
 
     def _states(self) -> dict[str, str]:
-        """Of each task that Slurm still remembers."""
-        begun = time.monotonic()
-        while (
-            listing := _ask("squeue", "-h", "-r", "-t", "all", "-n", self.name, "-o", "%i %T")
-        ).returncode:
+        """The state of each of this run's tasks that Slurm still remembers, by its id."""
+        begun, options = time.monotonic(), ("-h", "-r", "-t", "all", "-n", self.name, "-o", "%i %T")
+        while (listing := _slurm_command("squeue", *options)).returncode:
             if (waited := time.monotonic() - begun) > PATIENCE:
                 raise Unfinished(f"squeue keeps failing ({listing.stderr.strip()}); any jobs go on")
             time.sleep(min(1 + waited / 2, 30))
         return dict(re.findall(r"^(\S+) (\S+)$", listing.stdout, re.MULTILINE))
 
     def _collect(self) -> None:
+        """Take the groups whose cells are all stored off the waiting list."""
         names = set(os.listdir(self.folder.path / "cells"))  # which also refreshes NFS's view
         still = []
         for group in self.waiting:
@@ -116,7 +116,7 @@ class Queue:
         self.waiting = still
 
     def _wait(self, tasks: dict[str, list[Cell]]) -> None:
-        """Until no job is alive, and the cells of those `tasks` that did not fail can be seen.
+        """Wait until no job is alive, and the cells of those `tasks` that did not fail can be seen.
 
         Ctrl-C cancels the jobs. A hang-up or SIGTERM leaves them running.
         """
@@ -126,38 +126,36 @@ class Queue:
                 time.sleep(pause := min(pause * 1.1, 30))
                 states = self._states()
                 self._collect()
-            due = [
-                c for task, cells in tasks.items() if states.get(task) not in FAILED for c in cells
-            ]
-            deadline = time.monotonic() + GRACE
-            while (
-                due := [c for c in due if not self.folder.read_cell(c)]
-            ) and time.monotonic() < deadline:
+            due = [cell for task in tasks if states.get(task) not in FAILED for cell in tasks[task]]
+            deadline, read = time.monotonic() + GRACE, self.folder.read_cell
+            while (due := [cell for cell in due if not read(cell)]) and time.monotonic() < deadline:
                 time.sleep(1)
                 self._collect()
         except KeyboardInterrupt:
-            _ask("scancel", "-n", self.name)
+            _slurm_command("scancel", "-n", self.name)
             raise
         self._collect()
 
     def wait_for_earlier_jobs(self) -> None:
-        """Those that an earlier command left in the queue."""
-        if not (self.ledger.exists() and shutil.which("squeue")):
+        """Wait for any jobs that an earlier command left in the queue."""
+        if not (self.task_list.exists() and shutil.which("squeue")):
             return
         if alive := {task for task, state in self._states().items() if state not in ENDED}:
-            self.progress.say(
-                f"Waiting for {len(alive)} Slurm tasks of this run that are still alive."
-            )
-            earlier = json.loads(self.ledger.read_text())
+            self.progress.say(f"Waiting for {len(alive)} Slurm tasks that are still alive.")
+            earlier = json.loads(self.task_list.read_text())
             self._wait({task: cells for task, cells in earlier.items() if task in alive})
         self._collect()
 
     def _submit(self, placement: Placement, at_once: int) -> dict[str, list[Cell]]:
-        """As many of the waiting groups as Slurm takes, in arrays that follow one another."""
+        """Submit as many of the waiting groups as Slurm takes, in arrays that follow one another.
+
+        Returns:
+            The cells of each task, by its id.
+        """
         import submitit
 
-        size, tasks = largest_array(), dict[str, list[Cell]]()
-        self.ledger.write_text("{}")
+        size, tasks = largest_job_array(), dict[str, list[Cell]]()
+        self.task_list.write_text("{}")
         for on_host in dict.fromkeys(group.on_host for group in self.waiting):
             groups = [group for group in self.waiting if group.on_host == on_host]
             where = replace(placement, device="cpu", devices_per_cell=1) if on_host else placement
@@ -179,7 +177,7 @@ class Queue:
                         f"Slurm refused the job; check the slurm settings: {error}"
                     ) from None
                 tasks |= {job.job_id: group.cells for job, group in zip(jobs, part, strict=True)}
-                write_atomically(self.ledger, partial(Path.write_text, data=json.dumps(tasks)))
+                write_whole(self.task_list, json.dumps(tasks))
                 array = jobs[0].job_id.partition("_")[0]
                 self.progress.say(
                     f"Submitted Slurm job {array}, with {len(jobs)} tasks. Logs: {self.logs}"
@@ -192,14 +190,13 @@ class Queue:
         import cloudpickle
 
         self.logs.mkdir(exist_ok=True)
-        write_atomically(
-            self.folder.path / JOB_FILE, lambda file: file.write_bytes(cloudpickle.dumps(job))
-        )
+        write_whole(self.folder.path / JOB_FILE, cloudpickle.dumps(job))
         while self.waiting:
             self._wait(tasks := self._submit(placement, at_once))
             tried = {cell_name(cell) for cells in tasks.values() for cell in cells}
             if cells := [c for group in self.waiting for c in group.cells if cell_name(c) in tried]:
                 raise Unfinished(
-                    f"{len(cells)} cells failed, timed out or were cancelled ({name_some(cells)}); "
+                    f"{len(cells)} cells failed, timed out or were cancelled "
+                    f"({cell_names(cells)}); "
                     f"their logs are in {self.logs}"
                 )

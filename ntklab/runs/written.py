@@ -17,6 +17,7 @@ LIST = ".written"
 
 
 def _line(path: Path, contents: Path) -> str:
+    """The line in the list for the file `path`, if it holds what the file `contents` does."""
     return f"{digest(contents)}  {path.name}\n"
 
 
@@ -24,14 +25,14 @@ def _listed(folder: Path) -> str:
     return (folder / LIST).read_text("utf-8") if (folder / LIST).exists() else ""
 
 
-def is_users(path: Path) -> bool:
+def is_users_file(path: Path) -> bool:
     """Whether there is a file here that ntklab did not write, or that was edited since."""
     return path.exists() and _line(path, path) not in _listed(path.parent)
 
 
-def refuse_users(paths: Iterable[Path]) -> None:
+def refuse_users_files(paths: Iterable[Path]) -> None:
     """Refuse to go on if any of these would replace a user's file."""
-    for path in filter(is_users, paths):
+    for path in filter(is_users_file, paths):
         raise Refusal(
             f"{path} is not ntklab's own, or was edited; nothing was changed. Move it, choose "
             "another --out, or add --overwrite"
@@ -49,13 +50,13 @@ def set_aside(path: Path) -> None:
 
     A run of an earlier format lists nothing, so all its files are kept so, without a warning.
     """
-    if not is_users(path):
+    if not is_users_file(path):
         return
     (folder := path.parent / "kept").mkdir(exist_ok=True)
     names = (folder / f"{path.stem}-{number}{path.suffix}" for number in itertools.count(1))
     kept = path.rename(next(name for name in names if not name.exists()))
     if f"  {path.name}\n" in _listed(path.parent):
-        checks.caution(f"{path} was edited, so it is kept as {kept}")
+        checks.warn(f"{path} was edited, so it is kept as {kept}")
 
 
 def write_listed(path: Path, write: Callable[[Path], object]) -> None:
@@ -69,6 +70,6 @@ def write_listed(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_result(path: Path, write: Callable[[Path], object]) -> None:
-    """The same for a file in a run's folder. A user's file of that name is set aside first."""
+    """`write_listed`, for a file in a run's folder. A user's file there is first set aside."""
     set_aside(path)
     write_listed(path, write)

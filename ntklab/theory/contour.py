@@ -5,8 +5,13 @@ left. By Cauchy's formula, round zero and the eigenvalues,
 
     f_t = (1 / 2πi) ∮ q_t(μ) f_ridge(r = -μ) dμ / μ
 
-One contour serves all times. It keeps halfway between the eigenvalues and the ellipse beyond which
-q_t grows, and it passes zero so closely that the longest time does not feel it.
+Here f_t is the predictor after t steps, and f_ridge(r) that of regression with the ridge r. So the
+theory of ridge regression, at complex r, gives the errors of descent.
+
+One contour serves every t. In the complex plane, q_t(μ) decays with t inside an ellipse around the
+stable eigenvalues, and grows outside it. The contour runs halfway between the real axis and that
+ellipse. To enclose zero it must leave the ellipse, and it does so by so little that q_t stays of
+order 1 even at the last step.
 """
 
 from typing import NamedTuple
@@ -14,11 +19,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Complex, Float
 
-PANEL, MOST_PANELS = 1.5, 160  # a panel's length, over its distance from the eigenvalues
+# The contour is made of straight panels. Each is PANEL times as long as it is far from the axis.
+PANEL, MOST_PANELS = 1.5, 160
 
 
 class Dynamics(NamedTuple):
-    """Descent on half the sum of squares, with heavy-ball momentum."""
+    """Descent on half the sum of squares: its `steps` t, its `rate` η and its `momentum` β."""
 
     steps: Float[np.ndarray, " t"]
     rate: float
@@ -26,11 +32,15 @@ class Dynamics(NamedTuple):
 
     @property
     def limit(self) -> float:
-        """The eigenvalue from which it diverges."""
+        """The eigenvalue 2 (1 + β) / η, from which a mode diverges."""
         return 2 * (1 + self.momentum) / self.rate
 
     def residual(self, mu: Complex[np.ndarray, " node"]) -> Complex[np.ndarray, "t node"]:
-        """q_t(μ), from q_{t+1} = (1 + β - η μ) q_t - β q_{t-1}, by its roots 1 - δ."""
+        """q_t(μ): the share of its residual that a mode of eigenvalue μ has left after t steps.
+
+        It solves q_{t+1} = (1 + β - η μ) q_t - β q_{t-1}. That recursion's two roots are written
+        1 - δ, with a `small` and a `large` δ, which keeps their digits when η μ is tiny.
+        """
         x = self.rate * mu * (1 + 1e-15j)  # which keeps the two roots apart
         half = (1 - self.momentum + x) / 2
         root = np.sqrt(half * half - x)
@@ -44,10 +54,10 @@ class Dynamics(NamedTuple):
 
         return (large * power(small) - small * power(large)) / (large - small)
 
-    def corners(self, cut: float) -> Complex[np.ndarray, " corner"]:
-        """The upper half of a contour, from just below zero to the real point `cut`."""
+    def corners(self, crossing: float) -> Complex[np.ndarray, " corner"]:
+        """The corners of the contour's upper half, from just left of zero to `crossing`."""
         slack = (1 - self.momentum) / self.rate
-        near = min(slack / max(self.steps.max(), 4), cut / 4)
+        near = min(slack / max(self.steps.max(), 4), crossing / 4)
 
         def height(x: float) -> float:
             return max(min(x, slack * np.sqrt(max(x / self.limit * (1 - x / self.limit), 0))), near)
@@ -55,25 +65,24 @@ class Dynamics(NamedTuple):
         stretch = PANEL
         while True:
             xs = [near]
-            while xs[-1] < cut and len(xs) <= MOST_PANELS:
-                xs.append(
-                    min(xs[-1] + min(stretch * height(xs[-1]), stretch / PANEL * xs[-1]), cut)
-                )
-            if xs[-1] == cut:
+            while xs[-1] < crossing and len(xs) <= MOST_PANELS:
+                length = min(stretch * height(xs[-1]), stretch / PANEL * xs[-1])
+                xs.append(min(xs[-1] + length, crossing))
+            if xs[-1] == crossing:
                 break
             stretch *= 1.2  # at some cost in accuracy, which the caller measures
-        drop = cut + 1j * height(cut) * np.r_[3.0 ** -np.arange(1, 5), 0]
+        drop = crossing + 1j * height(crossing) * np.r_[3.0 ** -np.arange(1, 5), 0]
         return np.r_[-near, near * (-1 + 1j), near * 1j, [x + 1j * height(x) for x in xs], drop]
 
 
 def nodes_on(corners: Complex[np.ndarray, " corner"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Two rules, interleaved: their points μ, their weights w, and which belong to the first.
+    """Two quadrature rules along a contour's corners, with 10 and 11 Gauss nodes on each panel.
 
-    Under either, (1 / 2πi) ∮ F dμ = 2 Re Σ w F(μ), for an F that is real on the axis.
+    Returns their nodes μ, interleaved in order; their weights w; and which belong to the first
+    rule. Under either, (1 / 2πi) ∮ F dμ = 2 Re Σ w F(μ), for an F that is real on the axis.
     """
-    position, weight = np.concatenate(
-        [np.polynomial.legendre.leggauss(n) for n in (10, 11)], axis=1
-    )
+    rules = [np.polynomial.legendre.leggauss(count) for count in (10, 11)]
+    position, weight = np.concatenate(rules, axis=1)
     order, half = position.argsort(), np.diff(corners)[:, None] / 2
     mu, weights = corners[:-1, None] + half * (1 + position[order]), half * weight[order]
     return mu.ravel(), weights.ravel() / (-2j * np.pi), np.tile(order < 10, len(half))

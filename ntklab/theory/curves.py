@@ -16,7 +16,7 @@ FEW_SAMPLES, LOW_DIM = 10, 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LearningCurve(checks.Brief):
+class LearningCurve(checks.BriefRepr):
     """The expected squared error of kernel regression, averaged over training sets."""
 
     samples: Float[np.ndarray, " P"]
@@ -36,12 +36,18 @@ class LearningCurve(checks.Brief):
     """Where the theory is outside its range, if anywhere."""
     measured: Float[np.ndarray, " P"] | None = None
     """For a Gram matrix: the error of regression itself on random splits, at each size."""
+    converged: bool = True
+    """Whether the equation at finite width was solved at every size."""
 
 
 def target_of(
     spectrum: Spectrum, target_power: ArrayLike, initial: Spectrum | None
 ) -> tuple[Float[np.ndarray, " level"], float]:
-    """The power to be learned in each degree, at least up to the spectrum's last; and beyond."""
+    """The power that has to be learned: the target's, and that of any `initial` function.
+
+    Returns:
+        That power in each degree, at least up to the spectrum's last; and all that lies beyond.
+    """
     checks.instance("spectrum", spectrum, Spectrum)
     powers = [non_negative_vector("target_power", target_power)]
     powers += [] if initial is None else [initial.mass]
@@ -107,9 +113,8 @@ def learning_curve(
         error = from_degree.sum(axis=1) + from_noise
         in_degree = bias + np.where(share > 0, share * (error[:, None] + noise), 0.0)
     notes = _range_notes(spectrum, counts, kappa)
-    return LearningCurve(
-        counts, error, kappa, in_degree, from_degree, from_noise, tail_power, notes
-    )
+    splits = in_degree, from_degree, from_noise
+    return LearningCurve(counts, error, kappa, *splits, tail_power, notes)
 
 
 def _at_finite_width(
@@ -119,8 +124,12 @@ def _at_finite_width(
     ridge: float,
     noise: float,
 ) -> LearningCurve:
-    """The error at two ridges just off the real axis, whose difference is free of cancellation."""
-    rows, notes = [], tuple[str, ...]()
+    """`learning_curve` for a spectrum at finite width. The last entry of `power` is the tail's.
+
+    The error is a derivative in the ridge. It is taken between two ridges just off the real axis,
+    whose difference is free of cancellation.
+    """
+    rows, unsolved = [], []
     for count in np.maximum(samples, 1e-9):
         equation = equation_of(spectrum, len(power) - 1, count)
         at = equation.solve(np.array([max(ridge, 1e-10 * spectrum.trace) * (1 + 1e-3j)]))
@@ -129,12 +138,15 @@ def _at_finite_width(
         parts = mixture.totals()[0], at.kappa.real, mixture.in_level(), mixture.from_level()
         rows.append([np.maximum(part[0], 0) for part in parts])
         if not equation.converged:
-            notes += (f"At {count:g} samples the equation for this width has not converged.",)
+            unsolved.append(count)
     error, kappa, in_degree, from_degree = map(np.array, zip(*rows, strict=True))
     from_noise = np.maximum(error - from_degree[:, :-1].sum(axis=1), 0)
+    notes = tuple(
+        f"At {p:g} samples the equation for this width has not converged." for p in unsolved
+    )
     notes += _range_notes(spectrum, samples, kappa)
     split = in_degree[:, :-1], from_degree[:, :-1], from_noise
-    return LearningCurve(samples, error, kappa, *split, float(power[-1]), notes)
+    return LearningCurve(samples, error, kappa, *split, float(power[-1]), notes, None, not unsolved)
 
 
 def _rank(spectrum: Spectrum) -> float:
@@ -196,10 +208,9 @@ def low_dim_note(dim: int) -> tuple[str, ...]:
 
 
 def _range_notes(
-    spectrum: Spectrum,
-    samples: Float[np.ndarray, " P"],
-    kappa: Float[np.ndarray, " P"],
+    spectrum: Spectrum, samples: Float[np.ndarray, " P"], kappa: Float[np.ndarray, " P"]
 ) -> tuple[str, ...]:
+    """A note for each way in which these sizes are outside the theory's range."""
     notes = few_samples_note(samples)
     if spectrum.dim is not None:
         notes += low_dim_note(spectrum.dim)

@@ -12,16 +12,16 @@ from ntklab.checks import Refusal
 from ntklab.theory.contour import Dynamics, nodes_on
 from ntklab.theory.curves import few_samples_note, low_dim_note, target_of
 from ntklab.theory.mixture import Mixture, Side
-from ntklab.theory.resolvent import Equation, Solved, equation_of
+from ntklab.theory.resolvent import Equation, Solution, equation_of
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
-RESOLUTION = 1e-8  # as a share of the first loss. Anything smaller is returned as 0
-LONGEST = 1e18
+RESOLUTION = 1e-8  # an error below this share of the first loss is returned as 0
+LAST_STEP = 1e18
 NOT_CONVERGED = "The theory's contour integral has not converged, so do not rely on these errors."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainingCurve(checks.Brief):
+class TrainingCurve(checks.BriefRepr):
     """The expected squared errors of descent, averaged over training sets."""
 
     steps: Float[np.ndarray, " t"]
@@ -49,51 +49,51 @@ def dynamics_of(steps: ArrayLike, learning_rate: float, momentum: float) -> Dyna
     times = non_negative_vector("steps", steps)
     if (times % 1).any():
         raise Refusal(f"each of steps must be a whole number, not {times[times % 1 > 0][0]:g}")
-    checks.whole("the last of steps", times.max(), 0, int(LONGEST))
+    checks.whole("the last of steps", times.max(), 0, int(LAST_STEP))
     rate = checks.positive("learning_rate", learning_rate)
     return Dynamics(times, rate, checks.fraction("momentum", momentum))
 
 
-class Cut(NamedTuple):
+class Crossing(NamedTuple):
     """Where the contour crosses the axis. Eigenvalues beyond it are taken to lie at `top`."""
 
     at: float
     top: float
     beyond: float | None
-    """How many there should be; None where it cuts through their band."""
+    """How many eigenvalues should lie beyond it; None where it cuts through their band."""
 
 
-def _cuts(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[Cut]:
-    """The places to try, the best first.
+def _crossings(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[Crossing]:
+    """The places at which the contour may cross the real axis on its right, the best first.
 
     The theory takes every eigenfunction for Gaussian, and so spreads the top eigenvalue over a
-    band. That of a `steady` one, such as the constant on a sphere, hardly varies.
+    band. But if the top eigenfunction `is_steady`, with about the same size at every point as the
+    constant on a sphere has, then its eigenvalue hardly varies.
     """
     values, mass, limit = equation.values, equation.mass, dynamics.limit
     first = values.max()
     others = values < first
     second = values[others].max(initial=0)
-    top = (
-        equation.scale
-        - first
-        + mass[others] @ (values / np.maximum(first - values, first / 2))[others]
-    )
+    repulsion = mass[others] @ (values / np.maximum(first - values, first / 2))[others]
+    top = equation.scale - first + repulsion  # the kernel matrix's typical top eigenvalue
     if not first > 0:
-        return [Cut(min(2 * top, (top + limit) / 2), 0, 0)] * bool(top < limit)
+        return [Crossing(min(2 * top, (top + limit) / 2), 0, 0)] if top < limit else []
     with np.errstate(all="ignore"):
         edge = np.nanmin(-equation.ridge_at(-first * (1 + np.geomspace(1e-6, 1e8, 280)))[0])
         ridges, slopes = equation.ridge_at(-np.linspace(second, first, 102)[1:-1])
-    gap, cuts = -ridges[(slopes > 0) & (ridges < 0)], []
+    gap, crossings = -ridges[(slopes > 0) & (ridges < 0)], []
     if is_steady and top < limit and len(gap) > 2:
-        cuts.append(Cut(min(np.sqrt(gap.min() * gap.max()), top), top, 1))
+        crossings.append(Crossing(min(np.sqrt(gap.min() * gap.max()), top), top, 1))
     if edge < 0.98 * limit:
-        cuts += [Cut(min(room * edge, (edge + 3 * limit) / 4), edge, 0) for room in (1.5, 6)]
+        crossings += [
+            Crossing(min(room * edge, (edge + 3 * limit) / 4), edge, 0) for room in (1.5, 6)
+        ]
     last = top if is_steady else 0.97 * limit
-    return cuts + [Cut(last, last, None)] * bool(top < limit)
+    return [*crossings, Crossing(last, last, None)] if top < limit else crossings
 
 
 def _until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
-    """The same, with no step far beyond the decay of the slowest mode.
+    """`dynamics`, with no step far beyond the time in which the slowest mode decays.
 
     Later ones would change nothing, and would take the contour so near zero that digits are lost.
     The smallest eigenvalue is about κ (dr/dκ)², at r = 0.
@@ -110,25 +110,32 @@ def _until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
 def descend(
     equation: Equation, dynamics: Dynamics, power: np.ndarray, noise: float, is_steady: bool
 ) -> tuple[list[Side], bool, tuple[str, ...]]:
-    """Two sums of ridge regressions for each step, whether they converged, and any notes."""
+    """Write the predictor at each step as a sum of ridge regressions, by two quadrature rules.
+
+    `power` is the target's in each level, and `noise` the labels' variance. `is_steady` is as for
+    `_crossings`.
+
+    Returns:
+        The two sums, whether they agree and so have converged, and any notes.
+    """
     samples, scale = equation.samples, power.sum() + noise
     dynamics = _until_settled(equation, dynamics)
-    for cut in (cuts := _cuts(equation, dynamics, is_steady)):
-        corners, sides, equation.converged = dynamics.corners(cut.at), [], True
-        at_top = dynamics.residual(np.array([cut.top + 1e-300])).real * (cut.beyond != 0)
+    for crossing in (crossings := _crossings(equation, dynamics, is_steady)):
+        corners, sides, equation.converged = dynamics.corners(crossing.at), [], True
+        at_top = dynamics.residual(np.array([crossing.top + 1e-300])).real * (crossing.beyond != 0)
         mu, weight, is_first = nodes_on(corners)
         near = equation.solve(-mu)
         weights = (dynamics.residual(mu) - at_top) * weight / mu
-        for own, distance in (is_first, 1e11), (~is_first, 2e11):  # a vast ridge predicts zero
+        for in_rule, distance in (is_first, 1e11), (~is_first, 2e11):  # a vast ridge predicts zero
             far = equation.solve(np.array([distance * equation.scale + 0j]))
-            at = Solved(*(np.r_[part[own], end] for part, end in zip(near, far, strict=True)))
-            sides.append(Side(at, np.c_[weights[:, own], at_top / 2]))
+            at = Solution(*(np.r_[part[in_rule], end] for part, end in zip(near, far, strict=True)))
+            sides.append(Side(at, np.c_[weights[:, in_rule], at_top / 2]))
         beyond = samples * (1 + (weight / near.kappa).sum().real)
-        is_placed = cut.beyond is None or abs(beyond - cut.beyond) < 0.02
+        is_placed = crossing.beyond is None or abs(beyond - crossing.beyond) < 0.02
         if is_placed and equation.converged:
             break
-    is_at_risk = not is_steady and len(cuts) == 1 and cuts[0].beyond is None
-    if not cuts or (is_at_risk and beyond > 0.5):
+    is_at_risk = not is_steady and len(crossings) == 1 and crossings[0].beyond is None
+    if not crossings or (is_at_risk and beyond > 0.5):
         raise Refusal(
             f"learning_rate is {dynamics.rate:g}, at which descent on {samples:g} examples "
             f"diverges; keep it well below {dynamics.rate * dynamics.limit / equation.scale:.3g}"
@@ -144,7 +151,7 @@ def descend(
     if is_at_risk:
         notes += ("At this step some training sets may diverge. The errors are those of the rest.",)
     (one, c), (two, c2) = sides
-    both = Solved(*map(np.concatenate, zip(two, two.conjugate(), strict=True)))
+    both = Solution(*map(np.concatenate, zip(two, two.conjugate(), strict=True)))
     return [Side(one, 2 * c), Side(both, np.c_[c2, c2.conj()])], converged, notes
 
 
@@ -156,17 +163,17 @@ def curve_of(
     is_steady: bool,
     shift: tuple[Float[np.ndarray, " level"] | None, float] = (None, 0.0),
 ) -> tuple[TrainingCurve, Mixture]:
-    """The curve without `error_in_degree`, and what gives that.
+    """A training curve without its `error_in_degree`, and the `Mixture` that gives that.
 
+    The arguments are those of `descend`. The best step is also sought between the steps asked for.
     `shift` = (x, e) adds e - 2 Σ x_k (1 - L_k) to the error: for test labels that are not the mean
     of the training labels.
     """
     asked, least = len(dynamics.steps), max(dynamics.steps.min(), 1)
     between = np.unique(np.geomspace(least, max(dynamics.steps.max(), 1), 80).round())
     steps = np.r_[dynamics.steps, between[between <= dynamics.steps.max()]]
-    sides, converged, notes = descend(
-        equation, dynamics._replace(steps=steps), power, noise, is_steady
-    )
+    all_steps = dynamics._replace(steps=steps)
+    sides, converged, notes = descend(equation, all_steps, power, noise, is_steady)
     mixture = Mixture(sides[0], sides[1], equation.samples, power, noise)
     error, loss = mixture.totals()
     error += shift[1] - (0 if shift[0] is None else 2 * mixture.unlearned() @ shift[0])
@@ -218,10 +225,8 @@ def training_curve(
     """
     power, tail_power = target_of(spectrum, target_power, initial)
     dynamics, count = dynamics_of(steps, learning_rate, momentum), checks.whole("samples", samples)
-    equation, noise = (
-        equation_of(spectrum, len(power), count),
-        checks.non_negative("noise_var", noise_var),
-    )
+    equation = equation_of(spectrum, len(power), count)
+    noise = checks.non_negative("noise_var", noise_var)
     is_steady = spectrum.dim is not None and spectrum.log_eigenvalues.argmax() == 0
     curve, mixture = curve_of(equation, dynamics, np.r_[power, tail_power], noise, bool(is_steady))
     changes = {

@@ -4,8 +4,9 @@ With v_k the target's power, σ² the noise and H(r) = Σ v_k G_k / P + σ² / �
 
     E(r, r') + σ² = κ κ' D,    training loss = r r' D,    D = (H(r') - H(r)) / (r - r')
 
-The two factors of the square use different ridges, so that r is never r'. Each 1 / (r - r') is
-summed over one side first, which makes the split by degree as cheap as the total.
+The error is a square, and its two factors are the two sides of a `Mixture`. They use different
+ridges, so that r is never r'. Each 1 / (r - r') is summed over one side first,
+ which makes the split by degree as cheap as the total.
 """
 
 from typing import NamedTuple
@@ -14,16 +15,19 @@ import numpy as np
 from jaxtyping import Complex, Float
 
 from ntklab.theory.neurons import SEPARATE
-from ntklab.theory.resolvent import Solved
+from ntklab.theory.resolvent import Solution
 
 Weights = Complex[np.ndarray, "case node"]
 ByLevel = Float[np.ndarray, "case level"]
 
 
 class Side(NamedTuple):
-    """One way to write the predictors as sums. The real part of a sum is meant."""
+    """Some predictors, each as the real part of a sum of ridge regressions.
 
-    at: Solved
+    `at` is the equation's solution at the ridges, and `weights` has a row of c for each predictor.
+    """
+
+    at: Solution
     weights: Weights
 
 
@@ -39,7 +43,15 @@ def _differences(
 
 
 class Mixture:
-    """Predictors from P `samples`, of a target with this `power` by level, under label `noise`."""
+    """The errors of some predictors, each written in two ways as a sum of ridge regressions.
+
+    Args:
+        left: One way to write them.
+        right: The other, at other ridges.
+        samples: P, the number of training examples.
+        power: v_k, the target's power in each level.
+        noise: σ², the variance of the label noise.
+    """
 
     def __init__(
         self,

@@ -12,27 +12,30 @@ from jaxtyping import Complex, Float
 
 from ntklab import sphere
 from ntklab.model.activations import ACTIVATIONS
-from ntklab.model.mlp import MLP, layer_plans
+from ntklab.model.mlp import MLP, layer_scales
 
 SEPARATE = 9  # so many degrees have their own M_k. All higher ones share a last one
 
 
 def _gauss_rule(diagonal: np.ndarray, beside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights of a Gauss rule, from its tridiagonal Jacobi matrix."""
     nodes, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
     return nodes, vectors[0] ** 2
 
 
 def _chi_square(freedom: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A Gauss rule of `count` nodes for a χ² variable with so many degrees of `freedom`."""
     n = np.arange(count)
     return _gauss_rule(4.0 * n + freedom, 2 * np.sqrt(n[1:] * (n[1:] + freedom / 2 - 1)))
 
 
 def _projections(values: np.ndarray, weight: np.ndarray, polynomials: np.ndarray) -> np.ndarray:
+    """The coefficients of functions in normalized `polynomials`, from their values at the nodes."""
     return values @ (weight * polynomials).T / np.sqrt(polynomials**2 @ weight)
 
 
 class Neurons:
-    """The M_k of a quadrature over the units' weights.
+    """The matrices M_k of one hidden layer's units, at quadrature nodes over their weights.
 
     Args:
         net: An MLP of depth 1.
@@ -45,14 +48,14 @@ class Neurons:
 
     def __init__(self, net: MLP, dim: int, radius: float, kind: str, width: int, units: int):
         rules = _chi_square(dim, 3), _gauss_rule(np.zeros(3), np.sqrt([1, 2])), _chi_square(1, 8)
-        norm, b, readout = (
-            g.reshape(-1, 1) for g in np.meshgrid(*(r[0] for r in rules), indexing="ij")
-        )
+        # A unit is given by its input weights' squared norm, its bias, and its squared readout.
+        nodes = np.meshgrid(*(rule[0] for rule in rules), indexing="ij")
+        norm, b, readout = (each.reshape(-1, 1) for each in nodes)
         chance = np.einsum("i,j,k->ijk", *(rule[1] for rule in rules)).ravel()
         angle, weight = sphere.angle_rule(dim, SEPARATE, 600)
         u, phi, b_std = np.cos(angle), ACTIVATIONS[net.activation], net.b_std * net.bias
         z = net.w_std * radius * np.sqrt(norm / dim) * u + b_std * b
-        first, last = layer_plans(net, dim, width)
+        first, last = layer_scales(net, dim, width)
         is_ntk, factor = kind == "ntk", width**net.scaling.output_power
         back = is_ntk * factor * net.w_std * np.sqrt(readout) * phi.slope(z)
         out = factor * (last.a * width**0.5 if is_ntk else net.w_std) * phi.function(z)
@@ -78,7 +81,10 @@ class Neurons:
     def shrinkage(
         self, resolvent: Complex[np.ndarray, " group"]
     ) -> tuple[Complex[np.ndarray, " group"], Complex[np.ndarray, "group group"]]:
-        """λ̃_k / λ_k, and the derivatives of its logarithm in the G_j."""
+        """λ̃_k / λ_k for these resolvents G_j, and the derivatives of its logarithm in them.
+
+        A group is one of the SEPARATE first degrees, or all the higher ones together.
+        """
         count, groups = self.moments.shape[:2]
         q = (resolvent @ self.moments.reshape(count, groups, 16)).reshape(count, 4, 4)
         product = self.moments.reshape(count, -1, 4) @ np.linalg.inv(np.eye(4) + q / self.units)

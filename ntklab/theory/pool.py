@@ -18,11 +18,11 @@ from ntklab.theory.gram import as_gram, eigenmodes
 from ntklab.theory.resolvent import OnPool
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
-MOST_OF_THE_DATA = 1 / 4
+MOST_OF_THE_DATA = 1 / 4  # the theory is in its range up to this share P / M
 
 
 class Modes(NamedTuple):
-    """A Gram matrix over M, and the labels, in its eigenvectors."""
+    """The spectrum of a Gram matrix divided by M, and the labels' power in its eigenvectors."""
 
     spectrum: Spectrum
     power: Float[np.ndarray, " M"]
@@ -30,13 +30,14 @@ class Modes(NamedTuple):
     noise: float = 0.0
     """The training labels' variance, summed over the outputs."""
     overlap: Float[np.ndarray, " M"] | None = None
-    """Of their mean with its distance from the test labels, where flips make the two differ."""
+    """Where labels are flipped, the training labels' mean ȳ differs from the test labels y. This is
+    each mode's share of the inner product of ȳ with ȳ - y."""
     distance: float = 0.0
-    """The mean square of that distance."""
+    """The mean square of ȳ - y."""
 
 
 def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
-    """The theory assumes generic eigenvectors, and those of a singular matrix seldom are."""
+    """A note if the matrix is singular. The theory assumes generic eigenvectors, which it lacks."""
     zero = np.isinf(spectrum.log_eigenvalues)
     rank = int((~zero).sum())
     if rank > 0.95 * len(zero) or samples.max() < rank / 10:
@@ -112,14 +113,18 @@ class Pool:
         y_test: ArrayLike | None = None,
         initial: ArrayLike | None = None,
     ) -> "Pool":
-        """Training labels have the mean `y` and the variance `noise`; test labels are `y_test`."""
+        """The pool of a Gram matrix.
+
+        The training labels have the mean `y` and the variance `noise`, and the test labels are
+        `y_test`, by default `y`. `initial` is the covariance of the initial function, if any.
+        """
         matrix, rounding = as_gram("gram", gram)
         size = len(matrix)
         labels = checks.labels("y", y, size)
         tested = labels if y_test is None else np.asarray(y_test)
         values, vectors, floor = eigenmodes("gram", matrix, rounding)
         values[values <= floor] = 0
-        parts, away = vectors.T @ labels, vectors.T @ (labels - tested)
+        parts, distances = vectors.T @ labels, vectors.T @ (labels - tested)
         power = (parts**2).sum(axis=1)
         if initial is not None:
             covariance, _ = as_gram("initial", initial)
@@ -128,16 +133,13 @@ class Pool:
             variances = np.maximum((vectors * (covariance @ vectors)).sum(axis=0), 0)
             power += labels.shape[1] * variances
             # For the splits, draws of the initial function are further columns of labels.
-            own, basis, _ = eigenmodes("initial", covariance, rounding)
-            draws = (
-                np.random.default_rng(0).standard_normal((size, 64)) * (labels.shape[1] / 64) ** 0.5
-            )
-            labels, tested = (
-                np.c_[part, basis @ (own[:, None] ** 0.5 * draws)] for part in (labels, tested)
-            )
+            eigenvalues, basis, _ = eigenmodes("initial", covariance, rounding)
+            normal = np.random.default_rng(0).standard_normal((size, 64))
+            draws = basis @ (eigenvalues[:, None] ** 0.5 * (normal * (labels.shape[1] / 64) ** 0.5))
+            labels, tested = np.c_[labels, draws], np.c_[tested, draws]
         spectrum = Spectrum.from_eigenvalues(values / size, np.ones(size))
-        overlap = (parts * away).sum(axis=1) / size if away.any() else None
-        modes = Modes(spectrum, power / size, noise, overlap, (away**2).sum() / size)
+        overlap = (parts * distances).sum(axis=1) / size if distances.any() else None
+        modes = Modes(spectrum, power / size, noise, overlap, (distances**2).sum() / size)
         return cls(matrix, labels, tested, modes, bool(np.var(size * vectors[:, 0] ** 2) < 0.7))
 
     def training_curve(self, samples: int, dynamics: Dynamics) -> TrainingCurve:
@@ -192,14 +194,12 @@ def gram_learning_curve(
     """
     pool = _given(gram, y, noise_var, initial)
     curve = held_out_curve(pool.modes, samples, ridge)
-    found = [
-        pool.measured(round(count), lambda mu: 1 / (mu + ridge)[None]) for count in curve.samples
-    ]
-    mean, error = np.concatenate(found, axis=1)
+    measured = [pool.measured(round(p), lambda mu: 1 / (mu + ridge)[None]) for p in curve.samples]
+    mean, error = np.concatenate(measured, axis=1)
     places = [f"at {count:g} samples" for count in curve.samples]
     notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.groups)
     for note in _singular_note(pool.modes.spectrum, curve.samples):
-        checks.caution(note)
+        checks.warn(note)
     return replace(curve, notes=notes, measured=mean)
 
 

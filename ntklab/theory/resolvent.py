@@ -14,28 +14,39 @@ from jaxtyping import Complex, Float
 from ntklab.theory.neurons import SEPARATE
 from ntklab.theory.spectrum import Spectrum
 
-Path = Complex[np.ndarray, " node"]
+ByNode = Complex[np.ndarray, " node"]
+"""A complex number for each ridge along a path."""
 
 
-class Solved(NamedTuple):
+class Solution(NamedTuple):
     """The equation's solution at some ridges."""
 
-    ridge: Path
-    kappa: Path
+    ridge: ByNode
+    kappa: ByNode
     """The effective ridge: P over the trace of (K + r)⁻¹."""
     resolvent: Complex[np.ndarray, "node level"]
     mass: Complex[np.ndarray, "node level"]
     """N_k times the eigenvalue that level k effectively has."""
 
-    def conjugate(self) -> "Solved":
-        return Solved(*(np.conj(part) for part in self))
+    def conjugate(self) -> "Solution":
+        return Solution(*(np.conj(part) for part in self))
 
 
 class Equation(ABC):
-    """For P examples, and levels with these eigenvalues and masses."""
+    """Base class for the equation between the ridge r and the unknown s.
+
+    Args:
+        values: The eigenvalue λ_k of each level.
+        mass: N_k λ_k, each level's share of the trace.
+        samples: P, the number of training examples.
+
+    Attributes:
+        scale: About the largest eigenvalue of the kernel matrix.
+        converged: Whether every `solve` so far has found the right root.
+    """
 
     small_step = 1e-6
-    """Of Newton's method. The error that it leaves is about its square."""
+    """The tolerance on Newton's last step. The remaining error is about its square."""
 
     def __init__(
         self, values: Float[np.ndarray, " level"], mass: Float[np.ndarray, " level"], samples: float
@@ -46,17 +57,18 @@ class Equation(ABC):
 
     @abstractmethod
     def ridge_at(self, s: Any) -> tuple[Any, Any]:
-        """r and dr/ds."""
+        """The ridge r for which s is a root, and the derivative dr/ds."""
 
     @abstractmethod
-    def solved(self, ridges: Path, states: np.ndarray) -> Solved:
-        """What follows from the roots."""
+    def solved(self, ridges: ByNode, states: np.ndarray) -> Solution:
+        """The `Solution` at these ridges, given the root at each."""
 
     def far_root(self, ridge: float) -> Any:
+        """The root at a very large ridge, from which Newton's method starts."""
         return complex(ridge + self.mass.sum()) / self.samples
 
-    def guess(self, ridges: Path, states: list[Any]) -> Any:
-        """At the last ridge, from the roots at those before."""
+    def guess(self, ridges: ByNode, states: list[Any]) -> Any:
+        """A first guess of the root at the last of `ridges`, from the roots at those before it."""
         return states[-1]
 
     def improved(self, s: Any, ridge: complex) -> tuple[Any, float]:
@@ -65,8 +77,8 @@ class Equation(ABC):
         step = (ridge - value) / slope
         return s + step, abs(step / s)
 
-    def solve(self, path: Path) -> Solved:
-        """Along a path that begins near the positive axis, and takes small steps."""
+    def solve(self, path: ByNode) -> Solution:
+        """Solve at each ridge of a `path`, which begins near the positive axis, in small steps."""
         far = max(10 * self.scale, abs(path[0]))
         approach = np.geomspace(far, abs(path[0]), 2 + int(np.log2(far / abs(path[0]))))
         state, states = self.far_root(far), list[Any]()
@@ -101,17 +113,20 @@ class OnSpectrum(Equation):
 
     def ridge_at(self, s: Any) -> tuple[Any, Any]:
         g = 1 / np.add.outer(s, self.values)
-        return s * (self.samples - g @ self.mass), self.samples - (g * g) @ (
-            self.mass * self.values
-        )
+        slope = self.samples - (g * g) @ (self.mass * self.values)
+        return s * (self.samples - g @ self.mass), slope
 
-    def solved(self, ridges: Path, states: np.ndarray) -> Solved:
+    def solved(self, ridges: ByNode, states: np.ndarray) -> Solution:
         g = 1 / np.add.outer(states, self.values)
-        return Solved(ridges, self.samples * states, g, np.broadcast_to(self.mass, g.shape))
+        return Solution(ridges, self.samples * states, g, np.broadcast_to(self.mass, g.shape))
 
 
 class AtFiniteWidth(OnSpectrum):
-    """The same, with each λ_k shrunk as `Neurons` says. The unknowns are s and those factors."""
+    """The equation of `OnSpectrum` for one hidden layer of finite width.
+
+    Each λ_k is shrunk by the factor that `Neurons.shrinkage` gives. The unknowns are s, and then
+    the factor of each group of degrees.
+    """
 
     small_step = 3e-5
 
@@ -126,15 +141,15 @@ class AtFiniteWidth(OnSpectrum):
     def far_root(self, ridge: float) -> Any:
         return np.r_[super().far_root(ridge), np.ones(SEPARATE + 1)]
 
-    def guess(self, ridges: Path, states: list[Any]) -> Any:
-        """By a polynomial in the logarithms, which saves most of these costly steps."""
+    def guess(self, ridges: ByNode, states: list[Any]) -> Any:
+        """Extrapolate by a polynomial in the logarithms, which saves most of Newton's steps."""
         x = np.log(ridges[:-1] / ridges[-1])
         mix = np.linalg.solve(np.vander(x / x[0], increasing=True).T, np.eye(len(x))[0])
         change = mix @ np.log(np.array(states) / states[-1])
         return states[-1] * np.exp(change * (abs(change).max() < 1))
 
     def improved(self, s: Any, ridge: complex) -> tuple[Any, float]:
-        """In the logarithms, since s and the factors vanish together in a narrow network."""
+        """Newton's step, taken in logarithms because s and the factors all vanish for small m."""
         state, s, factors = s, s[0], s[1:]
         g = 1 / (s + self.values * factors[self.group])
         left = s * g
@@ -149,10 +164,10 @@ class AtFiniteWidth(OnSpectrum):
         size = abs(step).max()
         return state * np.exp(step / max(size, 1)), size
 
-    def solved(self, ridges: Path, states: np.ndarray) -> Solved:
+    def solved(self, ridges: ByNode, states: np.ndarray) -> Solution:
         s, factors = states[:, 0], states[:, 1 + self.group]
         g = 1 / (s[:, None] + factors * self.values)
-        return Solved(ridges, self.samples * s, g, factors * self.mass)
+        return Solution(ridges, self.samples * s, g, factors * self.mass)
 
 
 class OnPool(Equation):
@@ -163,10 +178,10 @@ class OnPool(Equation):
         rest = (size - self.samples) / g.sum(axis=-1)
         return size * (s - rest), size * (1 - rest * (g * g).sum(axis=-1) / g.sum(axis=-1))
 
-    def solved(self, ridges: Path, states: np.ndarray) -> Solved:
+    def solved(self, ridges: ByNode, states: np.ndarray) -> Solution:
         g = 1 / np.add.outer(states, self.values)
         kappa = self.samples * len(self.values) / g.sum(axis=1)
-        return Solved(ridges, kappa, g, np.broadcast_to(self.mass, g.shape))
+        return Solution(ridges, kappa, g, np.broadcast_to(self.mass, g.shape))
 
 
 def equation_of(spectrum: Spectrum, levels: int, samples: float) -> OnSpectrum:

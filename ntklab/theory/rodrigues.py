@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 
 from ntklab import sphere
 from ntklab.checks import Refusal
-from ntklab.model.mlp import MLP, layer_plans
+from ntklab.model.mlp import MLP, layer_scales
 from ntklab.theory import series
 from ntklab.theory.series import Series
 from ntklab.theory.spectrum import Spectrum
@@ -52,7 +52,7 @@ def _through_relu(z: Moments) -> tuple[Moments, Series]:
 
 
 def _through_erf(z: Moments) -> tuple[Moments, Series]:
-    """The same for erf: E[φ φ] = (2/π) arcsin(c / (q + 1/2))."""
+    """The moments of φ(z) and E[φ'(z) φ'(z')] for erf, by E[φ φ] = (2/π) arcsin(c / (q + 1/2))."""
     scale = z.variance + 0.5
     sine, below_one = z.covariance / scale, (z.gap + 0.5) / scale
     slope = 2 / (np.pi * scale) * series.arcsine_slope(sine, below_one * (2 - below_one))
@@ -81,9 +81,9 @@ def kernel_series(
     one = np.eye(order + 1, 1)
     w2, b2 = net.w_std**2, net.b_std**2 * net.bias
     carried = np.zeros_like(overlap)  # the NTK of the layers below, as it reaches h
-    for layer, plan in enumerate(layer_plans(net, dim, width)):
+    for layer, scales in enumerate(layer_scales(net, dim, width)):
         z = Moments(w2 * h.variance + b2, w2 * h.covariance + b2 * one, w2 * h.gap)
-        ntk = plan.a**2 * plan.fan_in * h.covariance + plan.c**2 * one + w2 * carried
+        ntk = scales.a**2 * scales.fan_in * h.covariance + scales.c**2 * one + w2 * carried
         if layer < net.depth:
             h, slope = THROUGH[net.activation](z)
             carried = series.product(slope, ntk)
@@ -91,9 +91,9 @@ def kernel_series(
 
 
 def _exact_zeros(net: MLP, kind: str, max_degree: int) -> Bool[np.ndarray, " degree"]:
-    """Without biases erf is odd, and one ReLU layer is linear plus even."""
+    """Which degrees vanish. Without biases erf is odd, and one ReLU layer is linear plus even."""
     k = np.arange(max_degree + 1)
-    first = layer_plans(net, 1, 1)[0]
+    first = layer_scales(net, 1, 1)[0]
     if first.b_start > 0 or (first.c > 0 and kind == "ntk"):
         return np.zeros(len(k), bool)
     if net.activation == "erf":

@@ -46,16 +46,13 @@ def first_to_reach(
     low, high = int(grid[max(index - 1, 0)]), int(grid[index])
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (
-            (low, middle) if curve_at(np.array([middle])).error[0] <= error else (middle, high)
-        )
-    sentences = [f"The theory reaches an error of {error:g} with {high:,} examples."]
+        is_enough = curve_at(np.array([middle])).error[0] <= error
+        low, high = (low, middle) if is_enough else (middle, high)
+    text = f"The theory reaches an error of {error:g} with {high:,} examples."
     if not reached[index:].all():
         again = grid[index:][~reached[index:]]
-        sentences.append(
-            f"It is above that again between about {again[0]:,.0f} and {again[-1]:,.0f}."
-        )
-    return SampleSize(high, " ".join([*sentences, *curve_at(np.array([high])).notes]))
+        text += f" It is above that again between about {again[0]:,.0f} and {again[-1]:,.0f}."
+    return SampleSize(high, " ".join([text, *curve_at(np.array([high])).notes]))
 
 
 def samples_needed(

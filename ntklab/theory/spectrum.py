@@ -13,7 +13,7 @@ from ntklab.theory.neurons import Neurons
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spectrum(checks.Brief):
+class Spectrum(checks.BriefRepr):
     """Eigenvalues λ_k with degeneracies N_k, such that Σ λ_k N_k + tail = K(x, x).
 
     Both are kept as logarithms, since in high dimension they leave float64's range long before

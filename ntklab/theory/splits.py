@@ -8,18 +8,17 @@ from jaxtyping import Float, Int
 from ntklab.data import splitting
 
 BUDGET, FEWEST_SPLITS, MOST_SPLITS = 2e9, 4, 400  # the budget is in operations, for one size
-NOTABLE = 0.12
+NOTABLE = 0.12  # the relative gap between the theory and the fit from which there is a note
 
 Gain = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, "case P"]]
-"""g, on the eigenvalues of K, for the fit k(x)ᵀ g(K) y."""
+"""The function g in the fit k(x)ᵀ g(K) y, on the eigenvalues of K; a row for each fit."""
 
 
 def groups_in(gram: Float[np.ndarray, "M M"]) -> Int[np.ndarray, " M"]:
-    """A number for each point, which those share that the kernel cannot tell apart."""
-    own = gram.diagonal()
-    first = [
-        np.argmax(own + k - 2 * row <= 1e-12 * (own + k)) for k, row in zip(own, gram, strict=True)
-    ]
+    """A number for each point. Points that the kernel cannot tell apart get the same one."""
+    diagonal = gram.diagonal()
+    rows = zip(diagonal, gram, strict=True)
+    first = [np.argmax(diagonal + k - 2 * row <= 1e-12 * (diagonal + k)) for k, row in rows]
     return np.unique(first, return_inverse=True)[1]
 
 
@@ -67,7 +66,7 @@ def disagreement(
     if not len(off):
         return ()
     factors = np.maximum(theory, mean)[off] / (np.minimum(theory, mean)[off] + 1e-300)
-    found = "; ".join(
+    places_off = "; ".join(
         f"{mean[i]:.3g} ± {error[i]:.2g} {places[i]}, where it says {theory[i]:.3g}"
         for i in off[np.argsort(-factors)][:4]
     )
@@ -75,5 +74,5 @@ def disagreement(
     cause = f", in which {repeats} of the {len(groups)} points repeat another" if repeats else ""
     return (
         f"The theory is outside its range on these data{cause}. On random splits of the same "
-        f"kernel matrix the error is {found}.",
+        f"kernel matrix the error is {places_off}.",
     )

@@ -1,1 +1,1 @@
-"""Descent for networks and their twins, and what is measured on the way."""
+"""The one training routine: a `Plan` of what will exist, and the `Descent` that carries it out."""

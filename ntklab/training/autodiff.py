@@ -8,10 +8,12 @@ import jax
 from jax import Array, lax
 from jaxtyping import Float
 
-from ntklab.families.network import Network, Params, moved
+from ntklab.families.network import Network, Params, add_change
+from ntklab.kernels import inputs
 from ntklab.kernels.blocks import WORKING_NUMBERS
-from ntklab.kernels.precision import jit_argument
-from ntklab.training.loop import Change, Learner, Rows
+from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import jit_argument
+from ntklab.training.loop import BatchRows, Change, Learner
 
 
 class Start(NamedTuple):
@@ -22,37 +24,37 @@ class Start(NamedTuple):
     """What is subtracted from f: f(x; w₀) if it is centred, and otherwise 0."""
 
 
-def at_points(
-    network: Network, function: Callable[[Array], Array], points: Float[Array, "N ..."]
-) -> Float[Array, "N C"]:
-    """A function of a batch, in as many parts as the network's activations need."""
+def at_points(network: Network, function: Callable[[Inputs], Array], points: Inputs) -> Array:
+    """Call a function of a batch on all `points`: in parts, if its activations are too many."""
     most = max(WORKING_NUMBERS // max(network.layout.activations, 1), 1)
-    if len(points) <= most:
+    if inputs.count(points) <= most:
         return function(points)
-    return lax.map(lambda x: function(x[None])[0], points, batch_size=most)
+    return lax.map(lambda x: function(inputs.take(x, None))[0], points, batch_size=most)
 
 
 @jit_argument
 @dataclass(frozen=True)
 class Autodiff(Learner):
-    """The model α (f(x; w) - offset)."""
+    """The model α (f(x; w) - offset), with JAX's derivatives. Its change is w - w₀."""
 
-    own: Start
+    per_seed: Start
     network: Network
-    points: Float[Array, "N ..."]
+    points: Inputs
     """The P training inputs, and then any others at which the model is wanted."""
     scale: Float[Array, ""]
     """α, which includes muP's factor."""
 
-    def f(self, change: Change, x: Float[Array, "B ..."]) -> Float[Array, "B C"]:
-        return self.network.apply(moved(self.own.params, change), x)
+    def f(self, change: Change, x: Inputs) -> Float[Array, "B C"]:
+        return self.network.apply(add_change(self.per_seed.params, change), x)
 
-    def pull(self, change: Change, rows: Rows) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
-        x, offset = self.points[rows], self.own.offset[rows]
+    def vjp(
+        self, change: Change, rows: BatchRows
+    ) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
+        x, offset = inputs.take(self.points, rows), self.per_seed.offset[rows]
         return jax.vjp(lambda change: self.scale * (self.f(change, x) - offset), change)
 
     def weights(self, change: Change) -> Change:
-        return jax.tree.map(lambda w, c: c if c is None else w + c, self.own.params, change)
+        return jax.tree.map(lambda w, c: None if c is None else w + c, self.per_seed.params, change)
 
 
 @jit_argument
@@ -63,17 +65,16 @@ class Linearized(Autodiff):
     Its `offset` already has f(x; w₀) taken off, so that nothing large cancels.
     """
 
-    def f(self, change: Change, x: Float[Array, "B ..."]) -> Float[Array, "B C"]:
-        start = self.own.params
-        trained = jax.tree.map(lambda w, c: c if c is None else w, start, change)
+    def f(self, change: Change, x: Inputs) -> Float[Array, "B C"]:
+        start = self.per_seed.params
+        trained = jax.tree.map(lambda w, c: None if c is None else w, start, change)
 
         def output(weights: Change) -> Array:
-            return self.network.apply(
-                jax.tree.map(lambda w, new: w if new is None else new, start, weights), x
-            )
+            params = jax.tree.map(lambda w, new: w if new is None else new, start, weights)
+            return self.network.apply(params, x)
 
         return jax.jvp(output, (trained,), (change,))[1]
 
-    def everywhere(self, change: Change) -> Float[Array, "N C"]:
+    def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
         values = at_points(self.network, lambda x: self.f(change, x), self.points)
-        return self.scale * (values - self.own.offset)
+        return self.scale * (values - self.per_seed.offset)

@@ -1,5 +1,6 @@
 """The discrete clock that a network and its twins share: its batches and its checkpoints."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from ntklab.training.options import Training
+from ntklab.config import Training
 from ntklab.training.schedules import step_factors
 
 CAPACITY = 1024  # the most steps in one call of a compiled loop
@@ -20,7 +21,7 @@ class Segment(NamedTuple):
     batches: Int[np.ndarray, "seeds capacity B"] | None
     """The examples of each step; None for the whole training set."""
     factors: Float[np.ndarray, " capacity"] | None
-    """On η; None without a schedule."""
+    """The schedule's factor on η at each step; None without a schedule."""
 
 
 class Shuffler:
@@ -33,7 +34,7 @@ class Shuffler:
     def take(self, steps: int) -> Int[np.ndarray, "capacity B"]:
         """The next `steps` batches, padded to CAPACITY."""
         needed = steps * self.size
-        epochs = -(-max(needed - len(self.waiting), 0) // self.examples)
+        epochs = math.ceil(max(needed - len(self.waiting), 0) / self.examples)
         orders = np.tile(np.arange(self.examples, dtype=np.int32), (epochs, 1))
         stream = np.concatenate([self.waiting, self.rng.permuted(orders, axis=1).ravel()])
         self.waiting = stream[needed:]
@@ -54,7 +55,7 @@ class Clock:
         """Training from step `now` on. Every checkpoint is the end of a segment."""
         training, size = self.training, self.training.batch(self.examples)
         shufflers = [Shuffler(s, self.examples, size) for s in self.seeds if size < self.examples]
-        for shuffler in shufflers:
+        for shuffler in shufflers:  # skip the batches of the steps that were already taken
             for first in range(0, now, CAPACITY):
                 shuffler.take(min(now - first, CAPACITY))
         for checkpoint in training.checkpoint_steps():
@@ -63,8 +64,7 @@ class Clock:
                 if shufflers:
                     batches = np.stack([shuffler.take(steps) for shuffler in shufflers])
                 if training.is_scheduled:
-                    factors = np.pad(
-                        step_factors(training, now, now + steps), (0, CAPACITY - steps)
-                    )
+                    factors = step_factors(training, now, now + steps)
+                    factors = np.pad(factors, (0, CAPACITY - steps))
                 yield Segment(steps, batches, factors)
                 now += steps

@@ -11,8 +11,7 @@ from ntklab.data.task import squared_error
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
-from ntklab.training.probes import drift_on
-from ntklab.training.routine import Keeper, Record, train_seeds
+from ntklab.training.routine import Record, StateSaver, train_seeds
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Moment
 
@@ -21,7 +20,7 @@ DRIFT_POINTS = 64
 
 @dataclass(frozen=True)
 class Ending:
-    """Where training ended."""
+    """Where training ended. `prediction` holds the values at the test inputs."""
 
     prediction: Float[np.ndarray, "T C"]
     train_loss: float
@@ -33,6 +32,7 @@ class Ending:
 
 
 def _fit(moment: Moment, seed: int) -> dict[str, Any]:
+    """A probe of the network's values on the training set, and of their squared error."""
     fit = moment.values["network"][seed]
     return {"fit": fit, "loss": squared_error(fit, moment.setup.task.y)}
 
@@ -40,7 +40,7 @@ def _fit(moment: Moment, seed: int) -> dict[str, Any]:
 def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
     """Whether the loss is `tolerance` of its first value, or, with a ridge, the fit has settled.
 
-    It has if the last half of training moved it by next to nothing. Under a penalty, ReLU units go
+    The fit has settled if the last half of training hardly moved it. Under a penalty, ReLU units go
     on switching at their kinks for ever. So once every mode is overdue to have decayed, a change
     that is small beside the residual is accepted too.
     """
@@ -48,60 +48,47 @@ def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
     if loss <= tolerance * first or not setup.ridge:
         return bool(loss <= tolerance * first)
     # The time for the slowest mode of the penalized cost to decay by a factor e.
-    slack, pull = 1 - setup.training.momentum, setup.ridge * setup.batch / setup.examples
-    slowest = max(slack / (record.constants["learning_rate"] * pull), 2 / slack)
+    slack, strength = 1 - setup.training.momentum, setup.ridge * setup.batch / setup.examples
+    slowest = max(slack / (record.constants["learning_rate"] * strength), 2 / slack)
     change = squared_error(fits[-1], fits[max(len(fits) - 4, 0)])
     is_overdue = record.steps[-1] > 20 * slowest
-    return bool(
-        change <= tolerance * squared_error(fits[-1], fits[0])
-        or (is_overdue and change <= 0.01 * loss)
-    )
-
-
-def _kernel_drift(descent: Descent) -> float:
-    setup, network, start = descent.setup, descent.setup.network, descent.start
-    x = setup.points[:DRIFT_POINTS].astype(descent.dtype)
-    with numerics(setup.training):
-        return drift_on(network, start, start, descent.change, x, DRIFT_POINTS)
+    has_settled = change <= tolerance * squared_error(fits[-1], fits[0])
+    return bool(has_settled or (is_overdue and change <= 0.01 * loss))
 
 
 def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
-    """End a descent, with its values at the test inputs. `Fitted` would copy all its weights."""
+    """End a descent, and return its values at the test inputs. Unlike `Fitted`, copy no weights."""
     setup, network, start = descent.setup, descent.setup.network, descent.start
-    x = setup.inputs(setup.task.x_test).astype(descent.dtype)
-
-    def f(change: Any) -> Float[np.ndarray, "T C"]:
-        return np.array(measure.look(network, start, change, x, 0, 0).output, float)[0]
-
-    with numerics(setup.training):
-        values = f(descent.change)
-        descent.end()
-        if setup.training.center:
-            values -= f(measure.at_rest(network, start))
-    return setup.scale * values
+    x = setup.network_inputs(setup.task.x_test)
+    values = np.array(measure.outputs(network, start, descent.change, x), float)
+    descent.end()
+    if setup.training.center:
+        values -= np.asarray(
+            measure.outputs(network, start, measure.zero_change(network, start), x)
+        )
+    return setup.scale * values[0]
 
 
 def train_to_convergence(
-    setup: Setup, seed: Sequence[int], tolerance: float, keeper: Keeper
+    setup: Setup, seed: Sequence[int], tolerance: float, saver: StateSaver
 ) -> Ending:
-    """Train for at most `training.steps`, looking at the loss after every 25% more steps."""
-    looks = np.minimum(20 * 1.25 ** np.arange(100), setup.training.steps).astype(int)
-    setup = replace(
-        setup, training=replace(setup.training, checkpoints=tuple(looks)), compared=False
-    )
+    """Train until `_has_converged`, or for `training.steps`. It is checked after each 25% more."""
+    checkpoints = np.minimum(20 * 1.25 ** np.arange(100), setup.training.steps).astype(int)
+    training = replace(setup.training, checkpoints=tuple(checkpoints))
+    setup = replace(setup, training=training, is_compared=False)
 
     def is_over(record: Record) -> bool:
         return _has_converged(setup, tolerance, record) or not np.isfinite(
             record.series["loss"][-1]
         )
 
-    outcome = train_seeds(setup, [seed], [_fit], keeper, is_over)
-    (record,), drift = outcome.records, _kernel_drift(outcome.descent)
-    prediction = _last_prediction(outcome.descent)
+    outcome = train_seeds(setup, [seed], [_fit], saver, is_over)
+    (record,), descent, x = outcome.records, outcome.descent, setup.first_points(DRIFT_POINTS)
     losses, peak = np.array(record.series["loss"]), np.concatenate(record.batch_losses).max()
-    with np.errstate(all="ignore"):
-        converged, diverged = (
-            _has_converged(setup, tolerance, record),
-            has_diverged(setup, losses, peak),
-        )
+    with numerics(training):
+        start = descent.start
+        drift = measure.kernel_drift(setup.network, start, start, descent.change, x, DRIFT_POINTS)
+        prediction = _last_prediction(descent)
+        converged = _has_converged(setup, tolerance, record)
+        diverged = has_diverged(setup, losses, peak)
     return Ending(prediction, float(losses[-1]), record.steps[-1], converged, diverged, drift)

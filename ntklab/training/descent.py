@@ -1,5 +1,6 @@
 """Networks in training, each beside its twins: several seeds of one width, in step."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -15,18 +16,20 @@ from jaxtyping import Float, Int
 from ntklab.families.network import Params, sharding_of, trained_part
 from ntklab.kernels.compiling import brief_jit, quick_jit
 from ntklab.kernels.empirical import most_rows
-from ntklab.kernels.precision import current_device, float64
+from ntklab.kernels.jax_tools import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
-from ntklab.training import engines, loop, measure, twins
+from ntklab.training import loop, measure, products, twins
 from ntklab.training.autodiff import Autodiff, Linearized, Start
 from ntklab.training.clock import CAPACITY, Clock, Segment
-from ntklab.training.limit import Curvature
-from ntklab.training.loop import Change, Learner, Rates, Recipe, State
-from ntklab.training.measure import Look
-from ntklab.training.setup import Setup, limit_twin, linear_twin_space
+from ntklab.training.limit import SHRINK_FACTORS, Curvature, TaskLimit
+from ntklab.training.loop import Change, Hyperparameters, Learner, State, UpdateRule
+from ntklab.training.measure import Measurement
+from ntklab.training.setup import Setup
+from ntklab.training.tuned import Tuned
 
-SEGMENT_FLOPS = {"cpu": 3e11}  # a few seconds of work, so that progress and signals are prompt
-LONG_RUN = 3e8  # numbers that a network's steps rewrite in all
+# The operations in one segment: a few seconds of work, so that progress and signals are prompt.
+CPU_SEGMENT_FLOPS, ACCELERATOR_SEGMENT_FLOPS = 3e11, 3e13
+LONG_RUN = 3e8  # steps that write so many numbers in all repay the compiler's best effort
 
 
 @brief_jit()
@@ -36,7 +39,7 @@ def _folded(numbers: Int[np.ndarray, " n"]) -> Array:
 
 
 def cell_key(base_seed: int, *coordinates: int) -> Array:
-    """A key that depends on a cell's coordinates, and not on which other cells there are."""
+    """A random key that depends on a cell's coordinates, and not on which other cells there are."""
     return _folded(np.array([base_seed, *coordinates], np.uint32))
 
 
@@ -46,74 +49,94 @@ def mesh_of(count: int) -> Mesh | None:
     return Mesh(np.array(devices), ("width",)) if count > 1 else None
 
 
+def initial_weights(setup: Setup, seeds: Sequence[Sequence[int]]) -> Params:
+    """The w₀ of each seed, stacked along a leading axis. A seed is a cell's coordinates."""
+    keys, x = [cell_key(*seed) for seed in seeds], setup.first_points(setup.compared_count)
+    return setup.network.start(keys, x, mesh_of(setup.devices))
+
+
 @dataclass
 class Runner:
-    """A learner, with its state."""
+    """The network or one of its twins, with the state that it has reached.
+
+    Attributes:
+        learner: The function that is trained.
+        update_rule: How its steps are made.
+        hyperparameters: The numbers in that rule.
+        y: The training labels.
+        state: How far it has moved, and its optimizer's state.
+        values: For a twin, its values at every point.
+        precision: The context in which it is computed.
+        is_long: Whether its steps repay the compiler's best effort.
+    """
 
     learner: Learner
-    recipe: Recipe
-    rates: Rates
+    update_rule: UpdateRule
+    hyperparameters: Hyperparameters
     y: Float[Array, "P C"]
     state: State
-    values: Any = None
-    """A twin's, at every point."""
+    values: Any
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     is_long: bool = False
-    """Whether its steps repay the compiler's best effort."""
 
     def advance(self, segment: Segment) -> Float[Array, "seeds capacity"]:
         """Start on a segment, and return its losses without waiting for them."""
         program = loop.advance.at["most"] if self.is_long else loop.advance
         with self.precision():
             self.state, losses, self.values = program(
-                self.recipe, self.learner, self.y, self.rates, self.state, segment
+                self.update_rule, self.learner, self.y, self.hyperparameters, self.state, segment
             )
         return losses
 
 
 class Descent:
-    """The model α (f(x; w) - f(x; w₀)) of each seed. Build it and use it under `numerics`.
+    """The model α (f(x; w) - f(x; w₀)) of each seed, and its twins, as the plan has them.
+
+    Build it and use it under `numerics`.
 
     Args:
         setup: What trains, and how.
         seeds: For each network, the numbers that seed its weights and its batches.
         start: The w₀ of each, stacked along a leading axis, in place of those drawn from `seeds`.
+
+    Attributes:
+        step: How many steps have been taken.
+        first: The measurement at step 0.
+        first_values: The model's values at every point, at step 0.
+        first_kernel: The empirical NTK on the compared examples at step 0, if it is followed.
+        autodiff: The network with JAX's own derivatives, whichever engine trains it.
+        curvatures: For each seed, that of the kernel which sets its step, if it is known.
+        step_sizes: For each seed, its step η.
+        runners: The "network", and the "linear" and the "limit" twin if there are any.
     """
 
     def __init__(self, setup: Setup, seeds: Sequence[Sequence[int]], start: Params = None) -> None:
-        self.setup, self.seeds, self.step, network = setup, seeds, 0, setup.network
-        self.dtype, self.mesh = np.dtype(setup.training.dtype), mesh_of(setup.devices)
-        self.points = jax.device_put(setup.points.astype(self.dtype))
-        if start is None:
-            head = setup.points[: setup.head].astype(self.dtype)
-            start = network.start([cell_key(*seed) for seed in seeds], head, self.mesh)
-        self.start, at_rest = start, measure.at_rest(network, start)
+        self.setup, self.seeds, self.step = setup, seeds, 0
+        self.dtype = np.dtype(setup.training.dtype)
+        self.points = jax.device_put(setup.first_points(setup.point_count))
+        self.start = initial_weights(setup, seeds) if start is None else start
+        zero = measure.zero_change(setup.network, self.start)
 
-        self.first = self.look(at_rest)
+        self.first = self.measure(zero)
         output = np.asarray(self.first.output)
         self.offset = output if setup.training.center else np.zeros_like(output)
-        own, scale = (
-            Start(start, jax.device_put(self.offset)),
-            jax.device_put(self.dtype.type(setup.scale)),
-        )
-        self.general = Autodiff(own, network, self.points, scale)
-        self.first_values = self.model(self.first.output)
-        self.first_kernel = self.head_kernel(self.first, at_rest) if setup.compared else None
-        tangent = self._tangent_kernel(at_rest)
-        self.first = self.first._replace(factors=[])
+        self.first_values = self.model(output)
+        self.first_kernel = self.compared_kernel(self.first, zero) if setup.is_compared else None
+        tangent = self._tangent_kernel(zero) if setup.linear_twin == "function" else None
+        self.first = self.first._replace(factors=[])  # they are large, and are needed no more
 
-        self.curvatures = [self._curvature(seed, tangent, at_rest) for seed in range(len(seeds))]
+        scale = jax.device_put(self.dtype.type(setup.scale))
+        parts = Start(self.start, jax.device_put(self.offset)), setup.network, self.points, scale
+        self.autodiff = Autodiff(*parts)
+        self.curvatures = [self._curvature(seed, tangent, zero) for seed in range(len(seeds))]
         self.step_sizes = np.array(list(map(setup.step_size, self.curvatures)))
-        engine = engines.pick(
-            self.general, setup.training, setup.recipe, setup.batch, bool(self.mesh)
-        )
-        self.runners = {"network": self._in_weight_space(engine, at_rest)}
-        if setup.compared:
+
+        engine = Tuned(*parts, setup.held_steps) if setup.engine == "tuned" else self.autodiff  # type: ignore[arg-type]
+        self.runners = {"network": self._in_weight_space(engine, zero, setup.held_steps)}
+        if setup.linear_twin:
             self.runners["linear"] = self._linear_twin(tangent)
-            if not isinstance(
-                limit_twin(network, setup.training, setup.examples, len(setup.points)), str
-            ):
-                self.runners["limit"] = self._limit_twin()
+        if setup.limit_twin and setup.limit:
+            self.runners["limit"] = self._limit_twin(setup.limit)
 
     @property
     def change(self) -> Change:
@@ -121,176 +144,170 @@ class Descent:
         return self.runners["network"].state.change
 
     def model(self, output: Float[Any, "seeds N C"]) -> Float[np.ndarray, "seeds N C"]:
-        """The model's values, from those of f."""
+        """The model's values, α (f - offset), from those of f."""
         return self.setup.scale * (np.asarray(output, np.float64) - self.offset)
 
     @cached_property
     def _factor_rows(self) -> int:
-        """At how many points `look` takes factors. Where they are cheap it takes them all, and the
-        linear twin needs no program of its own."""
-        setup, points = self.setup, len(self.setup.points)
+        """At how many points a measurement takes the gradients' factors.
+
+        It takes none if they do not fit in one block. It takes all if they are cheap, and then the
+        linear twin needs no program of its own.
+        """
+        setup = self.setup
         most = most_rows(setup.network.factor_shapes(False), False) // len(self.seeds)
-        if not setup.compared or setup.head > most:
+        if not setup.is_compared or setup.compared_count > most:
             return 0
-        return (
-            points if points <= min(most, 256) and setup.network.layout.outputs == 1 else setup.head
+        are_cheap = setup.point_count <= min(most, 256) and setup.sizes.outputs == 1
+        return setup.point_count if are_cheap else setup.compared_count
+
+    def measure(self, change: Change) -> Measurement:
+        """Measure the networks at w₀ + change. The result stays on the device."""
+        network, rows = (
+            self.setup.network,
+            self.setup.compared_count if self.setup.is_compared else 0,
         )
+        result = measure.measure(network, self.start, change, self.points, rows, self._factor_rows)
+        return jax.block_until_ready(result)  # before the training loop takes its memory
 
-    def look(self, change: Change) -> Look:
-        """Measure the networks at this change. The result stays on the device."""
-        rows = self.setup.head * self.setup.compared
-        taken = measure.look(
-            self.setup.network, self.start, change, self.points, rows, self._factor_rows
-        )
-        return jax.block_until_ready(taken)  # before the loop takes its memory
+    def kernel(self, change: Change, count: int) -> Float[np.ndarray, "seeds count count"]:
+        """The empirical NTK on the first `count` points, averaged over the outputs."""
+        tangent = measure.tangent_kernel(self.setup.network, self.start, change, full=False)
+        x = self.setup.first_points(count)
+        return tangent.matrix(x, x)[:, :, 0, :, 0]
 
-    def kernel(
-        self, change: Change, rows: int, columns: int, full: bool = False
-    ) -> Float[np.ndarray, "seeds rows K columns K"]:
-        """The empirical NTK between the first points."""
-        x = self.setup.points[:rows].astype(self.dtype)
-        return measure.kernel_in_blocks(self.setup.network, self.start, change, x, columns, full)
-
-    def head_kernel(self, now: Look, change: Change) -> Float[np.ndarray, "seeds rows rows"]:
-        """The kernel on which the drift is measured."""
-        head, outputs = self.setup.head, self.setup.network.layout.outputs
+    def compared_kernel(self, now: Measurement, change: Change) -> Float[np.ndarray, "seeds n n"]:
+        """The kernel on which the drift is measured: from the factors in `now`, if it has any."""
+        count = self.setup.compared_count
         if now.factors:
-            return measure.kernel_from(now.factors, head, head, outputs)
-        return self.kernel(change, head, head)[:, :, 0, :, 0]
+            return measure.kernel_from(now.factors, count, count, self.setup.sizes.outputs)
+        return self.kernel(change, count)
 
-    def _tangent_kernel(self, at_rest: Change) -> Float[np.ndarray, "seeds N K P K"] | None:
-        """The linear twin's kernel, if that twin runs in function space."""
-        setup, sizes = self.setup, (len(self.setup.points), self.setup.examples)
-        if (
-            not setup.compared
-            or linear_twin_space(setup.network, setup.training, *sizes[::-1]) == "weight"
-        ):
-            return None
-        if self._factor_rows == sizes[0]:
+    def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
+        """The linear twin's kernel: the full initial NTK, from every point to the training set."""
+        setup, sizes = self.setup, (self.setup.point_count, self.setup.examples)
+        if self._factor_rows == setup.point_count:
             return measure.kernel_from(self.first.factors, *sizes, 1)[:, :, None, :, None]
-        return self.kernel(at_rest, *sizes, full=True)
+        tangent = measure.tangent_kernel(setup.network, self.start, zero, full=True)
+        return tangent.matrix(*map(setup.first_points, sizes))
 
-    def _curvature(
-        self, seed: int, tangent: np.ndarray | None, at_rest: Change
-    ) -> Curvature | None:
-        """Of the analytic kernel, or else of this seed's own. None if costly and not needed."""
+    def _curvature(self, seed: int, tangent: np.ndarray | None, zero: Change) -> Curvature | None:
+        """The curvature of the analytic kernel, or else of this seed's own initial kernel.
+
+        It is None if the step does not need it, and it would be costly.
+        """
         setup, training, limit = self.setup, self.setup.training, self.setup.limit
-        is_at_hand = limit.is_formed if limit else tangent is not None
-        if not training.is_sgd or (training.learning_rate and not is_at_hand):
+        is_cheap = setup.stores_limit if limit else tangent is not None
+        if not training.is_sgd or (training.learning_rate and not is_cheap):
             return None
         if limit:
-            is_rough = setup.batch < setup.examples and not training.relative_rate
-            return limit.rough_curvature if is_rough else limit.curvature
-        shape = setup.task.y.shape
+            may_be_rough = setup.batch < setup.examples and not training.relative_rate
+            return limit.rough_curvature if may_be_rough else limit.curvature
 
         def times(v: np.ndarray) -> np.ndarray:
             if tangent is not None:
                 return np.ravel(tangent[seed, : setup.examples].reshape(-1, v.size) @ v)
-            return np.ravel(
-                measure.kernel_times(
-                    self.general, at_rest, seed, v.reshape(shape).astype(self.dtype)
-                )
-            ).astype(float)
+            v = v.reshape(setup.task.y.shape).astype(self.dtype)
+            return np.ravel(products.kernel_times(self.autodiff, zero, seed, v)).astype(float)
 
-        if (head := self.first_kernel) is None:
-            head = self.kernel(at_rest, setup.head, setup.head)[:, :, 0, :, 0]
+        if (compared := self.first_kernel) is None:
+            compared = self.kernel(zero, setup.compared_count)
         tolerance = 1e-12 if tangent is not None else float(np.finfo(self.dtype).eps) ** 0.5
         top = top_eigenvalue(times, setup.task.y.size, tolerance)
-        return Curvature(top, head[seed].diagonal().max())
+        return Curvature(top, compared[seed].diagonal().max())
 
     def _runner(
-        self, learner: Learner, recipe: Recipe, change: Change, gradient: float, dtype: Any
+        self, learner: Learner, change: Change, gradient: float, dtype: Any, mesh: Mesh | None
     ) -> Runner:
-        setup, mesh = self.setup, self.mesh if isinstance(learner, Autodiff) else None
+        """A runner at step 0. `gradient` is the factor on its cost."""
+        setup, rule = self.setup, self.setup.update_rule
         numbers = self.step_sizes, [setup.training.momentum], [setup.decay], [gradient]
-        rates, y = jax.device_put(
-            (Rates(*(np.asarray(n, dtype) for n in numbers)), setup.task.y.astype(dtype))
-        )
-        at_rest = partial(loop.optimizer_at_rest, recipe)
-        memory = jax.eval_shape(at_rest, learner, rates, change)
-        if jax.tree.leaves(memory):  # plain SGD has none, and need not compile a program for it
-            shardings = mesh and jax.tree.map(lambda a: sharding_of(a.shape[1:], mesh), memory)
-            compiled = quick_jit(loop.optimizer_at_rest, static_argnums=0, out_shardings=shardings)
-            memory = compiled(recipe, learner, rates, change)
-        return Runner(learner, recipe, rates, y, State(change, memory), self.first_values)
+        hyper = jax.device_put(Hyperparameters(*(np.asarray(each, dtype) for each in numbers)))
+        state = jax.eval_shape(partial(loop.initial_optimizer_state, rule), learner, hyper, change)
+        if jax.tree.leaves(state):  # plain SGD has no state, and need not compile a program for it
+            shardings = mesh and jax.tree.map(lambda a: sharding_of(a.shape[1:], mesh), state)
+            make = quick_jit(
+                loop.initial_optimizer_state, static_argnums=0, out_shardings=shardings
+            )
+            state = make(rule, learner, hyper, change)
+        y = jax.device_put(setup.task.y.astype(dtype))
+        return Runner(learner, rule, hyper, y, State(change, state), self.first_values)
 
-    def _in_weight_space(self, learner: Autodiff, change: Change) -> Runner:
-        setup, layout = self.setup, self.setup.network.layout
-        runner = self._runner(learner, setup.recipe, change, setup.gradient_factor, self.dtype)
-        rewritten = layout.count(trained_only=True) / (getattr(learner, "hold", 0) or 1)
-        numbers = setup.training.steps * (rewritten + setup.batch * layout.activations)
-        return replace(runner, is_long=numbers > LONG_RUN)
+    def _in_weight_space(self, learner: Autodiff, change: Change, held_steps: int = 0) -> Runner:
+        setup, layout, mesh = self.setup, self.setup.network.layout, mesh_of(self.setup.devices)
+        runner = self._runner(learner, change, setup.gradient_factor, self.dtype, mesh)
+        weights_written = layout.count(trained_only=True) / (held_steps or 1)
+        written = setup.training.steps * (weights_written + setup.batch * layout.activations)
+        return replace(runner, is_long=written > LONG_RUN)
 
-    def _in_function_space(self, learner: Learner, change: Change) -> Runner:
+    def _in_function_space(self, learner: Learner, change: Change, is_long: bool = False) -> Runner:
         with float64():
             learner, change = jax.device_put((learner, change), current_device())
-            runner = self._runner(learner, self.setup.recipe, change, 1.0, np.float64)
-        return replace(runner, precision=float64, is_long=isinstance(learner, twins.Streamed))
+            runner = self._runner(learner, change, 1.0, np.float64, None)
+        return replace(runner, precision=float64, is_long=is_long)
+
+    def _matrix_twin(self, kernel: Float[np.ndarray, "#seeds N K P K"]) -> Runner:
+        coefficients = np.zeros((len(self.seeds), *self.setup.task.y.shape))
+        return self._in_function_space(twins.MatrixTwin.of(kernel, self.first_values), coefficients)
 
     def _linear_twin(self, tangent: Float[np.ndarray, "seeds N K P K"] | None) -> Runner:
         if tangent is not None:
-            return self._formed(tangent)
-        own = Start(self.start, jax.device_put(self.offset - np.asarray(self.first.output)))
-        learner = Linearized(own, self.setup.network, self.points, self.general.scale)
-        return self._in_weight_space(learner, measure.at_rest(self.setup.network, self.start))
+            return self._matrix_twin(tangent)
+        start = Start(self.start, jax.device_put(self.offset - np.asarray(self.first.output)))
+        learner = Linearized(start, self.setup.network, self.points, self.autodiff.scale)
+        return self._in_weight_space(learner, measure.zero_change(self.setup.network, self.start))
 
-    def _formed(self, kernel: Float[np.ndarray, "#seeds N K P K"]) -> Runner:
-        coefficients = np.zeros((len(self.seeds), *self.setup.task.y.shape))
-        return self._in_function_space(twins.Formed.of(kernel, self.first_values), coefficients)
+    def _limit_twin(self, limit: TaskLimit) -> Runner:
+        setup, seeds = self.setup, len(self.seeds)
+        if setup.limit_twin == "matrix":
+            return self._matrix_twin(limit.matrix[None, :, None, :, None])
+        if setup.limit_twin == "streamed":
+            learner = twins.StreamedTwin(self.first_values, limit.streamed)  # type: ignore[arg-type]
+            return self._in_function_space(learner, np.zeros(self.first_values.shape), is_long=True)
+        moving = trained_part(setup.network.layout, self.start)
+        changes = (
+            jax.tree.map(partial(operator.mul, float(c - 1)), moving) for c in SHRINK_FACTORS
+        )
+        values = np.stack([self.model(self.measure(change).output) for change in changes], axis=2)
+        zero = np.zeros((seeds, len(SHRINK_FACTORS), *setup.task.y.shape)), np.zeros(seeds)
+        return self._in_function_space(twins.ShrinkingTwin(values, limit.shrinking), zero)  # type: ignore[arg-type]
 
-    def _limit_twin(self) -> Runner:
-        setup, limit, seeds = self.setup, self.setup.limit, len(self.seeds)
-        assert limit is not None
-        if setup.training.shrinks:
-            moving = trained_part(setup.network.layout, self.start)
-            shrunk = (jax.tree.map(lambda w, c=c: float(c - 1) * w, moving) for c in twins.NODES)
-            values = np.stack([self.model(self.look(change).output) for change in shrunk], axis=2)
-            change = np.zeros((seeds, len(twins.NODES), *setup.task.y.shape)), np.zeros(seeds)
-            return self._in_function_space(twins.Shrinking(values, limit.shrinking), change)  # type: ignore[arg-type]
-        if limit.is_formed:
-            return self._formed(limit.matrix[None, :, None, :, None])
-        learner = twins.Streamed(self.first_values, limit.blocks)  # type: ignore[arg-type]
-        return self._in_function_space(learner, np.zeros(self.first_values.shape))
+    def _longest_segment(self) -> int:
+        """The most steps in one call of the compiled loop. It is a multiple of the held steps."""
+        setup, unit = self.setup, self.setup.held_steps or 1
+        networks = 2 if setup.linear_twin == "weight" else 1
+        flops = networks * setup.network.layout.step_flops(setup.batch)
+        if setup.limit_twin == "streamed":
+            flops += setup.batch * (4 * setup.points.size + 1000 * setup.point_count)
+        is_cpu = current_device().platform == "cpu"
+        budget = CPU_SEGMENT_FLOPS if is_cpu else ACCELERATOR_SEGMENT_FLOPS
+        steps = int(budget / (len(self.seeds) * flops + 1))
+        return min(max(steps // unit, 1), CAPACITY // unit) * unit
 
     def run(self) -> Iterator[Float[np.ndarray, "seeds step"]]:
         """Train on from `step`. After each segment, yield the loss of each of its batches."""
-        setup, layout = self.setup, self.setup.network.layout
-        flops = layout.step_flops(setup.batch) * sum(
-            isinstance(r.learner, Autodiff) for r in self.runners.values()
-        )
-        if any(isinstance(runner.learner, twins.Streamed) for runner in self.runners.values()):
-            flops += setup.batch * (4 * setup.points.size + 1000 * len(setup.points))
-        longest = int(
-            SEGMENT_FLOPS.get(current_device().platform, 3e13) / (len(self.seeds) * flops + 1)
-        )
-        unit = getattr(self.runners["network"].learner, "hold", 0) or 1
-        longest = min(max(longest // unit, 1), CAPACITY // unit) * unit
-        for segment in Clock(setup.training, setup.examples, self.seeds, longest).segments(
-            self.step
-        ):
-            losses = jax.block_until_ready(
-                [runner.advance(segment) for runner in self.runners.values()]
-            )
+        clock = Clock(self.setup.training, self.setup.examples, self.seeds, self._longest_segment())
+        for segment in clock.segments(self.step):
+            losses = [runner.advance(segment) for runner in self.runners.values()]
+            network_losses, *_ = jax.block_until_ready(losses)
             self.step += segment.steps
-            yield np.asarray(losses[0])[:, : segment.steps].astype(np.float64)
+            yield np.asarray(network_losses)[:, : segment.steps].astype(np.float64)
 
     def end(self) -> None:
-        """Free all but w₀. A measurement at w₀ takes as much memory as w - w₀ did."""
+        """Free all but w₀, to make room: a measurement at w₀ takes as much memory as w - w₀ did."""
         self.runners.clear()
 
     def saved(self, seed: int) -> dict[str, np.ndarray]:
         """One seed's state, twins and optimizers included, as plain arrays."""
-        states = {name: runner.state for name, runner in self.runners.items()}
-        return {
-            f"{name} {index}": np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)[
-                seed
-            ]
-            for name, state in states.items()
-            for index, leaf in enumerate(jax.tree.leaves(state))
-        }
+        arrays = {}
+        for name, runner in self.runners.items():
+            for index, leaf in enumerate(jax.tree.leaves(runner.state)):
+                plain = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+                arrays[f"{name} {index}"] = np.asarray(plain)[seed]
+        return arrays
 
     def restore(self, step: int, saved: Sequence[dict[str, np.ndarray]]) -> None:
-        """Go on from what `saved` gave for each seed at this step."""
+        """Go on from this step, with what `saved` gave there for each seed."""
         self.step = step
         for name, runner in self.runners.items():
             leaves, structure = jax.tree.flatten(runner.state)

@@ -4,27 +4,34 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab.training import rounding
-from ntklab.training.losses import LOSSES
 from ntklab.training.routine import Record
 from ntklab.training.setup import Setup
-from ntklab.variables import TWINS, VARIABLES, Table
+from ntklab.variables import TWINS, VARIABLES, NamedArrays
 
-BLOW_UP = 1e6  # times the first loss
+BLOW_UP = 1e6  # a loss that is so many times its first value has blown up
+KEPT_IF_DIVERGED = (
+    "learning_rate",
+    "top_eigenvalue",
+    "weight_decay",
+    "initial_kernel_norm",
+    "rounding",
+)
 
 
 def has_diverged(setup: Setup, losses: Float[np.ndarray, " step"], peak: float = 0.0) -> bool:
     """Whether the training loss ended above its first value, or blew up and did not recover.
 
-    Stable gradient descent never ends above it, and a few noisy or adaptive steps can. The `peak`
-    counts because a ReLU network can blow up and then die, which brings its loss down to that of a
-    constant. A catapult, which ends well below that, is no divergence.
+    Stable gradient descent never ends above its first loss, so it is allowed 1%. Noisy or adaptive
+    steps can, so they are allowed a factor of 3. `peak` is the largest loss of any batch. It counts
+    because a ReLU network can blow up and then die, which brings its loss down to that of the best
+    constant. A catapult ends well below that, and is no divergence.
     """
     y, first, last = setup.task.y, losses[0] + 1e-12, losses[-1]
     is_steady = setup.training.is_sgd and setup.batch == setup.examples and not setup.training.decay
     if not last <= (1.01 if is_steady else 3.0) * first:
         return True
-    loss, mean = LOSSES[setup.training.loss], y.mean(axis=0, keepdims=True)
-    constant = loss.each(np.log(mean + 1e-300) if loss.needs_classes else mean, y).mean()
+    loss, mean = setup.training.loss_function, y.mean(axis=0, keepdims=True)
+    constant = loss.per_example(np.log(mean + 1e-300) if loss.needs_classes else mean, y).mean()
     return not (peak <= BLOW_UP * first or last <= 0.1 * min(constant, first))
 
 
@@ -35,8 +42,8 @@ def _until_blow_up(losses: Float[np.ndarray, " n"], first: float) -> Float[np.nd
 
 
 @np.errstate(all="ignore")
-def history(setup: Setup, record: Record) -> Table:
-    """One seed's variables.
+def history(setup: Setup, record: Record) -> NamedArrays:
+    """One seed's variables, from its record.
 
     All that belongs to a diverged network or twin is NaN, except the network's loss up to the
     blow-up. Its loss at the last step is NaN too, so that no average of results includes it.
@@ -46,30 +53,25 @@ def history(setup: Setup, record: Record) -> Table:
     losses, batch_losses, steps = arrays["train_loss"], arrays["step_loss"], np.array(record.steps)
     flags = {"diverged": has_diverged(setup, losses, batch_losses.max())}
     for twin in (twin for twin in TWINS if f"{twin}_gap" in arrays):
-        lost = flags[f"{twin}_diverged"] = has_diverged(setup, arrays[f"{twin}_train_loss"])
-        own = [name for name in arrays if name.startswith(f"{twin}_") and name in VARIABLES]
-        arrays |= {name: arrays[name] * np.nan for name in own if lost}
+        flags[f"{twin}_diverged"] = has_diverged(setup, arrays[f"{twin}_train_loss"])
+        if flags[f"{twin}_diverged"]:
+            names = [name for name in arrays if name.startswith(f"{twin}_") and name in VARIABLES]
+            arrays |= {name: arrays[name] * np.nan for name in names}
     if not flags["diverged"]:
         arrays = rounding.blanked(setup, arrays, record.constants["rounding"])
     arrays |= {name: np.array(value) for name, value in record.constants.items()}
     if flags["diverged"]:
-        settings = (
-            "learning_rate",
-            "top_eigenvalue",
-            "weight_decay",
-            "initial_kernel_norm",
-            "rounding",
-        )
-        arrays |= {name: value * np.nan for name, value in arrays.items() if name not in settings}
+        arrays |= {n: value * np.nan for n, value in arrays.items() if n not in KEPT_IF_DIVERGED}
         arrays["step_loss"] = _until_blow_up(batch_losses, losses[0])
         is_before = steps < np.isfinite(arrays["step_loss"]).sum()
         arrays["train_loss"] = np.where(is_before & np.isfinite(losses), losses, np.nan)
 
-    table: Table = {name: ((), np.array(flag)) for name, flag in flags.items()}
+    table: NamedArrays = {name: ((), np.array(flag)) for name, flag in flags.items()}
     coordinates = {"step": steps, "layer": np.array(setup.network.layout.layers)}
     for name, array in arrays.items():
-        own_dims = ("step", *(f"{name}_{axis}" for axis in range(array.ndim - 1)))
-        table[name] = (dims := VARIABLES[name].dims if name in VARIABLES else own_dims), array
+        dims_if_users = ("step", *(f"{name}_{axis}" for axis in range(array.ndim - 1)))
+        dims = VARIABLES[name].dims if name in VARIABLES else dims_if_users
+        table[name] = dims, array
         for dim, size in zip(dims, array.shape, strict=True):
-            table[dim] = (dim,), coordinates.get(dim, np.arange(size) + (dim == "rank"))
+            table[dim] = (dim,), coordinates.get(dim, np.arange(size) + (1 if dim == "rank" else 0))
     return table

@@ -13,16 +13,14 @@ from jaxtyping import Float
 
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
-from ntklab.kernels.precision import current_device, float64, jit_argument
+from ntklab.kernels.jax_tools import current_device, float64, jit_argument
 from ntklab.kernels.regression import top_eigenvalue
-from ntklab.training.loop import Rows
+from ntklab.training.loop import BatchRows
 
-MOST_ENTRIES = 2**27  # of a kernel that is kept whole: a gigabyte, or about 11,000 examples
-COMPARED = 256  # kernels and features are compared on at most so many training points
 # Beyond MOST_EXACT examples, the default step of minibatches takes λ_max from SAMPLED of them.
 MOST_EXACT, SAMPLED = 2**15, 2**12
-# The factors on w₀ at which a decaying network's limit is known: Chebyshev's nodes.
-NODES = 0.51 + 0.49 * np.cos(np.linspace(0, np.pi, 8))
+# A decay toward zero shrinks w₀. The limit is computed at these factors on it, Chebyshev's nodes.
+SHRINK_FACTORS = 0.51 + 0.49 * np.cos(np.linspace(0, np.pi, 8))
 
 
 class Curvature(NamedTuple):
@@ -36,15 +34,15 @@ class Curvature(NamedTuple):
 
 @jit_argument
 @dataclass(frozen=True)
-class Blocks:
-    """A kernel that is computed anew whenever it is used."""
+class StreamedKernel:
+    """The analytic kernel as an operator that multiplies in blocks, and stores no P × P matrix."""
 
     limit: Limit
     points: Float[Array, "block row ..."]
-    """Padded by repeating them."""
+    """All points, in blocks of one size. The last block is filled up with repeats."""
 
-    def times(self, columns: Rows, r: Float[Array, "B C"]) -> Float[Array, "padded C"]:
-        """K[:, columns] r"""
+    def times(self, columns: BatchRows, r: Float[Array, "B C"]) -> Float[Array, "padded C"]:
+        """K[:, columns] r, with a row for each of the `points`, the repeats included."""
         index = jnp.arange(columns.stop) if isinstance(columns, slice) else columns
         tall = self.points.shape[1]
         wide = even_block(len(index), tall)
@@ -54,90 +52,102 @@ class Blocks:
 
         def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
             x = self.points[part[0] // tall, part[0] % tall]
-            return total + lax.map(
-                lambda rows: self.limit.between(rows, x) @ part[1], self.points
-            ), None
+            product = lax.map(lambda rows: self.limit.between(rows, x) @ part[1], self.points)
+            return total + product, None
 
         total, _ = lax.scan(add, jnp.zeros((*self.points.shape[:2], r.shape[2])), (index, r))
         return total.reshape(-1, r.shape[2])
 
 
 @jax.jit
-def _times_training_set(kernel: Blocks, v: Float[Array, "P 1"]) -> Float[Array, "P 1"]:
+def _times_training_set(kernel: StreamedKernel, v: Float[Array, "P 1"]) -> Float[Array, "P 1"]:
     return kernel.times(slice(len(v)), v)[: len(v)]
 
 
 class TaskLimit:
-    """What is costly here is computed when first needed, and serves every cell that shares it.
+    """The analytic kernel on a task's points. Each result is computed once, when it is first used.
 
     Args:
         limit: The kernel.
         points: The P training inputs, and then the others.
+        compared_count: On how many of the first points kernels are compared.
         examples: P.
+        is_stored: Whether `matrix` is small enough to be used.
     """
 
-    def __init__(self, limit: Limit, points: Float[np.ndarray, "N ..."], examples: int) -> None:
+    def __init__(
+        self,
+        limit: Limit,
+        points: Float[np.ndarray, "N ..."],
+        compared_count: int,
+        examples: int,
+        is_stored: bool,
+    ) -> None:
         self.limit, self.points, self.x = limit.suited_to(points), points, points[:examples]
-        self.is_formed = len(points) * examples <= MOST_ENTRIES
+        self.compared_count, self.is_stored = compared_count, is_stored
 
     @cached_property
     def matrix(self) -> Float[np.ndarray, "N P"]:
-        """From every point to the training points."""
+        """The kernel from every point to the training points."""
         return self.limit.matrix(self.points, self.x)
 
     @cached_property
-    def blocks(self) -> Blocks:
-        """The same, never formed."""
+    def streamed(self) -> StreamedKernel:
+        """The kernel as an operator, for when `matrix` would be too large."""
         with float64():
             tall = math.isqrt(WORKING_NUMBERS // self.limit.numbers_per_entry(self.x))
             tall = even_block(len(self.points), tall)
-            padded = np.resize(self.points, (-(-len(self.points) // tall), tall, *self.x.shape[1:]))
-            return jax.device_put(Blocks(self.limit, padded), current_device())  # type: ignore[arg-type]
+            padded = np.resize(
+                self.points, (math.ceil(len(self.points) / tall), tall, *self.x.shape[1:])
+            )
+            return jax.device_put(StreamedKernel(self.limit, padded), current_device())  # type: ignore[arg-type]
 
     @cached_property
     def shrinking(self) -> Float[np.ndarray, "N node node P"]:
-        """The matrix between the networks whose weights have shrunk to each pair of NODES."""
-        kernel = np.empty((len(self.points), len(NODES), len(NODES), len(self.x)))
-        for i, j in np.ndindex(len(NODES), len(NODES)):
-            shrunk = self.limit.shrunk(float(NODES[i]), float(NODES[j]))
+        """`matrix`, between two networks whose weights have shrunk by each pair of factors."""
+        count = len(SHRINK_FACTORS)
+        kernel = np.empty((len(self.points), count, count, len(self.x)))
+        for i, j in np.ndindex(count, count):
+            shrunk = self.limit.shrunk(float(SHRINK_FACTORS[i]), float(SHRINK_FACTORS[j]))
             assert shrunk is not None
             kernel[:, i, j] = shrunk.matrix(self.points, self.x)
         return kernel
 
     @cached_property
     def compared(self) -> Float[np.ndarray, "rows rows"]:
-        """On the first training points."""
-        rows = min(len(self.x), COMPARED)
-        return self.matrix[:rows, :rows] if self.is_formed else self.limit.matrix(self.x[:rows])
+        """The kernel on the points at which a network's kernel is compared with it."""
+        rows = self.compared_count
+        return self.matrix[:rows, :rows] if self.is_stored else self.limit.matrix(self.x[:rows])
 
     @cached_property
     def curvature(self) -> Curvature:
-        """By Lanczos iteration, which needs only the kernel's products with vectors."""
+        """λ_max and the largest diagonal entry, on the training set."""
         size = len(self.x)
-        if self.is_formed:
+        if self.is_stored:
             gram = self.matrix[:size]
             top = np.linalg.eigvalsh(gram)[-1] if size <= 500 else top_eigenvalue(gram.dot, size)
             return Curvature(float(top), gram.diagonal().max())
 
         def times(v: np.ndarray) -> np.ndarray:
             with float64():
-                return np.asarray(_times_training_set(self.blocks, v.reshape(size, -1))).reshape(
-                    v.shape
-                )
+                product = _times_training_set(self.streamed, v.reshape(size, -1))
+            return np.asarray(product).reshape(v.shape)
 
         return Curvature(top_eigenvalue(times, size, tolerance=1e-6), self._largest_diagonal)
 
     @cached_property
     def rough_curvature(self) -> Curvature:
-        """Good to a few percent, at a cost that does not grow as P²."""
+        """`curvature` to a few percent, from a sample, at a cost that does not grow as P²."""
         if (size := len(self.x)) <= MOST_EXACT:
             return self.curvature
         sample = self.limit.matrix(self.x[np.random.default_rng(0).permutation(size)[:SAMPLED]])
-        own = sample.diagonal().mean()  # this part of λ_max does not grow with the examples
-        top = own + (top_eigenvalue(sample.dot, SAMPLED) - own) * (size - 1) / (SAMPLED - 1)
+        diagonal = sample.diagonal().mean()  # this part of λ_max does not grow with the examples
+        top = diagonal + (top_eigenvalue(sample.dot, SAMPLED) - diagonal) * (size - 1) / (
+            SAMPLED - 1
+        )
         return Curvature(top, self._largest_diagonal)
 
     @property
     def _largest_diagonal(self) -> float:
-        parts = (self.x[first : first + COMPARED] for first in range(0, len(self.x), COMPARED))
+        parts = (self.x[first : first + 256] for first in range(0, len(self.x), 256))
         return max(self.limit.matrix(part).diagonal().max() for part in parts)

@@ -17,55 +17,66 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ntklab import references
+from ntklab.config.training import DECOUPLED_DECAYS
 from ntklab.kernels.compiling import quick_jit
-from ntklab.kernels.precision import over_seeds
+from ntklab.kernels.jax_tools import over_seeds
+from ntklab.model.losses import Loss
 from ntklab.training.clock import CAPACITY, Segment
-from ntklab.training.losses import LOSSES
 
 Change = Any
 """A tree of arrays: how far a learner has moved, in its own coordinates."""
-Rows = Int[Array, " B"] | slice
+BatchRows = Int[Array, " B"] | slice
+"""Which training examples are in a batch: their indices, or a slice of the whole set."""
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What a compiled loop depends on, besides its learner and the shapes."""
+class UpdateRule:
+    """How a step turns a gradient into an update. Each rule has a compiled loop of its own.
 
-    loss: str = "squared"
+    Attributes:
+        loss: What is minimized.
+        optimizer: One of optax's names; or the user's `Code` for a transformation, or for a
+            function from the step to one.
+        has_momentum: Whether sgd has momentum.
+        decay: How the weights decay: by a term "in the gradient", or "decoupled" from it as in
+            adamw; or None.
+        toward_zero: Whether they decay toward zero, and not toward w₀.
+        leaf_rates: For muP under an adaptive optimizer: a factor for each array, which multiplies
+            its update and divides its gradient.
+    """
+
+    loss: Loss
     optimizer: Any = "sgd"
-    """One of optax's names; or the `Code` of a transformation, or of a function from the step to
-    one."""
     has_momentum: bool = False
-    decay: Literal["in the gradient", "apart"] | None = None
+    decay: Literal["in the gradient", "decoupled"] | None = None
     toward_zero: bool = False
     leaf_rates: tuple[float, ...] | None = None
-    """Multiply each array's update, and divide its gradient."""
 
     @property
     def is_ready_made(self) -> bool:
         """Whether the optimizer is the user's own transformation, which has its own step."""
         return not isinstance(self.optimizer, str) and hasattr(self.optimizer.value, "update")
 
-    def transformation(self, rates: "Rates") -> Any:
+    def transformation(self, hyper: "Hyperparameters") -> Any:
         """The optax optimizer, without a schedule or a decay."""
         if not isinstance(self.optimizer, str):
             given = self.optimizer.value
             with references.users_code():
-                made = given if self.is_ready_made else given(rates.step)
+                made = given if self.is_ready_made else given(hyper.step)
             return optax.with_extra_args_support(made)
-        options = {"momentum": rates.momentum} if self.has_momentum else {}
-        options |= {"weight_decay": 0.0} if self.optimizer in ("adamw", "lion") else {}
-        return optax.with_extra_args_support(getattr(optax, self.optimizer)(rates.step, **options))
+        options = {"momentum": hyper.momentum} if self.has_momentum else {}
+        options |= {"weight_decay": 0.0} if self.optimizer in DECOUPLED_DECAYS else {}
+        return optax.with_extra_args_support(getattr(optax, self.optimizer)(hyper.step, **options))
 
 
-class Rates(NamedTuple):
-    """The numbers of a descent. Descents that differ only in these share a compiled loop."""
+class Hyperparameters(NamedTuple):
+    """The numbers in an `UpdateRule`. Descents that differ only in these share a compiled loop."""
 
     step: Float[Any, "*seeds"]
     momentum: Float[Any, "*#seeds"]
     decay: Float[Any, "*#seeds"]
     gradient: Float[Any, "*#seeds"]
-    """Multiplies the cost, and so its gradient."""
+    """The factor on the cost, and so on its gradient."""
 
 
 class State(NamedTuple):
@@ -77,93 +88,99 @@ class State(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What one seed's loop is given."""
+    """What one seed's loop is given: the rule, the training labels, and the steps to take."""
 
-    recipe: Recipe
+    rule: UpdateRule
     y: Float[Array, "P C"]
-    rates: Rates
+    hyper: Hyperparameters
     segment: Segment
 
-    def rows(self, t: Int[Array, ""] | int) -> Rows:
+    def rows(self, t: Int[Array, ""] | int) -> BatchRows:
         """The batch of the segment's step t."""
         batches: Any = self.segment.batches
         return slice(len(self.y)) if batches is None else batches[t]
 
     def factor(self, t: Int[Array, ""]) -> Any:
-        """What the schedule multiplies that step by."""
+        """The schedule's factor on the segment's step t."""
         factors = self.segment.factors
         return 1 if factors is None else factors[t].astype(self.y.dtype)
 
-    def cost(self, values: Float[Array, "B C"], rows: Rows) -> tuple[Array, Array]:
-        """What is minimized, without the decay; and the mean loss."""
-        loss = LOSSES[self.recipe.loss]
-        total = loss.each(values, self.y[rows]).sum()
-        return self.rates.gradient * loss.share * total, total / len(values)
+    def cost(self, values: Float[Array, "B C"], rows: BatchRows) -> tuple[Array, Array]:
+        """The cost of a batch with these model `values`, without the decay; and its mean loss."""
+        loss = self.rule.loss
+        total = loss.per_example(values, self.y[rows]).sum()
+        return self.hyper.gradient * loss.share * total, total / len(values)
 
-    def cotangent(self, values: Float[Array, "B C"], rows: Rows) -> tuple[Array, Array]:
+    def cotangent(self, values: Float[Array, "B C"], rows: BatchRows) -> tuple[Array, Array]:
         """The cost's gradient in the values, and the mean loss."""
         return jax.grad(self.cost, has_aux=True)(values, rows)
 
 
 class Learner(ABC):
-    """A model whose values depend on a `Change`: a dataclass, and an argument of `jax.jit`."""
+    """Base class for what the loop trains: a network, or one of its twins.
 
-    own: Any
-    """What differs from seed to seed, along a leading axis. Inside the loop, one seed's."""
+    Its values depend on a `Change`. A subclass is a dataclass that can be an argument of `jax.jit`.
+    """
+
+    per_seed: Any
+    """The arrays that differ between seeds, along a leading axis. In the loop, one seed's."""
 
     @abstractmethod
-    def pull(self, change: Change, rows: Rows) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
-        """Its values on these examples; and, as `jax.vjp` does, the way back to the change."""
+    def vjp(
+        self, change: Change, rows: BatchRows
+    ) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
+        """Like `jax.vjp`: its values on a batch, and a function that pulls a cotangent back."""
 
     def weights(self, change: Change) -> Change:
-        """The coordinates whose zero a decay toward zero pulls to."""
+        """The weights w that this change stands for. A decay toward zero shrinks them."""
         return change
 
-    def everywhere(self, change: Change) -> Float[Array, "N C"] | None:
+    def values_everywhere(self, change: Change) -> Float[Array, "N C"] | None:
         """A twin's values at every point, which the loop hands back after each segment."""
         return None
 
     def descend(self, problem: Problem, state: State) -> tuple[State, Float[Array, " capacity"]]:
         """Take the segment's steps. Also return the mean loss of each batch before its step."""
-        recipe, rates = problem.recipe, problem.rates
-        optimizer = recipe.transformation(rates)
+        rule, hyper = problem.rule, problem.hyper
+        optimizer = rule.transformation(hyper)
 
         def by_leaf(tree: Change, power: int) -> Change:
+            """Multiply each array by its entry in `leaf_rates`, to this power."""
             leaves, structure = jax.tree.flatten(tree)
-            factors = recipe.leaf_rates or [1] * len(leaves)
-            return jax.tree.unflatten(
-                structure,
-                [a if f == 1 else f**power * a for a, f in zip(leaves, factors, strict=True)],
-            )
+            factors = rule.leaf_rates or [1] * len(leaves)
+            scaled = [a if f == 1 else f**power * a for a, f in zip(leaves, factors, strict=True)]
+            return jax.tree.unflatten(structure, scaled)
 
         def step(t: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-            (change, memory), losses = carry
+            (change, optimizer_state), losses = carry
             rows, weights = problem.rows(t), self.weights(change)
-            values, pull_back = self.pull(change, rows)
+            values, pull_back = self.vjp(change, rows)
             cotangent, loss = problem.cotangent(values, rows)
             gradient = by_leaf(pull_back(cotangent)[0], -1)
-            excess = weights if recipe.toward_zero else change
+            decaying = weights if rule.toward_zero else change
 
             def cost_at(trial: Change) -> Array:  # for an optimizer that searches along a line
-                there = jax.tree.map(lambda c, w, new: c + (new - w), change, weights, trial)
-                return problem.cost(self.pull(there, rows)[0], rows)[0]
+                moved = jax.tree.map(lambda c, w, new: c + (new - w), change, weights, trial)
+                return problem.cost(self.vjp(moved, rows)[0], rows)[0]
 
             extras = {"value": problem.cost(values, rows)[0], "grad": gradient, "value_fn": cost_at}
-            if recipe.decay == "in the gradient":
-                gradient = _plus(gradient, rates.decay, excess)
-            update, memory = optimizer.update(
-                gradient, memory, weights, **({} if recipe.decay or recipe.leaf_rates else extras)
-            )
+            if rule.decay == "in the gradient":
+                gradient = _plus(gradient, hyper.decay, decaying)
+            if rule.decay or rule.leaf_rates:  # the cost no longer matches the gradient
+                extras = {}
+            update, optimizer_state = optimizer.update(gradient, optimizer_state, weights, **extras)
             update = by_leaf(update, 1)
-            if recipe.decay == "apart":
-                update = _plus(update, -rates.step * rates.decay, excess)
-            return State(_plus(change, problem.factor(t), update), memory), losses.at[t].set(loss)
+            if rule.decay == "decoupled":
+                update = _plus(update, -hyper.step * hyper.decay, decaying)
+            change = _plus(change, problem.factor(t), update)
+            return State(change, optimizer_state), losses.at[t].set(loss)
 
         losses = jnp.zeros(CAPACITY, problem.y.dtype)
         return lax.fori_loop(0, problem.segment.steps, step, (state, losses))
 
 
 def _plus(tree: Change, factor: Any, other: Change) -> Change:
+    """tree + factor · other"""
     return jax.tree.map(lambda a, b: a + (factor * b).astype(a.dtype), tree, other)
 
 
@@ -175,34 +192,35 @@ class Advanced(NamedTuple):
     values: Float[Array, "seeds N C"] | None
 
 
-@partial(quick_jit, static_argnames="recipe", donate_argnames="state")
+@partial(quick_jit, static_argnames="rule", donate_argnames="state")
 def advance(
-    recipe: Recipe,
+    rule: UpdateRule,
     learner: Learner,
     y: Float[Array, "P C"],
-    rates: Rates,
+    hyper: Hyperparameters,
     state: State,
     segment: Segment,
 ) -> Advanced:
     """Take a segment's steps. The seeds, stacked along the leading axis, train together.
 
-    The count is not part of the program, so one program serves every stretch between checkpoints.
+    The number of steps is not part of the program, so one program serves every segment.
     """
 
-    def of_seed(own: Any, rates: Rates, state: State, batches: Any) -> Advanced:
-        one = replace(learner, own=own)  # type: ignore[type-var]
-        state, losses = one.descend(
-            Problem(recipe, y, rates, segment._replace(batches=batches)), state
-        )
-        return Advanced(state, losses, one.everywhere(state.change))
+    def of_seed(per_seed: Any, hyper: Hyperparameters, state: State, batches: Any) -> Advanced:
+        one = replace(learner, per_seed=per_seed)  # type: ignore[type-var]
+        problem = Problem(rule, y, hyper, segment._replace(batches=batches))
+        state, losses = one.descend(problem, state)
+        return Advanced(state, losses, one.values_everywhere(state.change))
 
-    return over_seeds(of_seed, learner.own, rates, state, segment.batches)
+    return over_seeds(of_seed, learner.per_seed, hyper, state, segment.batches)
 
 
-def optimizer_at_rest(recipe: Recipe, learner: Learner, rates: Rates, change: Change) -> Any:
+def initial_optimizer_state(
+    rule: UpdateRule, learner: Learner, hyper: Hyperparameters, change: Change
+) -> Any:
     """The optimizer's state for each seed, before the first step."""
 
-    def of_seed(own: Any, rates: Rates, change: Change) -> Any:
-        return recipe.transformation(rates).init(replace(learner, own=own).weights(change))  # type: ignore[type-var]
+    def of_seed(per_seed: Any, hyper: Hyperparameters, change: Change) -> Any:
+        return rule.transformation(hyper).init(replace(learner, per_seed=per_seed).weights(change))  # type: ignore[type-var]
 
-    return over_seeds(of_seed, learner.own, rates, change)
+    return over_seeds(of_seed, learner.per_seed, hyper, change)

@@ -4,14 +4,11 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab.training.setup import Setup
-from ntklab.variables import EPSILONS
+from ntklab.variables import DRIFTS, EPSILONS, GAPS
 
-# A level below this share of the labels' size blanks nothing. A value there is zero to five digits,
-# and says so; only power laws are not fitted through it.
+# If rounding is below this share of the labels' size, every value is stored. One that small is zero
+# to five digits, which is worth knowing. No power law is fitted through it, though.
 HARMLESS = 1e-5
-DISTANCES = ("linear_gap", "limit_gap", "output_change")
-SQUARES = ("train_loss", "test_error", "step_loss")
-RELATIVE = ("kernel_drift", "feature_change")
 
 
 def epsilon(setup: Setup) -> float:
@@ -23,8 +20,8 @@ def _label_size(setup: Setup) -> float:
     return float(np.sqrt(np.mean(np.sum(setup.task.y**2, axis=1))))
 
 
-def level(setup: Setup, first: Float[np.ndarray, "N C"]) -> float:
-    """The RMS difference of outputs that rounding could account for, given f(x; w₀).
+def rounding_level(setup: Setup, first: Float[np.ndarray, "N C"]) -> float:
+    """The RMS difference of outputs that rounding could account for. `first` is f(x; w₀).
 
     The model is α (f(x; w) - f(x; w₀)), so α magnifies the rounding of f.
     """
@@ -33,16 +30,19 @@ def level(setup: Setup, first: Float[np.ndarray, "N C"]) -> float:
 
 
 def blanked(setup: Setup, arrays: dict[str, np.ndarray], level: float) -> dict[str, np.ndarray]:
-    """The variables, with NaN for each value that is below its rounding level and is not zero."""
+    """The variables in `arrays`, with NaN for each value that rounding could have decided.
+
+    `level` is the cell's `rounding_level`. An exact zero stays, as that of a frozen layer does.
+    """
     if not level > HARMLESS * _label_size(setup):
         return arrays
-    levels = dict.fromkeys(DISTANCES, level) | dict.fromkeys(RELATIVE, EPSILONS * epsilon(setup))
-    if setup.training.loss == "squared":
-        levels |= dict.fromkeys(SQUARES, level**2)
+    distances = (*GAPS, "output_change")
+    levels = dict.fromkeys(distances, level) | dict.fromkeys(DRIFTS, EPSILONS * epsilon(setup))
+    if setup.training.loss_function.is_squared_error:
+        levels |= dict.fromkeys(("train_loss", "test_error", "step_loss"), level**2)
     if level > _label_size(setup):  # then training itself followed noise
-        levels = {
-            name: np.inf for name in arrays if not name.startswith(("linear_", "limit_"))
-        } | dict.fromkeys(DISTANCES, np.inf)
+        of_network = [name for name in arrays if not name.startswith(("linear_", "limit_"))]
+        levels = dict.fromkeys([*of_network, *distances], np.inf)
     return arrays | {
         name: np.where((values != 0) & (values < levels[name]), np.nan, values)
         for name, values in arrays.items()

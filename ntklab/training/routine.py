@@ -1,7 +1,7 @@
 """The one training routine. Its callers differ in what they probe and when they stop."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,36 +10,37 @@ from jaxtyping import Float
 
 from ntklab.checks import Refusal
 from ntklab.families.network import Params
-from ntklab.training import rounding
 from ntklab.training.descent import Descent
-from ntklab.training.probes import Probe, relative_distance
+from ntklab.training.measure import relative_distance
+from ntklab.training.probes import Probe
+from ntklab.training.rounding import rounding_level
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Fitted, Moment
 
-Saved = dict[str, np.ndarray]
+SavedState = dict[str, np.ndarray]
 """One seed in mid-training, as plain arrays. `step` says how far it is."""
 
 
-class Keeper:
-    """Hears of the progress, and may keep it. This one does neither."""
+class StateSaver:
+    """Base class for saving the state during training. By default it saves nothing."""
 
-    saved: Sequence[Saved] = ()
-    """For each seed, where to go on from; or nothing, to begin."""
+    saved: Sequence[SavedState] = ()
+    """The state from which each seed goes on. If this is empty, training begins at step 0."""
 
     def advance(self, share: float) -> None:
-        """So much more of the work is done."""
+        """Called when a further `share` of the work is done."""
 
     def is_due(self, finished: bool) -> bool:
-        """Whether it wants the state now."""
+        """Whether to `save` now. It is asked after each segment; `finished` marks the last."""
         return False
 
-    def save(self, states: Sequence[Saved]) -> None:
-        """Keep the state of each seed."""
+    def save(self, states: Sequence[SavedState]) -> None:
+        """Store the state of each seed."""
 
 
 @dataclass
 class Record:
-    """All that was measured of one seed."""
+    """All that was measured of one seed, at the checkpoints in `steps`."""
 
     steps: list[int] = field(default_factory=list)
     series: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
@@ -47,12 +48,24 @@ class Record:
     batch_losses: list[Float[np.ndarray, " _step"]] = field(default_factory=list)
     """The mean loss on each step's batch, just before that step; segment by segment."""
     constants: dict[str, float] = field(default_factory=dict)
+    """What does not change in training, such as the step η."""
 
-    def saved(self) -> Saved:
+    def add(self, step: int, values: Iterable[tuple[str, Any]]) -> None:
+        """Record what the probes gave at a checkpoint, by name."""
+        self.steps.append(step)
+        for name, value in values:
+            self.series[name].append(value)
+        for name, series in self.series.items():
+            if len(series) != len(self.steps) or np.shape(series[0]) != np.shape(series[-1]):
+                raise Refusal(
+                    f"the probes must give {name!r} once, and in one shape, at every step"
+                )
+
+    def saved(self) -> SavedState:
         series = {f"series {name}": np.array(values) for name, values in self.series.items()}
         return series | {"steps": np.array(self.steps), "losses": np.concatenate(self.batch_losses)}
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedState) -> None:
         self.steps, self.batch_losses = saved["steps"].tolist(), [saved["losses"]]
         self.series = {k.split()[1]: list(v) for k, v in saved.items() if k.startswith("series ")}
 
@@ -69,25 +82,28 @@ class Outcome:
 
 
 def _constants(descent: Descent, seed: int) -> dict[str, float]:
+    """The variables of one seed that are known at step 0, and stay as they are."""
     setup, curvature = descent.setup, descent.curvatures[seed]
-    found = {"learning_rate": descent.step_sizes[seed]}
+    constants = {"learning_rate": descent.step_sizes[seed]}
     if setup.training.is_sgd:
-        found["top_eigenvalue"] = curvature.top if curvature else np.nan
+        constants["top_eigenvalue"] = curvature.top if curvature else np.nan
     if setup.training.decay:
-        found["weight_decay"] = setup.training.decay
+        constants["weight_decay"] = setup.training.decay
     if descent.first_kernel is not None:
-        found["initial_kernel_norm"] = np.linalg.norm(descent.first_kernel[seed])
-        found["rounding"] = rounding.level(setup, np.asarray(descent.first.output)[seed])
+        constants["initial_kernel_norm"] = np.linalg.norm(descent.first_kernel[seed])
+        constants["rounding"] = rounding_level(setup, np.asarray(descent.first.output)[seed])
     if setup.limit and descent.first_kernel is not None:
-        found["kernel_error"] = relative_distance(descent.first_kernel[seed], setup.limit.compared)
-    return found
+        constants["kernel_error"] = relative_distance(
+            descent.first_kernel[seed], setup.limit.compared
+        )
+    return constants
 
 
 def train_seeds(
     setup: Setup,
     seeds: Sequence[Sequence[int]],
     probes: Sequence[Probe],
-    keeper: Keeper | None = None,
+    saver: StateSaver | None = None,
     until: Callable[[Record], bool] = lambda record: False,
     start: Params = None,
 ) -> Outcome:
@@ -97,48 +113,40 @@ def train_seeds(
         setup: What trains, and how.
         seeds: For each network, the numbers that seed its weights and its batches.
         probes: What to measure.
-        keeper: Stores the progress, and has what was stored before.
+        saver: Saves the state now and then, and holds any state that was saved before.
         until: Asked at each checkpoint after step 0. Training ends once it holds for every seed.
         start: The initial weights, if they are not to be drawn.
     """
-    keeper, total = keeper or Keeper(), setup.training.steps
+    saver, total = saver or StateSaver(), setup.training.steps
     checkpoints = set(setup.training.checkpoint_steps().tolist())
 
     def probe() -> None:
         moment = Moment(descent)
         for seed, record in enumerate(records):
-            record.steps.append(descent.step)
-            for name, value in (item for each in probes for item in each(moment, seed).items()):
-                record.series[name].append(value)
-            if uneven := [
-                n
-                for n, values in record.series.items()
-                if len(values) != len(record.steps) or np.shape(values[0]) != np.shape(values[-1])
-            ]:
-                raise Refusal(
-                    f"the probes must give {uneven[0]!r} once, and in one shape, at every step"
-                )
+            record.add(
+                descent.step, (item for each in probes for item in each(moment, seed).items())
+            )
 
     with numerics(setup.training):
         descent = Descent(setup, seeds, start)
         records = [Record(constants=_constants(descent, seed)) for seed in range(len(seeds))]
-        if keeper.saved:
-            descent.restore(int(keeper.saved[0]["step"]), keeper.saved)
-            for record, saved in zip(records, keeper.saved, strict=True):
+        if saver.saved:
+            descent.restore(int(saver.saved[0]["step"]), saver.saved)
+            for record, saved in zip(records, saver.saved, strict=True):
                 record.restore(saved)
-            keeper.advance(descent.step / total)
+            saver.advance(descent.step / total)
         else:
             probe()
         for losses in descent.run():
-            for record, own in zip(records, losses, strict=True):
-                record.batch_losses.append(own)
+            for record, seed_losses in zip(records, losses, strict=True):
+                record.batch_losses.append(seed_losses)
             if descent.step in checkpoints:
                 probe()
                 if all(map(until, records)):
-                    keeper.advance(1 - (descent.step - losses.shape[1]) / total)
+                    saver.advance(1 - (descent.step - losses.shape[1]) / total)
                     break
-            if keeper.is_due(finished=descent.step == total):
+            if saver.is_due(finished=descent.step == total):
                 step = {"step": np.array(descent.step)}
-                keeper.save([step | descent.saved(i) | r.saved() for i, r in enumerate(records)])
-            keeper.advance(losses.shape[1] / total)
+                saver.save([step | descent.saved(i) | r.saved() for i, r in enumerate(records)])
+            saver.advance(losses.shape[1] / total)
     return Outcome(records, descent)

@@ -5,13 +5,14 @@ from jaxtyping import Float
 
 from ntklab import references
 from ntklab.checks import Refusal
-from ntklab.training.options import Training
+from ntklab.config import Training
 
 
 def step_factors(training: Training, first: int, end: int) -> Float[np.ndarray, " step"]:
-    """For the steps from `first` to before `end`, which count from 0.
+    """The schedule's factor on η for the steps t from `first` to before `end`, counted from 0.
 
-    As in optax, the warm-up is t / W, and the cosine falls to zero over the steps after it.
+    As in optax, a warm-up of W steps is t / W, and the cosine falls to zero over the steps after
+    it.
     """
     t, total, schedule = np.arange(first, end), training.steps, training.schedule
     warmup = training.warmup_steps

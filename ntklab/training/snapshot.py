@@ -12,113 +12,115 @@ from numpy.typing import ArrayLike
 
 from ntklab.checks import Refusal
 from ntklab.data.task import Task
-from ntklab.families.network import Network, Params, moved
+from ntklab.families.network import Network, Params, add_change
 from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.precision import seed_of
+from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import seed_of
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change
 from ntklab.training.setup import Setup, numerics
 
-# One program each, where JAX would compile one for every array.
-_of_seed, _moved = map(brief_jit(), (seed_of, moved))
+# Each is one compiled program, where JAX would otherwise compile one for every array.
+_one_seed = brief_jit()(lambda stacked, seed: jax.tree.map(lambda leaf: leaf[seed][None], stacked))
+_weights = brief_jit()(lambda start, change: seed_of(add_change(start, change), 0))
 
 
 @brief_jit(measure.numbers_of_pass)
-def _hidden(network: Network, start: Params, change: Change, x: jax.Array) -> list[jax.Array]:
-    return network.preactivations(moved(start, change), x)[:-1]
-
-
-@brief_jit(measure.numbers_of_pass)
-def _output(network: Network, start: Params, change: Change, x: jax.Array) -> jax.Array:
-    return measure.at_points(network, partial(network.apply, moved(start, change)), x)
+def _hidden(network: Network, start: Params, change: Change, x: Inputs) -> list[jax.Array]:
+    return network.preactivations(seed_of(add_change(start, change), 0), x)[:-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """One network's w₀ and w - w₀, and the function that they make."""
+    """One network after some training: its w₀ and its w - w₀, each with a leading axis of 1."""
 
     setup: Setup
-    initial: Params
+    start: Params
     change: Change
 
     @classmethod
     def of(cls, descent: Descent, seed: int) -> "Fitted":
-        """A descent's network with this index, as it is now."""
+        """A copy of the descent's network with this index, as it is now."""
         with numerics(descent.setup.training):
-            return cls(descent.setup, *_of_seed((descent.start, descent.change), seed))
+            return cls(descent.setup, *_one_seed((descent.start, descent.change), seed))
 
-    def params(self, moved_too: bool = True) -> Any:
-        """w, or w₀, as the model's own functions take them."""
+    def params(self, initial: bool = False) -> Any:
+        """w, or the `initial` w₀, as the model's own functions take them."""
         with numerics(self.setup.training):
-            params = _moved(self.initial, self.change) if moved_too else self.initial
-            return self.setup.network.as_given(params)
+            return self.setup.network.as_given(
+                _weights(self.start, None if initial else self.change)
+            )
 
-    def _at(self, function: Any, x: ArrayLike, change: Change) -> Any:
+    def _measured(self, program: Any, x: ArrayLike, change: Change) -> Any:
         setup = self.setup
         with numerics(setup.training):
-            inputs = setup.inputs(x).astype(setup.training.dtype)
-            return jax.tree.map(
-                partial(np.asarray, dtype=float),
-                function(setup.network, self.initial, change, inputs),
-            )
+            result = program(setup.network, self.start, change, setup.network_inputs(x))
+        return jax.tree.map(partial(np.asarray, dtype=float), result)
 
     def predict(self, x: ArrayLike) -> Float[np.ndarray, "T C"]:
         """α (f(x; w) - f(x; w₀)), or α f(x; w) if it is not centred."""
-        values = self._at(_output, x, self.change)
+        values = self._measured(measure.outputs, x, self.change)
         if self.setup.training.center:
-            values = values - self._at(_output, x, jax.tree.map(np.zeros_like, self.change))
-        return self.setup.scale * values
+            zero = jax.tree.map(np.zeros_like, self.change)
+            values = values - self._measured(measure.outputs, x, zero)
+        return self.setup.scale * values[0]
 
     def features(self, x: ArrayLike) -> list[Float[np.ndarray, "T _width"]]:
         """The pre-activations of each hidden layer."""
-        if not (hidden := self._at(_hidden, x, self.change)):
+        if not self.setup.network.has_preactivations:
             raise Refusal(
                 "ntklab knows the hidden layers only of an MLP; compute those of your own model "
                 "from `params`"
             )
-        return hidden
+        return self._measured(_hidden, x, self.change)
 
 
 class Moment:
-    """What is measured once at a checkpoint for all the seeds, and only if a probe asks for it."""
+    """All seeds of a descent at one checkpoint, for the built-in probes.
+
+    Each property is measured when a probe first asks for it, and then serves every probe and seed.
+    """
 
     def __init__(self, descent: Descent) -> None:
         self.descent, self.setup = descent, descent.setup
 
     @cached_property
-    def look(self) -> measure.Look:
+    def measurement(self) -> measure.Measurement:
         descent = self.descent
-        return descent.look(descent.change) if descent.step else descent.first
+        return descent.measure(descent.change) if descent.step else descent.first
 
     @cached_property
     def values(self) -> dict[str, Float[np.ndarray, "seeds N C"]]:
-        """Of the network and of each twin, at every point."""
+        """The values of the "network" and of each twin, at every point."""
         twins = {name: np.asarray(r.values, float) for name, r in self.descent.runners.items()}
-        return twins | {"network": self.descent.model(self.look.output)}
+        return twins | {"network": self.descent.model(self.measurement.output)}
 
     @cached_property
     def squares(self) -> Float[np.ndarray, "2 seeds layer"]:
-        """|w - w₀|² and |w₀|²."""
-        return np.array(jax.device_get([self.look.moved, self.look.size]), float)
+        """|w - w₀|² and |w₀|² of each layer."""
+        now = self.measurement
+        return np.array(jax.device_get([now.squared_change, now.squared_start]), float)
 
     @cached_property
     def hidden_change(self) -> Float[np.ndarray, "seeds layer 2"] | None:
-        return measure.hidden_change(self.look, self.descent.first) if self.look.hidden else None
+        """The mean squares of z - z₀ and of z₀, if the hidden pre-activations z are known."""
+        now = self.measurement
+        return measure.hidden_change(now, self.descent.first) if now.hidden else None
 
     @cached_property
-    def head_kernel(self) -> Any:
-        descent = self.descent
-        return (
-            descent.head_kernel(self.look, descent.change) if descent.step else descent.first_kernel
-        )
+    def compared_kernel(self) -> Any:
+        """The empirical NTK on the examples at which its drift is measured."""
+        if self.descent.step == 0:
+            return self.descent.first_kernel
+        return self.descent.compared_kernel(self.measurement, self.descent.change)
 
     @cached_property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]:
-        size, descent = self.setup.examples, self.descent
-        if size == self.setup.head:
-            return self.head_kernel
-        return descent.kernel(descent.change, size, size)[:, :, 0, :, 0]
+        """The empirical NTK on the whole training set."""
+        if self.setup.examples == self.setup.compared_count:
+            return self.compared_kernel
+        return self.descent.kernel(self.descent.change, self.setup.examples)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -163,7 +165,7 @@ class Snapshot:
     @property
     def start(self) -> Any:
         """The initial weights w₀."""
-        return self._fitted.params(moved_too=False)
+        return self._fitted.params(initial=True)
 
     @property
     def kernel(self) -> Float[np.ndarray, "P P"]:

@@ -1,4 +1,4 @@
-"""A hidden-to-hidden layer in training, where nearly all of a wide network's time goes."""
+"""The tuned engine's hidden-to-hidden layer, where nearly all of a wide network's time goes."""
 
 from functools import partial
 from typing import NamedTuple
@@ -8,9 +8,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 LARGE_BATCH = 128  # beyond it a product is bound by arithmetic, and the layout does not matter
-
-
 Thin = tuple[Float[Array, "rank width"], Float[Array, "rank width"]]
+"""The factors U and V of a matrix UᵀV of low rank."""
 
 
 def _with_zeros(a: Float[Array, "rows columns"], count: int) -> Float[Array, "rows _padded"]:
@@ -46,7 +45,7 @@ class Held(NamedTuple):
 
     @staticmethod
     def none(steps: int, batch: int, b: Float[Array, " width"]) -> "Held":
-        """Room for so many steps."""
+        """No updates yet, with room for so many steps of this batch size."""
         room, one = (jnp.zeros((rank, len(b)), b.dtype) for rank in (steps * batch, batch))
         return Held((room, room), (one, one), b)
 
@@ -56,19 +55,18 @@ class Held(NamedTuple):
         Before the first step it is -1, which harmlessly writes zeros into the last place.
         """
         put = partial(lax.dynamic_update_slice_in_dim, start_index=step * len(self.latest[0]))
-        return put(self.earlier[0], self.latest[0], axis=0), put(
-            self.earlier[1], self.latest[1], axis=0
-        )
+        (u, v), (new_u, new_v) = self.earlier, self.latest
+        return put(u, new_u, axis=0), put(v, new_v, axis=0)
 
 
 class Square(NamedTuple):
     """A layer with the weights W, or W + UᵀV if its latest updates are held as thin factors."""
 
     w: Float[Array, "width _padded"]
-    """W, `padded`."""
+    """W, with the columns of zeros that `padded` adds."""
     b: Float[Array, " width"]
     held: Thin | None = None
-    """U and V."""
+    """The factors U and V of the updates that are held."""
 
     def times(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
         product = (h @ self.w)[:, : len(self.b)]

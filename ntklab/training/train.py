@@ -9,20 +9,19 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ntklab import checks, variables
+from ntklab.config import Training
 from ntklab.data.task import Task
-from ntklab.model.custom import AnyModel, Model
-from ntklab.model.mlp import MLP
-from ntklab.training import advice
+from ntklab.model.architecture import Architecture, check_model
 from ntklab.training.history import history
-from ntklab.training.options import Training
-from ntklab.training.probes import prefix, probes_of
+from ntklab.training.probes import probes_of, variable_prefix
 from ntklab.training.routine import train_seeds
 from ntklab.training.setup import Setup
+from ntklab.training.setup_notes import setup_notes
 from ntklab.training.snapshot import Fitted
 
 
 @dataclass(frozen=True, repr=False)
-class Trained(checks.Brief):
+class Trained(checks.BriefRepr):
     """The outcome of `train`.
 
     Attributes:
@@ -49,7 +48,7 @@ class Trained(checks.Brief):
 
 
 def train(
-    net: AnyModel,
+    net: Architecture,
     task: Task,
     width: int,
     training: Training | None = None,
@@ -67,25 +66,27 @@ def train(
     >>> bool(abs(trained.predict(task.x) - task.y).max() < 0.01)
     True
     """
-    net, task = checks.instance("net", net, MLP, Model), checks.instance("task", task, Task)
+    net, task = check_model("net", net), checks.instance("task", task, Task)
     training = checks.instance("training", training or Training(), Training)
-    setup = Setup(net, task, training, checks.whole("width", width))
+    setup = Setup.of(net, task, training, checks.whole("width", width))
     seeds = [(checks.seed("base_seed", base_seed), setup.width, checks.seed("seed", seed))]
     setup.check()
-    for note in advice.cautions(setup):
-        checks.caution(note)
+    notes = setup_notes(setup)
+    for each in notes:
+        if each.is_warning:
+            checks.warn(each.text)
     outcome = train_seeds(setup, seeds, probes_of([*setup.training.probes, "predictions"]))
     (record,), fitted = outcome.records, outcome.fitted()
-    names = {name: f"{prefix(name)}prediction" for name in outcome.descent.runners}
+    names = {name: f"{variable_prefix(name)}prediction" for name in outcome.descent.runners}
     outcome.descent.end()
+    # The history keeps the predictions too only if the user asked for that probe.
     take = record.series.get if "predictions" in training.probes else record.series.pop
     predictions = {name: (variables.POINTS, np.array(take(key))) for name, key in names.items()}
+    left_out = " ".join(each.text for each in notes if not each.is_warning)
     return Trained(
-        variables.describe(
-            xr.Dataset(history(setup, record), attrs={"left_out": " ".join(advice.left_out(setup))})
-        ),
+        variables.describe(xr.Dataset(history(setup, record), attrs={"left_out": left_out})),
         xr.Dataset(predictions, {"step": record.steps}),
         fitted.params(),
-        fitted.params(moved_too=False),
+        fitted.params(initial=True),
         replace(fitted, setup=replace(setup, limits={})),  # without the kernels that it holds
     )

@@ -1,19 +1,45 @@
 """The MLP's own engine: a backward pass by hand, laid out for speed. It equals `Autodiff`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ntklab.config import Training
 from ntklab.families.mlp import Affine, Layer, MLPNetwork
-from ntklab.kernels.precision import jit_argument, static
+from ntklab.kernels import inputs
+from ntklab.kernels.jax_tools import jit_argument, static
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.clock import CAPACITY
-from ntklab.training.loop import Change, Problem, Rows, State
+from ntklab.training.loop import BatchRows, Change, Problem, State
 from ntklab.training.square import Held, Square, padded
+
+# The keys of `Training` that this engine follows at any value. If any other key is away from its
+# default, as one that is added later may be, the network goes to `Autodiff`.
+FOLLOWED_KEYS = {
+    *("steps", "batch_size", "learning_rate", "relative_rate", "momentum", "optimizer", "center"),
+    *("output_scale", "checkpoints", "dtype", "precision", "loss", "schedule", "warmup_steps"),
+    *("drop_steps", "drop_factor", "weight_decay", "decay_toward", "probes"),
+}
+
+
+def follows(training: Training) -> bool:
+    """Whether this engine does all that `training` asks for."""
+    changed = {key.name for key in fields(training) if getattr(training, key.name) != key.default}
+    return changed <= FOLLOWED_KEYS
+
+
+def steps_to_hold(width: int, batch: int) -> int:
+    """For how many steps to hold updates back: 0 unless a step's time goes on rewriting weights.
+
+    A step of B examples changes a weight matrix by rank B. Holding k steps rewrites the matrix k
+    times less often, and adds work in proportion to k·B / width.
+    """
+    steps = min(width // (6 * batch), 32)
+    return steps if width >= 400 and steps >= 8 else 0
 
 
 class Gradient(NamedTuple):
@@ -36,7 +62,7 @@ def _product(
 @jit_argument
 @dataclass(frozen=True)
 class Tuned(Autodiff):
-    """For an MLP in which every layer trains."""
+    """The engine for an MLP in which every layer trains."""
 
     network: MLPNetwork
     hold: int = static(default=0)
@@ -44,25 +70,29 @@ class Tuned(Autodiff):
 
     @property
     def squares(self) -> range:
-        return range(1, len(self.own.params) - 1)
+        """The indices of the hidden-to-hidden layers."""
+        return range(1, len(self.per_seed.params) - 1)
 
     def _passes(
-        self, layers: Sequence[Affine], rows: Rows
+        self, layers: Sequence[Affine], rows: BatchRows
     ) -> tuple[Array, Callable[[Array], list[Gradient]]]:
-        seen = self.network.forward(layers, self.points[rows])
+        """The model's values on a batch, and a function from their cotangent to the gradients."""
+        forward_pass = self.network.forward(layers, inputs.take(self.points, rows))
 
         def gradients(cotangent: Array) -> list[Gradient]:
-            deltas = self.network.backward(layers, seen, self.scale * cotangent)
+            deltas = self.network.backward(layers, forward_pass, self.scale * cotangent)
             gains = self.network.gains.astype(cotangent.dtype)
-            found = []
-            for (a, c), h, delta in zip(gains, seen.inputs, deltas, strict=True):
+            by_layer = []
+            for (a, c), h, delta in zip(gains, forward_pass.inputs, deltas, strict=True):
                 u, v = (a * h, delta) if h.size < delta.size else (h, a * delta)
-                found.append(Gradient(jnp.asarray(u), jnp.asarray(v), c * delta.sum(axis=0)))
-            return found
+                by_layer.append(Gradient(jnp.asarray(u), jnp.asarray(v), c * delta.sum(axis=0)))
+            return by_layer
 
-        return self.scale * (seen.output - self.own.offset[rows]), gradients
+        return self.scale * (forward_pass.output - self.per_seed.offset[rows]), gradients
 
-    def pull(self, change: Change, rows: Rows) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
+    def vjp(
+        self, change: Change, rows: BatchRows
+    ) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
         size = rows.stop if isinstance(rows, slice) else len(rows)
         layers: list[Any] = [
             Square(padded(w, size), b) if i in self.squares else Layer(w, b)
@@ -72,10 +102,14 @@ class Tuned(Autodiff):
         return values, lambda r: [tuple(Layer(_product(g.u, g.v), g.b) for g in gradients(r))]
 
     def descend(self, problem: Problem, state: State) -> tuple[State, Float[Array, " capacity"]]:
-        """With `hold`, plain SGD in blocks of steps that rewrite the square matrices only once."""
+        """Take the segment's steps. With `hold`, take them in blocks of so many.
+
+        Within a block, each square layer computes with W + UᵀV, where U and V gather the thin
+        factors of its updates. W itself is rewritten only once, at the block's end.
+        """
         if not self.hold:
             return super().descend(problem, state)
-        hold, start, squares = self.hold, self.own.params, self.squares
+        hold, start, squares = self.hold, self.per_seed.params, self.squares
         steps, size = problem.segment.steps, len(problem.y[problem.rows(0)])
 
         def block(index: Array, carry: tuple[Change, Array]) -> tuple[Change, Array]:
@@ -83,35 +117,35 @@ class Tuned(Autodiff):
             frozen = {i: padded(start[i].w + change[i].w, size) for i in squares}
 
             def step(j: Array, carry: tuple[list[Any], Array]) -> tuple[list[Any], Array]:
-                moved, losses = carry  # by layer: its change, which is `Held` if it is square
-                held, t = {i: moved[i].through(j - 1) for i in squares}, index * hold + j
+                changes, losses = carry  # by layer: its change, which is `Held` if it is square
+                held, t = {i: changes[i].through(j - 1) for i in squares}, index * hold + j
                 layers: list[Any] = [
                     Square(frozen[i], start[i].b + part.b, held[i])
                     if i in squares
                     else Layer(start[i].w + part.w, start[i].b + part.b)
-                    for i, part in enumerate(moved)
+                    for i, part in enumerate(changes)
                 ]
                 values, gradients = self._passes(layers, problem.rows(t))
                 cotangent, loss = problem.cotangent(values, problem.rows(t))
-                updates = gradients(-problem.rates.step * problem.factor(t) * cotangent)
-                moved = [
+                updates = gradients(-problem.hyper.step * problem.factor(t) * cotangent)
+                changes = [
                     Held(held[i], (new.u, new.v), part.b + new.b)
                     if i in squares
                     else Layer(part.w + _product(new.u, new.v), part.b + new.b)
-                    for i, (part, new) in enumerate(zip(moved, updates, strict=True))
+                    for i, (part, new) in enumerate(zip(changes, updates, strict=True))
                 ]
-                return moved, losses.at[t].set(loss)
+                return changes, losses.at[t].set(loss)
 
-            moved = [
+            changes = [
                 Held.none(hold, size, c.b) if i in squares else c for i, c in enumerate(change)
             ]
             count = jnp.minimum(hold, steps - index * hold)
-            moved, losses = lax.fori_loop(0, count, step, (moved, losses))
+            changes, losses = lax.fori_loop(0, count, step, (changes, losses))
             change = tuple(
                 Layer(change[i].w + _product(*part.through(count - 1)), part.b)
                 if i in squares
                 else part
-                for i, part in enumerate(moved)
+                for i, part in enumerate(changes)
             )
             return change, losses
 

@@ -14,21 +14,23 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ntklab.kernels.precision import jit_argument
-from ntklab.training.limit import NODES, Blocks
-from ntklab.training.loop import Change, Learner, Rows
+from ntklab.kernels.jax_tools import jit_argument
+from ntklab.training.limit import SHRINK_FACTORS, StreamedKernel
+from ntklab.training.loop import BatchRows, Change, Learner
 
-Pulled = tuple[Float[Array, "B C"], Callable[..., Any]]
+ValuesAndPullback = tuple[Float[Array, "B C"], Callable[..., Any]]
 
 
-def _scattered(
-    a: Float[Array, "P C"], rows: Rows, values: Float[Array, "B C"]
-) -> Float[Array, "P C"]:
+def _scattered(a: Float[Array, "P C"], rows: BatchRows, values: Float[Array, "B C"]) -> Array:
+    """An array like `a`, which holds a batch's values in its rows, and is zero elsewhere."""
     return values if isinstance(rows, slice) else jnp.zeros_like(a).at[rows].add(values)
 
 
-class Matrix(NamedTuple):
-    """A kernel's rows and f₀. K is C if it couples the outputs, as an empirical one does, or 1."""
+class KernelRows(NamedTuple):
+    """A kernel's rows at the P training points and at the T others, and the initial function f₀.
+
+    K is the number of outputs C if the kernel couples them, as an empirical one does, and else 1.
+    """
 
     train: Float[Array, "*#seeds P K P K"]
     others: Float[Array, "*#seeds T K P K"]
@@ -37,81 +39,87 @@ class Matrix(NamedTuple):
 
 def _times(kernel: Float[Array, "N K P K"], a: Float[Array, "P C"]) -> Float[Array, "N C"]:
     count, coupled = kernel.shape[:2]
-    return (
-        kernel.reshape(count * coupled, len(a) * coupled) @ a.reshape(len(a) * coupled, -1)
-    ).reshape(count, a.shape[1])
+    matrix = kernel.reshape(count * coupled, len(a) * coupled)
+    return (matrix @ a.reshape(len(a) * coupled, -1)).reshape(count, a.shape[1])
 
 
 @jit_argument
 @dataclass(frozen=True)
-class Formed(Learner):
-    """f = f₀ + K a, with the whole kernel in memory. The change is a."""
+class MatrixTwin(Learner):
+    """The twin f = f₀ + K a, with the whole kernel in memory. Its `Change` is a."""
 
-    own: Matrix
+    per_seed: KernelRows
 
     @classmethod
     def of(
         cls, kernel: Float[np.ndarray, "#seeds N K P K"], first: Float[np.ndarray, "seeds N C"]
-    ) -> "Formed":
+    ) -> "MatrixTwin":
         """From the kernel's rows at every point, the P training points first."""
-        return cls(Matrix(*np.split(kernel, [kernel.shape[3]], axis=1), first))  # type: ignore[arg-type, call-arg]
+        return cls(KernelRows(*np.split(kernel, [kernel.shape[3]], axis=1), first))  # type: ignore[arg-type, call-arg]
 
-    def pull(self, change: Change, rows: Rows) -> Pulled:
-        values = self.own.first[rows] + _times(self.own.train[rows], change)
+    def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
+        values = self.per_seed.first[rows] + _times(self.per_seed.train[rows], change)
         return values, lambda r: [_scattered(change, rows, r)]
 
-    def everywhere(self, change: Change) -> Float[Array, "N C"]:
-        return self.own.first + jnp.concatenate([_times(part, change) for part in self.own[:2]])
+    def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
+        return self.per_seed.first + jnp.concatenate(
+            [_times(part, change) for part in self.per_seed[:2]]
+        )
 
 
 @jit_argument
 @dataclass(frozen=True)
-class Streamed(Learner):
-    """The limit twin without a matrix. The change is K a, and a step makes its batch's columns."""
+class StreamedTwin(Learner):
+    """The limit twin on too many points to store K. A step computes the columns for its batch.
 
-    own: Float[Array, "*seeds N C"]
-    """f₀"""
-    kernel: Blocks
+    Its `Change` is K a, at every point.
+    """
 
-    def pull(self, change: Change, rows: Rows) -> Pulled:
-        return self.own[rows] + change[rows], lambda r: [self.kernel.times(rows, r)[: len(change)]]
+    per_seed: Float[Array, "*seeds N C"]
+    """The initial function f₀, at every point."""
+    kernel: StreamedKernel
 
-    def everywhere(self, change: Change) -> Float[Array, "N C"]:
-        return self.own + change
+    def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
+        return self.per_seed[rows] + change[rows], lambda r: [
+            self.kernel.times(rows, r)[: len(change)]
+        ]
+
+    def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
+        return self.per_seed + change
 
 
 @jit_argument
 @dataclass(frozen=True)
-class Shrinking(Learner):
+class ShrinkingTwin(Learner):
     """The limit twin under a decay toward zero, which changes even an infinitely wide kernel.
 
     The weights are c w₀ + δ, where c decays from 1 and δ is infinitesimal. So the function is
     f(c w₀) + ∇f(c w₀) · δ, and δ is a sum of gradients at the earlier c. Both are interpolated
-    between NODES, with the Lagrange polynomials L_i:
+    between the values c_i in SHRINK_FACTORS, with the Lagrange polynomials L_i:
 
         f = Σ_i L_i(c) ( f(c_i w₀) + Σ_j K_ij a_j ),    K_ij = ∇f(c_i w₀) · ∇f(c_j w₀)
 
-    The change is the a_j, and c - 1. Momentum can swing c below zero, where there are no nodes.
-    The twin is NaN from then on.
+    Its `Change` is the pair (the a_j, c - 1). Momentum can swing c below zero, where nothing can be
+    interpolated. The twin's values are NaN from then on, so it is marked as diverged.
     """
 
-    own: Float[Array, "*seeds N node C"]
-    """f(c_i w₀)"""
+    per_seed: Float[Array, "*seeds N node C"]
+    """f(c_i w₀) at every point."""
     kernel: Float[Array, "N node node P"]
 
     def weights(self, change: Change) -> Change:
         return change[0], change[1] + 1
 
-    def _values(
-        self, change: Change, rows: Rows
-    ) -> tuple[Float[Array, "B C"], Float[Array, " node"]]:
+    def _values(self, change: Change, rows: BatchRows) -> tuple[Array, Float[Array, " node"]]:
+        """The values at these rows, and the L_i(c)."""
+        nodes = SHRINK_FACTORS
         c = jnp.where(change[1] + 1 < -1e-3, jnp.nan, change[1] + 1)
-        apart = NODES[:, None] - NODES[None] + np.eye(len(NODES))
-        mix = jnp.where(np.eye(len(NODES), dtype=bool), 1, (c - NODES[None]) / apart).prod(axis=1)
-        by_node = self.own[rows] + jnp.tensordot(self.kernel[rows], change[0])
+        apart = nodes[:, None] - nodes[None] + np.eye(len(nodes))
+        mix = jnp.where(np.eye(len(nodes), dtype=bool), 1, (c - nodes[None]) / apart).prod(axis=1)
+        by_node = self.per_seed[rows] + jnp.tensordot(self.kernel[rows], change[0])
         return jnp.einsum("i,nic->nc", mix, by_node), mix
 
-    def pull(self, change: Change, rows: Rows) -> Pulled:
+    def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
         values, mix = self._values(change, rows)
 
         def pull_back(r: Array) -> list[Change]:
@@ -120,5 +128,5 @@ class Shrinking(Learner):
 
         return values, pull_back
 
-    def everywhere(self, change: Change) -> Float[Array, "N C"]:
+    def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
         return self._values(change, slice(None))[0]

@@ -5,12 +5,12 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from helpers import computed, notes_on
 from matplotlib.figure import Figure
 
 import ntklab
 from ntklab import MLP, Model, SweepConfig, Training
-from ntklab.experiments.findings import findings
-from ntklab.report.tables import results_tables
+from ntklab.report.tables import sweep_tables
 
 RATES = [0.125, 0.25, 0.5, 1.0]
 
@@ -18,12 +18,10 @@ RATES = [0.125, 0.25, 0.5, 1.0]
 @pytest.fixture(scope="module")
 def rates(tmp_path_factory):
     """A grid of rates, whose final losses the tests replace."""
-    from ntklab.experiments import driver
-    from ntklab.experiments.sweep import Sweep
 
     training, grid = Training(4, 2, checkpoints=1), {"training.relative_rate": RATES}
     config = SweepConfig(widths=(8, 16), seeds=3, training=training, grid=grid)
-    return driver.run(Sweep, config, tmp_path_factory.mktemp("rates"), None, ntklab.Progress())
+    return computed(config, tmp_path_factory.mktemp("rates"))
 
 
 def ending_at(run, losses, name="train_loss"):
@@ -50,7 +48,7 @@ def test_losses_at_rounding_level_do_not_say_whether_a_rate_transfers(compute, d
 def test_one_lucky_seed_makes_no_rate_the_best(rates):
     run = ending_at(rates, [[0.1] * 3, [1e-4] * 3, [3e-13, 0.29, 0.0016], [0.2] * 3])
     (best,) = ntklab.verify(run).rates
-    table = results_tables(run)[0]
+    table = sweep_tables(run)[0]
     assert best.best == (0.25, 0.25) and "median" in best.statement
     assert "Median" in table.title and [row[1] for row in table.rows[1:3]] == ["0.0001", "0.0016"]
     drawn = ntklab.plots.across_grid(run, name="train_loss").axes[0].lines[0].get_ydata()
@@ -76,7 +74,7 @@ def test_a_catapult_is_not_lazy(compute):
 def test_divergence_is_told_setting_by_setting(compute):
     grid = {"training.relative_rate": [0.5, 500], "model.activation": ["relu", "abs"]}
     run = compute(SweepConfig(widths=(16,), seeds=2, training=Training(20, 8), grid=grid))
-    table, notes = results_tables(run)[0], [note for note in findings(run) if "diverged" in note]
+    table, notes = sweep_tables(run)[0], [note for note in notes_on(run) if "diverged" in note]
     assert [row[1] == "diverged" for row in table.rows] == ["500" in row[0] for row in table.rows]
     assert "some seeds" not in table.title and len(notes) == 2
     assert all("500" in note and "All 2 of the networks diverged" in note for note in notes)

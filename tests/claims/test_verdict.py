@@ -5,7 +5,7 @@ import pytest
 
 import ntklab
 from ntklab import MLP, SweepConfig, Training
-from ntklab.claims.catalogue import Prediction
+from ntklab.claims.catalogue import Expectation
 from ntklab.claims.fit import fit_power_law
 from ntklab.claims.verdict import judge
 
@@ -41,7 +41,7 @@ def test_the_interval_covers_the_truth(seeds):
 )
 def test_rates_and_bounds(exponent, spread, bound, status):
     fit = fit_power_law(WIDTHS, synthetic(np.random.default_rng(0), exponent, 8, spread))
-    assert judge(Prediction("x", "X", -0.5, is_bound=bound), fit) == status
+    assert judge(Expectation("x", "X", -0.5, is_bound=bound), fit) == status
 
 
 @pytest.mark.parametrize(

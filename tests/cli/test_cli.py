@@ -6,13 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import NTKLAB, TESTS
+from helpers import NTKLAB, TESTS, config_from
 
 import ntklab
-from ntklab.cli import flags
 from ntklab.cli.cache import keep_compiled_programs
-from ntklab.cli.terminal import time_left
-from ntklab.experiments.command import to_command
+from ntklab.config.command import to_command
 
 
 def test_sweep_and_verify(cli, tmp_path):
@@ -66,7 +64,7 @@ def test_flags_override_the_file(tmp_path):
     file.write_text("\ufefftrials = 3\n[training]\nmomentum = 0\nsteps = 7\n", encoding="utf-8")
     words = ["--config", str(file), "--training.steps", "9", "--training.optimizer", "adam"]
     training = ntklab.Training(steps=9, optimizer="adam")
-    assert flags.parse("curve", words).settings == ntklab.CurveConfig(trials=3, training=training)
+    assert config_from("curve", words) == ntklab.CurveConfig(trials=3, training=training)
 
 
 BAD_CONFIGS = {
@@ -163,13 +161,7 @@ def test_a_stored_command_gives_its_config_back():
         keep_state=True,
     )
     for each in config, ntklab.SweepConfig(model=ntklab.Model("convnet", {"bias": False})):
-        assert flags.parse("sweep", shlex.split(to_command(each, "run"))[2:]).settings == each
-
-
-def test_the_time_left_is_told_only_once_the_rate_is_steady():
-    compiling = [(0, 0), (5, 0.001), (6, 0.002), (7, 0.1)]
-    steady = compiling + [(t, 0.1 + 0.02 * (t - 7)) for t in range(8, 28)]
-    assert time_left(compiling) is None and time_left(steady) == pytest.approx(25)
+        assert config_from("sweep", shlex.split(to_command(each, "run"))[2:]) == each
 
 
 def test_the_cache_is_private_can_be_turned_off_and_yields_to_the_user(tmp_path, monkeypatch):
@@ -178,14 +170,10 @@ def test_the_cache_is_private_can_be_turned_off_and_yields_to_the_user(tmp_path,
         keep_compiled_programs()
         return os.environ.get("JAX_COMPILATION_CACHE_DIR")
 
-    own = tmp_path / "ntklab" / "compiled"
-    assert folder_with() == str(own)
-    for name, used in ("old", 1e9), ("new", 3e9), ("middle", 2e9):
-        (own / name).write_bytes(bytes(100))
-        os.utime(own / name, (used, 1e9))
-    assert folder_with(JAX_COMPILATION_CACHE_MAX_SIZE="-1") and len(os.listdir(own)) == 3
+    own = tmp_path / "ntklab" / "programs"
+    assert folder_with() == str(own) and int(os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"]) > 0
     assert folder_with(JAX_COMPILATION_CACHE_MAX_SIZE="250") == str(own)
-    assert sorted(os.listdir(own)) == ["middle", "new"]
+    assert os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] == "250"
     assert folder_with(JAX_ENABLE_COMPILATION_CACHE="false") is None
     assert folder_with(JAX_COMPILATION_CACHE_DIR="mine") == "mine"
     own.chmod(0o777)

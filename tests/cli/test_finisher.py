@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere nothi
 PROGRAM = """
 import os, sys
 from functools import partial
-from ntklab.cli.finisher import Finisher
+from ntklab.cli.finisher import finisher
 
 command, fault = os.getpid(), sys.argv[1]
 
@@ -22,9 +22,9 @@ def finish(take):
     take([partial(step, name) for name in ("a", "b", "always")])
     print(f"end:{os.getpid() == command}")
 
-finisher = Finisher(partial(step, "warm"), finish)
-if fault != "refused":
-    finisher.run()
+with finisher(partial(step, "warm"), finish) as run:
+    if fault != "refused":
+        run()
 """
 
 

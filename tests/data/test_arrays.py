@@ -42,7 +42,7 @@ def test_capitals_do_not_matter_and_other_arrays_are_named(read):
 @pytest.mark.parametrize("images", [IMAGES, normal(12, 3, 2, 3)], ids=["grey", "colour"])
 def test_images_are_held_flat_and_get_their_shape_back(save, images):
     task = ntklab.load_task(Data(save({"x": images, "y": LABELS}), scaling="none"))
-    pictures = task.inputs(task.points, as_images=True)
+    pictures = task.shaped(task.points, as_images=True)
     assert task.x.ndim == 2 and pictures.shape == (12, 3, 2, images[0].size // 6)
     for picture in pictures:
         assert any(np.array_equal(picture.squeeze(), image) for image in images)
@@ -52,9 +52,9 @@ def test_a_constant_pixel_comes_back_as_zero_in_its_place(save):
     images = IMAGES.copy()
     images[:, 1, 0] = 9
     task = ntklab.load_task(Data(save({"x": images, "y": LABELS})))
-    pictures = task.inputs(task.x, as_images=True)
+    pictures = task.shaped(task.x, as_images=True)
     assert task.x.shape[1] == 5 and not pictures[:, 1, 0].any()
-    np.testing.assert_array_equal(task.inputs(pictures, as_images=False), task.x)
+    np.testing.assert_array_equal(task.shaped(pictures, as_images=False), task.x)
 
 
 def test_a_tables_rows_are_images_when_their_shape_is_given(read):

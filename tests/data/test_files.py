@@ -6,7 +6,7 @@ from data.samples import BARE, CLEAN, LABELS, NUMERIC, X, assert_pets, each_line
 
 from ntklab import Data
 from ntklab.checks import Refusal
-from ntklab.data.sources import read_examples
+from ntklab.data.sources import population_of, read_examples
 
 SEMICOLONS = CLEAN.replace(",", ";")
 FORMS = {
@@ -169,10 +169,10 @@ def test_a_bad_value_of_a_key_is_refused_by_name(keys):
         Data("data.csv", **keys)
 
 
-def test_a_key_that_does_nothing_is_refused_or_said_to_be_ignored(read):
-    assert "data.dim is ignored" in read(CLEAN, dim=5).notes[0]
+def test_a_key_that_does_nothing_is_refused_or_said_to_be_ignored(save):
+    assert "data.dim is ignored" in population_of(Data(save(CLEAN), dim=5), 0).notes[0].text
     with pytest.raises(Refusal, match=r"data\.header does not apply"):
-        read({"x": X, "y": LABELS}, header=1)
+        population_of(Data(save({"x": X, "y": LABELS}), header=1), 0)
 
 
 def test_an_unknown_source_is_refused(tmp_path):

@@ -10,8 +10,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 
 import ntklab
 from ntklab import CurveConfig, Data
-from ntklab.data.population import population_of
-from ntklab.data.sources import read_examples
+from ntklab.data.sources import population_of
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -125,7 +124,7 @@ def test_a_simulation_tests_each_row_in_turn_and_never_a_training_row(save, own_
     arrays = {"x": np.arange(100.0)[:, None], "y": np.arange(100.0)}
     arrays |= {"x_test": 100 + arrays["x"], "y_test": arrays["y"]} if own_test else {}
     data = Data(save(arrays), scaling="none")
-    population = population_of(data, read_examples(data), 0)
+    population = population_of(data, 0)
     tasks = [population.draw_in_turn(2, 25, turn).task for turn in range(40)]
     assert not any(np.isin(task.x_test, task.x).any() for task in tasks)
     rows, counts = np.unique([task.x_test for task in tasks], return_counts=True)

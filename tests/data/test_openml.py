@@ -41,7 +41,7 @@ def test_mnist_is_images_in_classes_with_one_shared_scale(fetch, name):
     )
     task = ntklab.load_task(Data(f"openml:{name}"))
     assert task.classes == tuple("0123") and "one shared factor" in task.description
-    assert task.inputs(task.x, as_images=True).shape == (16, 28, 28, 1)
+    assert task.shaped(task.x, as_images=True).shape == (16, 28, 28, 1)
 
 
 def test_a_numeric_target_is_regression(fetch):

@@ -9,8 +9,7 @@ import ntklab
 from ntklab import Data, Task
 from ntklab.checks import NTKLabWarning, Refusal
 from ntklab.data.labels import noise_moments, with_noise
-from ntklab.data.population import population_of
-from ntklab.data.sources import read_examples
+from ntklab.data.sources import population_of
 
 X_TEST, TEST_LABELS = (50 + 9 * normal(5, 2, seed=1)).round(3), ["dog", "cat", "dog", "dog", "cat"]
 TEST_ROWS = [[*x, label] for x, label in zip(X_TEST, TEST_LABELS, strict=True)]
@@ -38,7 +37,7 @@ def test_the_digits_are_those_of_scikit_learn():
 def test_digits_and_the_sphere():
     digits = ntklab.load_task(Data("digits"))
     assert digits.y.shape == (64, 10) and (digits.y.sum(1) == 1).all()
-    assert digits.inputs(digits.x, as_images=True).shape == (64, 8, 8, 1)
+    assert digits.shaped(digits.x, as_images=True).shape == (64, 8, 8, 1)
     np.testing.assert_allclose([abs(digits.x.mean(0)).max(), digits.x.var()], [0, 1], atol=1e-12)
     clean, noisy = (ntklab.load_task(Data(train=4000, noise_var=v)) for v in (0, 0.25))
     np.testing.assert_allclose(np.sum(clean.points**2, axis=1), 8)
@@ -111,11 +110,11 @@ def test_a_test_set_that_does_not_match_is_refused(read, save, train, test, mess
 
 def test_a_task_is_used_exactly_as_given():
     given = Task(5 + normal(300, 2, 2), normal(300), normal(200, 2, 2, seed=1), normal(200))
-    examples = read_examples(data := Data("task"), given)
-    task = population_of(data, examples, 3).sweep_task()
+    population = population_of(Data(), 3, given)
+    task = population.sweep_task()
     for name in ("x", "y", "x_test", "y_test", "image"):
         np.testing.assert_equal(getattr(task, name), getattr(given, name))
-    assert not examples.notes
+    assert not population.notes
 
 
 def test_training_rows_that_are_in_ones_own_test_set_are_left_out(save):

@@ -6,7 +6,8 @@ from data.samples import CLEAN, table
 
 import ntklab
 from ntklab import Data
-from ntklab.data.sources import fingerprint, read_examples
+from ntklab.data.sources import read_examples
+from ntklab.data.task import hash_arrays
 
 RNG = np.random.default_rng(0)
 FLOATS = RNG.uniform(-1, 1, (40, 4)) * [1, 1e-9, 1e12, 3]
@@ -37,5 +38,5 @@ def test_the_examples_and_the_task_are_those_of_the_first_release(save, name):
     content, keys = FILES[name]
     data = Data(save(content), **keys)
     examples, task = read_examples(data), ntklab.load_task(data, base_seed=3)
-    hashes = fingerprint(examples.x, examples.y), fingerprint(task.points, task.y, task.y_test)
+    hashes = hash_arrays(examples.x, examples.y), hash_arrays(task.points, task.y, task.y_test)
     assert tuple(digest[:12] for digest in hashes) == HASHES[name]

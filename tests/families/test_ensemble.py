@@ -53,7 +53,7 @@ def test_it_starts_at_the_prior_and_with_noise_ends_at_the_posterior():
 def test_agrees_with_wide_networks_within_the_sampling_error(kind, ridge, width, count):
     net, trainable = MLP(depth=1), "readout" if kind == "nngp" else None
     training = Training(20, None, 0.1, center=False, checkpoints=1, trainable=trainable)
-    setup = Setup(net, Task(X, Y, X_TEST, Y[:3]), training, width, ridge)
+    setup = Setup.of(net, Task(X, Y, X_TEST, Y[:3]), training, width, ridge=ridge)
     found = [
         record.series["prediction"][-1]
         for first in range(0, count, 50)

@@ -75,7 +75,7 @@ def test_the_mlp_as_a_users_model_gives_the_fast_paths_results():
     ids=lambda value: value.title if isinstance(value, Model) else "",
 )
 def test_it_trains_and_its_linear_twin_is_its_linearization(x64, model, task):
-    trained, setup = ntklab.train(model, task, 16, TRAINING), Setup(model, task, TRAINING, 16)
+    trained, setup = ntklab.train(model, task, 16, TRAINING), Setup.of(model, task, TRAINING, 16)
     history, start = trained.history, [a for a in jax.tree.leaves(trained.start) if not callable(a)]
     assert history.train_loss[-1] < 0.7 * history.train_loss[0] and history.kernel_drift[-1] > 0
     np.testing.assert_allclose(trained.predict(task.x_test), trained.predictions.network[-1])

@@ -21,7 +21,7 @@ def build(width, outputs):
 
 
 def check(source, other_width=None, **options):
-    Setup(Model(source, options), TASK, Training(), 4).check(other_width)
+    Setup.of(Model(source, options), TASK, Training(), 4).check(other_width)
 
 
 def pair(apply, fill=jnp.ones):
@@ -93,7 +93,7 @@ def test_a_width_that_changes_nothing_is_refused_only_if_widths_vary():
 
 
 def test_running_averages_are_constants():
-    layout = Setup(Model(linen, {"layer": "running"}), TASK, Training(), 4).network.layout
+    layout = Setup.of(Model(linen, {"layer": "running"}), TASK, Training(), 4).network.layout
     assert layout.count() - layout.count(trained_only=True) == 8
 
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from forecasts.witness import Problem, after_regression
-from helpers import normal
+from helpers import normal, notes_on
 
 import ntklab
 from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
-from ntklab.experiments.findings import findings
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("ignore:Below ")]
 DIGITS = SweepConfig(widths=(64,), seeds=4, data=Data("digits", train=100))
@@ -81,7 +80,7 @@ def test_a_curve_measures_that_its_networks_are_not_lazy(compute):
     config = CurveConfig(samples=(40,), trials=3, widths=(128,), model=MLP(3, "erf"))
     run = compute(config)
     assert run.kernel_drift.sel(width=128).mean() > 0.2
-    assert any("Width 128 is not lazy" in note for note in findings(run))
+    assert any("Width 128 is not lazy" in note for note in notes_on(run))
 
 
 def test_a_gap_is_that_of_float64_or_blank(compute):

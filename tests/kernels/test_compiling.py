@@ -38,7 +38,7 @@ def test_every_effort_trains_to_the_same_numbers(monkeypatch, batch):
     # No other test has these shapes, so none has compiled their programs without optimization.
     task, net = ntklab.load_task(ntklab.Data(train=17, test=7)), ntklab.MLP(activation="erf")
     training = ntklab.Training(steps=20, batch_size=batch, dtype="float64")
-    assert compiling.OPTIONS["least"] != compiling.OPTIONS["most"]
+    assert compiling.COMPILER_OPTIONS["least"] != compiling.COMPILER_OPTIONS["most"]
     monkeypatch.setattr(mlp, "quick_jit", jax.jit)  # the same float32 weights for all
 
     def trained_at(effort):

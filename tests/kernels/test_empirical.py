@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import ntklab
 from ntklab.families.mlp import MLPNetwork
+from ntklab.families.network import NetworkSpec
 from ntklab.kernels import empirical
 
 KEY = jax.random.key(1)
@@ -50,7 +51,9 @@ def test_jax_arrays_give_what_numpy_arrays_give(x64):
     """On a GPU the same algebra runs on JAX's arrays."""
     net = ntklab.MLP(outputs=2)
     params, x = ntklab.init(net, KEY, 3, 5), jnp.asarray(normal(4, 3))
-    factors = jax.jit(partial(MLPNetwork.of(net, 5, (3,), 2).factors, full=True))(params, x)
+    factors = jax.jit(partial(MLPNetwork.of(net, NetworkSpec(5, (3,), 2)).factors, full=True))(
+        params, x
+    )
     on_host = jax.tree.map(np.asarray, factors)
     for kernel in partial(empirical.mean_kernel, outputs=2), empirical.full_kernel:
         np.testing.assert_allclose(jax.jit(kernel)(factors, factors), kernel(on_host, on_host))

@@ -76,7 +76,7 @@ def test_large_matrices_get_the_same_answer(monkeypatch, rank, ridge):
     features, y = normal(100, rank), normal(100, seed=1)
     kernel = features @ features.T
     small = regression.regress(kernel, y, kernel, ridge)
-    monkeypatch.setattr(regression, "LARGE", 10)
+    monkeypatch.setattr(regression, "CHOLESKY_FROM", 10)
     large = regression.regress(kernel, y, kernel, ridge)
     np.testing.assert_allclose(large.prediction, small.prediction, atol=1e-9)
     assert (large.rank, large.condition) == (small.rank, pytest.approx(small.condition, rel=0.02))

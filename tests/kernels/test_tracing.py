@@ -124,7 +124,7 @@ def test_wide_layers_are_kept_in_factors():
 
 def test_uneven_blocks_give_the_same_kernel(x64, monkeypatch):
     weights, x, expected = case(dense)
-    monkeypatch.setattr("ntklab.families.public.most_rows", lambda shapes, full: 3)
+    monkeypatch.setattr("ntklab.kernels.empirical.most_rows", lambda shapes, full: 3)
     assert_close(ntklab.empirical_ntk(dense, weights, x, full=True), expected)
     assert_close(ntklab.empirical_ntk(dense, weights, x), mean_of(expected))
     assert_close(ntklab.empirical_ntk(dense, weights, x[:5], x, full=True), expected[:5])

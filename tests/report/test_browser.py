@@ -8,7 +8,7 @@ import pytest
 
 import ntklab
 from ntklab import CurveConfig, SweepConfig
-from ntklab.report.tables import results_tables
+from ntklab.config.kinds import kind_of
 
 pytestmark = [
     pytest.mark.slow,
@@ -59,7 +59,7 @@ def test_every_number_is_printed_and_the_row_names_stay_in_view(compute, tmp_pat
         " ",
         subprocess.check_output(["pdftotext", "-layout", out / "a4.pdf", "-"], text=True),
     )
-    for table in (part for whole in results_tables(run) for part in whole.parts()):
+    for table in (part for whole in kind_of(run).load("tables")(run) for part in whole.parts()):
         for row in table.rows:
             assert " ".join(row) + " " in printed
     (out / "phone.html").write_text(PHONE)

@@ -2,9 +2,9 @@ import re
 import shlex
 
 import matplotlib as mpl
+from helpers import config_from
 
 import ntklab
-from ntklab.cli import flags
 from ntklab.plots import save, style
 
 NAME = "<script>x</script> $a_$"
@@ -32,8 +32,7 @@ def test_the_page_is_self_contained_and_a_name_stays_text(compute, tmp_path):
     assert dict(mpl.rcParams) == settings
 
     _, command, *arguments = shlex.split(run.attrs["command"])
-    again = flags.parse(command, arguments)
-    assert (again.settings, again.out) == (CONFIG, ".")
+    assert config_from(command, arguments) == CONFIG and arguments[-2:] == ["--out", "."]
 
 
 def test_a_run_in_which_everything_diverged_is_still_reported(compute, tmp_path):

@@ -12,13 +12,13 @@ import xarray as xr
 from helpers import NTKLAB, assert_same_results
 
 from ntklab import CurveConfig, NTKLabWarning, SweepConfig, Training, open_run
-from ntklab.experiments import machine_check
-from ntklab.experiments.machine_check import compare_with_cpu
-from ntklab.experiments.sweep import Sweep
 from ntklab.runs import devices
 from ntklab.runs.devices import Hardware
 from ntklab.runs.executors import worker_environments
 from ntklab.runs.progress import Unfinished
+from ntklab.studies import machine_check
+from ntklab.studies.machine_check import compare_with_cpu
+from ntklab.studies.sweep import Sweep
 
 SMALL = SweepConfig(widths=(8, 16), seeds=2, training=Training(steps=20), device="cpu")
 HAS_ACCELERATOR = jax.default_backend() != "cpu"
@@ -39,7 +39,7 @@ def test_two_workers_equal_the_serial_run(compute, config):
 
 def test_each_worker_sees_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,7")
-    found = worker_environments(Hardware("GPU", 1e9, accelerated=True, workers=2))
+    found = worker_environments(Hardware("GPU", 1e9, platform="gpu", workers=2))
     assert found == [{"CUDA_VISIBLE_DEVICES": "3"}, {"CUDA_VISIBLE_DEVICES": "5"}]
 
 
@@ -63,7 +63,7 @@ def test_check_compares_and_times(cli, monkeypatch):
 
 def test_workers_get_as_many_gpus_as_a_cell_needs(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    found = worker_environments(Hardware("GPU", 1e9, True, workers=2, devices=2))
+    found = worker_environments(Hardware("GPU", 1e9, "gpu", workers=2, devices=2))
     assert [each["CUDA_VISIBLE_DEVICES"] for each in found] == ["0,1", "2,3"]
 
 

@@ -77,10 +77,10 @@ class Interrupted:
     def __init__(self, number):
         self.number = number
 
-    def compute(self, cells, keeper):
+    def compute(self, cells, saver):
         group.RECEIVED.append(self.number)
-        assert keeper.is_due(finished=False)
-        keeper.save([{"step": 5}])
+        assert saver.is_due(finished=False)
+        saver.save([{"step": 5}])
 
 
 @pytest.mark.parametrize(

@@ -149,32 +149,22 @@ def test_each_format_opens_whole(cli, tmp_path, name):
     assert cli("plot", stored, "--dpi", 30)[0] == 0
 
 
-@pytest.mark.usefixtures("undrawn")
-def test_format_1_resumes_with_the_same_random_numbers(cli, tmp_path):
-    stored = shutil.copytree(TESTS / "reference" / "run-v1", tmp_path / "run")
-    before = ntklab.open_run(stored)
-    (stored / "cells" / "width=8,seed=1.npz").unlink()
-    assert cli(*FLAGS, stored)[0] == 0
-    xr.testing.assert_allclose(ntklab.open_run(stored)[list(before)], before, rtol=1e-3, atol=1e-5)
+@pytest.mark.parametrize(
+    ("name", "command", "more"), [("run-v1", "sweep", "--seeds"), ("curve-v1", "curve", "--trials")]
+)
+def test_format_1_takes_no_new_cells_and_loses_nothing(cli, tmp_path, name, command, more):
+    stored = shutil.copytree(TESTS / "reference" / name, tmp_path / "run")
+    before = stamps(stored), (stored / "run.json").read_text()
+    code, _, errors = cli(command, "--out", stored, more, 3)
+    assert code == 2 and "takes no new cells" in errors and "another folder" in errors
+    assert (stamps(stored), (stored / "run.json").read_text()) == before
 
 
-def test_a_curve_of_format_1_resumes_and_grows(compute, tmp_path):
-    stored = shutil.copytree(TESTS / "reference" / "curve-v1", tmp_path / "run")
-    before = ntklab.open_run(stored)
-    (stored / "cells" / "width=16,samples=10,trial=0.npz").unlink()
-    config = ntklab.CurveConfig.from_run(stored)
-    after = compute(replace(config, trials=2), stored)
-    xr.testing.assert_allclose(after.sel(trial=[0])[list(before)], before, rtol=1e-2, atol=1e-4)
-
-
-def test_format_1_with_the_wrong_rates_opens_but_gets_no_more_cells(compute, tmp_path):
+def test_format_1_with_the_wrong_rates_says_so(tmp_path):
     stored = shutil.copytree(TESTS / "reference" / "run-v1", tmp_path / "run")
     text = (stored / "run.json").read_text().replace('"ntk"', '"mup"').replace('"sgd"', '"adam"')
     (stored / "run.json").write_text(text)
     assert "rates that are wrong" in ntklab.verify(stored).reasons[-1]
-    with pytest.warns(ntklab.NTKLabWarning), pytest.raises(ntklab.Refusal, match="wrong for adam"):
-        compute(replace(SweepConfig.from_run(stored), seeds=3), stored)
-    assert (stored / "run.json").read_text() == text
 
 
 def test_a_run_with_a_leak_says_so_and_takes_no_new_cells(cli, tmp_path):

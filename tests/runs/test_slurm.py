@@ -75,7 +75,7 @@ def cluster(monkeypatch):
         yield
 
 
-def test_a_grid_beyond_the_largest_array_survives_a_hang_up(cluster, compute, cli, tmp_path):
+def test_a_grid_beyond_the_largest_job_array_survives_a_hang_up(cluster, compute, cli, tmp_path):
     (tmp_path / "own.py").write_text(RESIDUAL)
     out, source = tmp_path / "on slurm", f"{tmp_path}/own.py:build"
     own = "--seeds 2 --training.steps 20 --data.source digits --training.loss cross_entropy"

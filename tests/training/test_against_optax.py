@@ -9,8 +9,7 @@ from training.textbook import TASK, assert_same, by_optax, results
 
 import ntklab
 from ntklab import MLP, Training
-from ntklab.training import engines
-from ntklab.training.autodiff import Autodiff
+from ntklab.training import tuned
 from ntklab.training.setup import Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* linear in the gradient")
@@ -91,19 +90,18 @@ def test_the_network_and_its_linear_twin_match_optax(x64, model, options):
 @pytest.mark.slow
 def test_held_updates_match_optax_under_a_schedule(x64):
     options = {"batch_size": 2, "checkpoints": 2, "schedule": "cosine", "loss": "cross_entropy"}
-    assert engines.steps_to_hold(512, 2)
+    assert tuned.steps_to_hold(512, 2)
     check_against_optax(MLP(depth=3), training_with(options | {"output_scale": 2.0}), 512)
 
 
 # With frozen layers there is only one engine. Those cases are held against optax alone.
 @pytest.mark.parametrize(("model", "options"), [c for c in CASES if "trainable" not in c.values[1]])
 def test_both_engines_give_the_same(monkeypatch, model, options):
-    setup, pick, picked = Setup(MLP(**model), TASK, training_with(options), 12), engines.pick, []
-    monkeypatch.setattr(engines, "pick", lambda *given: picked.append(pick(*given)) or picked[-1])
-    tuned = results(setup)
-    assert {type(engine).__name__ for engine in picked} == {"Tuned"}
-    monkeypatch.setattr(engines, "pick", lambda general, *rest: general)
-    assert_same(tuned, results(setup))
+    setup = Setup.of(MLP(**model), TASK, training_with(options), 12)
+    assert setup.engine == "tuned"
+    by_hand = results(setup)
+    monkeypatch.setattr(Setup, "engine", "autodiff")
+    assert_same(by_hand, results(setup))
 
 
 def test_the_quick_cases_set_every_key_of_training():
@@ -115,15 +113,13 @@ def test_the_quick_cases_set_every_key_of_training():
 @pytest.mark.parametrize(
     ("options", "engine", "hold"),
     [
-        ({}, "Tuned", 14),
-        ({"momentum": 0.5}, "Tuned", 0),
-        ({"weight_decay": 0.1}, "Tuned", 0),
-        ({"optimizer": optax.sgd}, "Tuned", 0),
-        ({"trainable": "readout"}, "Autodiff", 0),
+        ({}, "tuned", 14),
+        ({"momentum": 0.5}, "tuned", 0),
+        ({"weight_decay": 0.1}, "tuned", 0),
+        ({"optimizer": optax.sgd}, "tuned", 0),
+        ({"trainable": "readout"}, "autodiff", 0),
     ],
 )
 def test_only_plain_descent_has_its_updates_held(options, engine, hold):
-    setup = Setup(MLP(), TASK, Training(**options), 512)
-    general = Autodiff(None, setup.network, None, None)
-    learner = engines.pick(general, setup.training, setup.recipe, setup.batch, sharded=False)
-    assert (type(learner).__name__, getattr(learner, "hold", 0)) == (engine, hold)
+    setup = Setup.of(MLP(), TASK, Training(**options), 512)
+    assert (setup.engine, setup.held_steps) == (engine, hold)

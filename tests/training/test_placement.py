@@ -11,9 +11,9 @@ from helpers import TESTS
 from training.textbook import SPHERE, TASK, assert_same, results
 
 from ntklab import MLP, Model, Training
-from ntklab.kernels import precision
+from ntklab.kernels import jax_tools
 from ntklab.training import descent
-from ntklab.training.routine import Keeper
+from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup
 
 slow = pytest.mark.slow
@@ -39,7 +39,7 @@ class First(Keeper):
 
 model, options = map(eval, sys.argv[1:])
 training = Training(20, 2, checkpoints=2, dtype="float64", **options)
-whole, spread = (Setup(model, TASK, training, 16, devices=count) for count in (1, 4))
+whole, spread = (Setup.of(model, TASK, training, 16, devices=count) for count in (1, 4))
 expected, keeper = results(whole), First()
 for sitting in "undisturbed", "resumed":
     assert_same(results(spread, keeper=keeper), expected)
@@ -93,20 +93,20 @@ def dispatches(folder, work):
     ],
 )
 def test_an_accelerators_branches_equal_the_serial_ones(monkeypatch, model, task, width, options):
-    setup = Setup(model, task, Training(steps=45, dtype="float64", **options), width)
+    setup = Setup.of(model, task, Training(steps=45, dtype="float64", **options), width)
     serial = xr.concat([results(setup, [seed]) for seed in range(3)], "seed")
-    monkeypatch.setattr(precision, "algebra_on_device", lambda: True)
+    monkeypatch.setattr(jax_tools, "algebra_on_device", lambda: True)
     assert_same(results(setup, range(3)), serial)
 
 
 def test_seeds_together_on_the_device_take_no_more_dispatches(monkeypatch, tmp_path):
-    setup = Setup(MLP(), TASK, Training(steps=45, dtype="float64"), 12)
+    setup = Setup.of(MLP(), TASK, Training(steps=45, dtype="float64"), 12)
     serial = dispatches(tmp_path / "serial", lambda: [results(setup, [seed]) for seed in range(3)])
-    monkeypatch.setattr(precision, "algebra_on_device", lambda: True)
+    monkeypatch.setattr(jax_tools, "algebra_on_device", lambda: True)
     assert 0 < dispatches(tmp_path / "together", lambda: results(setup, range(3))) <= serial
 
 
-class Diary(Keeper):
+class Diary(StateSaver):
     def __init__(self, saved=()):
         self.saved, self.states, self.done = saved, [], 0.0
 
@@ -129,13 +129,13 @@ class Diary(Keeper):
     ],
 )
 def test_going_on_from_any_saved_state_equals_an_undisturbed_run(monkeypatch, options, seeds):
-    setup = Setup(MLP(), TASK, Training(45, checkpoints=(9,), dtype="float64", **options), 12)
+    setup = Setup.of(MLP(), TASK, Training(45, checkpoints=(9,), dtype="float64", **options), 12)
     undisturbed, diary = results(setup, seeds), Diary()
     with monkeypatch.context() as patch:
-        patch.setitem(descent.SEGMENT_FLOPS, "cpu", 4e5)
+        patch.setattr(descent, "CPU_SEGMENT_FLOPS", 4e5)
         results(setup, seeds, diary)
     assert {states[0]["step"].item() for states in diary.states} > {9, 45}
     for states in diary.states:
-        keeper = Diary(states)
-        xr.testing.assert_equal(results(setup, seeds, keeper), undisturbed)
-        assert keeper.done == pytest.approx(1)
+        saver = Diary(states)
+        xr.testing.assert_equal(results(setup, seeds, saver), undisturbed)
+        assert saver.done == pytest.approx(1)

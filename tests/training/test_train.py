@@ -9,20 +9,20 @@ from training.textbook import SPHERE, TASK
 
 import ntklab
 from ntklab import MLP, Task, Training
-from ntklab.training import engines
+from ntklab.training import tuned
 from ntklab.training.clock import Clock
 from ntklab.training.converge import train_to_convergence
 from ntklab.training.descent import cell_key
-from ntklab.training.routine import Keeper
+from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup
 
 
 @pytest.mark.slow
 def test_held_updates_equal_plain_ones_with_padding_too(monkeypatch):
     training = Training(steps=23, dtype="float64", checkpoints=2)
-    assert 1 < engines.steps_to_hold(1024, 16) < 23  # a prime: the last block needs padding
+    assert 1 < tuned.steps_to_hold(1024, 16) < 23  # a prime: the last block needs padding
     held = ntklab.train(MLP(), SPHERE, 1024, training)
-    monkeypatch.setattr(engines, "steps_to_hold", lambda *sizes: 0)
+    monkeypatch.setattr(tuned, "steps_to_hold", lambda *sizes: 0)
     plain = ntklab.train(MLP(), SPHERE, 1024, training)
     np.testing.assert_allclose(held.predictions.network, plain.predictions.network, atol=1e-12)
 
@@ -149,8 +149,8 @@ def test_what_makes_no_sense_is_refused_by_name(options, message):
 
 def test_lazy_training_with_a_ridge_converges_to_ridge_regression(x64):
     training = Training(5000, momentum=0.5, output_scale=1e6, dtype="float64")
-    setup = Setup(MLP(), TASK, training, 12, ridge=0.5)
-    ending = train_to_convergence(setup, (0, 12, 0), 1e-14, Keeper())
+    setup = Setup.of(MLP(), TASK, training, 12, ridge=0.5)
+    ending = train_to_convergence(setup, (0, 12, 0), 1e-14, StateSaver())
     start = ntklab.init(MLP(outputs=2), cell_key(0, 12, 0), 3, 12)
     j = jacobian(lambda params: ntklab.apply(MLP(), params, TASK.points), start).reshape(20, -1)
     kernel = j @ j[:12].T

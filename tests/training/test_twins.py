@@ -9,7 +9,7 @@ from training.textbook import TASK, assert_same, results
 import ntklab
 from ntklab import MLP, Training
 from ntklab.kernels import _neural_tangents
-from ntklab.training import limit, loop, setup, twins
+from ntklab.training import limit, loop, plan, setup, twins
 from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.descent import Descent
 from ntklab.training.setup import Setup
@@ -20,13 +20,16 @@ MIXED |= {"weight_decay": 0.05, "decay_toward": "initial", "center": False, "out
 
 
 def evolve(kernel, first, y, steps, rate):
-    twin = twins.Formed.of(kernel[None, :, None, :, None], first[None])
-    rates, recipe = loop.Rates(*np.c_[[rate, 0, 0, 1]]), loop.Recipe()
+    twin = twins.MatrixTwin.of(kernel[None, :, None, :, None], first[None])
+    rates, update_rule = (
+        loop.Hyperparameters(*np.c_[[rate, 0, 0, 1]]),
+        loop.UpdateRule(Training().loss_function),
+    )
     change = np.zeros((1, *y.shape))
-    state = loop.State(change, loop.optimizer_at_rest(recipe, twin, rates, change))
+    state = loop.State(change, loop.initial_optimizer_state(update_rule, twin, rates, change))
     for done in range(0, steps, CAPACITY):
         segment = Segment(min(steps - done, CAPACITY), None, None)
-        state, _, values = loop.advance(recipe, twin, y, rates, state, segment)
+        state, _, values = loop.advance(update_rule, twin, y, rates, state, segment)
     return values[0]
 
 
@@ -67,24 +70,24 @@ def test_the_limit_ends_at_kernel_regression_from_the_networks_own_start(x64, tr
 def test_twins_without_a_matrix_equal_the_formed_ones(monkeypatch, activation, atol, options):
     def computed():
         training = Training(45, dtype="float64", **options)
-        return results(Setup(MLP(activation=activation), TASK, training, 12))
+        return results(Setup.of(MLP(activation=activation), TASK, training, 12))
 
     formed = computed()
-    monkeypatch.setattr(setup, "MOST_TANGENT_ENTRIES", 0)
-    monkeypatch.setattr(limit, "MOST_ENTRIES", 0)
+    monkeypatch.setattr(plan, "MOST_TANGENT_ENTRIES", 0)
+    monkeypatch.setattr(plan, "MOST_LIMIT_ENTRIES", 0)
     monkeypatch.setattr(limit, "WORKING_NUMBERS", 8 * 3**2)  # blocks of three rows
-    monkeypatch.delattr(twins, "Formed")
+    monkeypatch.delattr(twins, "MatrixTwin")
     assert_same(computed(), formed, atol)
 
 
 def test_the_default_step_without_any_matrix_is_the_same(monkeypatch):
     def step(compared):
-        cell = Setup(MLP(), TASK, DOUBLE, 12, compared=compared)
+        cell = Setup.of(MLP(), TASK, DOUBLE, 12, is_compared=compared)
         with setup.numerics(DOUBLE):
             return Descent(cell, [(0,)]).step_sizes
 
     monkeypatch.setattr(Setup, "limit", None)
-    monkeypatch.setattr("ntklab.training.descent.limit_twin", lambda *_: "there is none")
+    monkeypatch.setattr(Setup, "limit_twin", None)
     assert step(compared=False) == pytest.approx(step(compared=True), rel=1e-9)
 
 
@@ -100,7 +103,10 @@ def test_the_default_step_without_any_matrix_is_the_same(monkeypatch):
 def test_the_shrinking_twin_is_near_the_sum_over_every_earlier_step(x64, net, decay):
     training = Training(30, learning_rate=0.05, weight_decay=decay, dtype="float64")
     trained = ntklab.train(net, TASK, 12, training)
-    kernel, c = Setup(net, TASK, training, 12).network.limit(), (1 - 0.05 * decay) ** np.arange(31)
+    kernel, c = (
+        Setup.of(net, TASK, training, 12).network.limit,
+        (1 - 0.05 * decay) ** np.arange(31),
+    )
     network, pushes = jax.jit(ntklab.apply, static_argnums=0), []
     for t in range(31):
         shrunk = jax.tree.map(lambda w, t=t: c[t] * np.asarray(w), trained.start)

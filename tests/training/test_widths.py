@@ -5,7 +5,7 @@ import pytest
 from training.textbook import TASK, exponent, results
 
 from ntklab import MLP, Training
-from ntklab.training.options import OPTIMIZERS
+from ntklab.config.training import OPTIMIZERS
 from ntklab.training.probes import movement
 from ntklab.training.routine import train_seeds
 from ntklab.training.setup import Setup
@@ -28,7 +28,7 @@ def gap_exponent(net, options, widths, seeds):
     training, limits = Training(steps=100, checkpoints=1, **options), {}
     gaps = []
     for width in widths:
-        cell = Setup(net, TASK, training, width, limits=limits)
+        cell = Setup.of(net, TASK, training, width, limits=limits)
         each = [results(cell, [seed]).limit_gap[0, -1] for seed in range(seeds)]
         gaps.append(np.mean(np.square(each)) ** 0.5)
     print(f"gaps {np.round(gaps, 4)}, exponent {exponent(widths, gaps):.3f}")
@@ -59,7 +59,7 @@ def layer_exponents(net, optimizer, widths, seeds):
     """Of each layer's change in pre-activations after three steps, the output last."""
     training, changes = Training(steps=3, checkpoints=1, optimizer=optimizer), []
     for width in widths:
-        cell = Setup(net, TASK, training, width)
+        cell = Setup.of(net, TASK, training, width)
         records = (train_seeds(cell, [(0, width, i)], [movement]).records[0] for i in range(seeds))
         changes.append(np.mean([r.series["preactivation_change"][-1] for r in records], axis=0))
     print(f"exponents {exponent(widths, changes).round(3)}")

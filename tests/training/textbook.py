@@ -89,10 +89,10 @@ def by_optax(net, trained, training, width, linearized):
     return run((TASK.x[rows[: training.steps]], TASK.y[rows[: training.steps]]))
 
 
-def results(setup, seeds=(0,), keeper=None):
+def results(setup, seeds=(0,), saver=None):
     """All variables of these seeds, trained together, with the predictions."""
     keys = [(0, setup.width, seed) for seed in seeds]
-    outcome = train_seeds(setup, keys, probes_of(["predictions", *setup.training.probes]), keeper)
+    outcome = train_seeds(setup, keys, probes_of(["predictions", *setup.training.probes]), saver)
     return xr.concat([xr.Dataset(history(setup, record)) for record in outcome.records], "seed")
 
 

@@ -1,0 +1,12 @@
+"""Every key of a run, with its default and its check. Python, TOML files and flags all end here.
+
+Nothing here imports JAX. So losses, families of networks and the parts of a kind of run are listed
+by name, as "package.module:object", and are imported only when they are used.
+"""
+
+from ntklab.config.data import Data
+from ntklab.config.placement import Placement, Slurm
+from ntklab.config.runs import CurveConfig, RunConfig, SweepConfig
+from ntklab.config.training import Training
+
+__all__ = ["CurveConfig", "Data", "Placement", "RunConfig", "Slurm", "SweepConfig", "Training"]

@@ -1,0 +1,56 @@
+"""Write a config as the command line that makes it. `config.flags` reads one."""
+
+import json
+import shlex
+from typing import Any
+
+from ntklab.config.flags import negated, value_of, values_of
+from ntklab.config.runs import RunConfig
+from ntklab.config.toml import flatten
+
+
+def _value_word(value: Any) -> str:
+    """A word that `value_of` reads as this value."""
+    is_plain = isinstance(value, str) and value_of(value) == value and "," not in value
+    return value if is_plain else json.dumps(value, separators=(",", ":"))
+
+
+def _list_word(values: list[Any]) -> str:
+    """A word that `values_of` reads as these values."""
+    plain = ",".join(map(_value_word, values))
+    return plain if values_of(plain) == values else _value_word(values)[1:-1]
+
+
+def _dotted_keys(config: RunConfig) -> dict[str, Any]:
+    """The keys that a stored command repeats: all that decide the results, and some others."""
+    placed = {key: getattr(config, key) for key in ("executor", "devices_per_cell", "keep_state")}
+    if config.executor == "slurm":
+        placed |= {"slurm": vars(config.slurm), "workers": config.workers}
+    return flatten(config.record() | placed | {"name": config.name})
+
+
+def flag_of(key: str, value: Any) -> list[str]:
+    """The words of a command line that give a dotted key this value."""
+    flag = "--" + key.replace("_", "-")
+    if key.startswith("grid."):
+        return ["--grid", f"{key.removeprefix('grid.')}={_list_word(value)}"]
+    if ".options." in key:
+        return [f"--{key}={_value_word(value)}"]
+    if isinstance(value, bool):
+        return [flag if value else negated(flag)]
+    if isinstance(value, list):
+        if key == "training.checkpoints":  # one number alone would be a count of checkpoints
+            value = [0, *value]
+        return [flag, *map(str, value)]
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+
+
+def to_command(config: RunConfig, out: str) -> str:
+    """The shell command that makes this run in the folder `out`. It leaves out the defaults."""
+    defaults = _dotted_keys(type(config)(executor="slurm")) | {"executor": "local"}
+    defaults["widths"] = _dotted_keys(type(config)(model=config.model))["widths"]
+    words = ["ntklab", config.command]
+    for key, value in (_dotted_keys(config) | {"out": out}).items():
+        if value != defaults.get(key, ...) and value != {}:
+            words += flag_of(key, value)
+    return shlex.join(words)

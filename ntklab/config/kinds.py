@@ -1,0 +1,85 @@
+"""The kinds of run, and which code serves each. To add a kind, add a row to KINDS."""
+
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from ntklab.checks import Refusal
+from ntklab.config.runs import CurveConfig, RunConfig, SweepConfig
+
+
+class RunKind(NamedTuple):
+    """One kind of run.
+
+    Its parts are named as "package.module:object", since they lie in packages above this one. A
+    kind that lacks a part has None there.
+
+    Attributes:
+        noun: What a message calls it.
+        config: The class of its config.
+        study: The `Study` that lists its cells and computes them.
+        summary: A function from its dataset to the rows of summary.csv.
+        notes: A function from its dataset to the notes on its results.
+        plots: A function from its dataset to the functions that draw it, by their files' names.
+        comparison: A function that draws several runs of this kind on one plot.
+        tables: A function from its dataset to the tables that are printed.
+        verdict: A function from its dataset to its `Verdict`.
+        answer: A function from its dataset and a tolerance to the size that reaches the tolerance.
+    """
+
+    noun: str
+    config: type[RunConfig]
+    study: str | None = None
+    summary: str | None = None
+    notes: str | None = None
+    plots: str | None = None
+    comparison: str | None = None
+    tables: str | None = None
+    verdict: str | None = None
+    answer: str | None = None
+
+    def load(self, part: str) -> Any:
+        """Import one of this kind's parts, such as "plots"."""
+        if (reference := getattr(self, part)) is None:
+            raise Refusal(f"this run is a {self.noun}, which has no {part}")
+        return resolve_name(reference)
+
+
+KINDS = {
+    "sweep": RunKind(
+        "sweep",
+        SweepConfig,
+        study="ntklab.studies.sweep:Sweep",
+        summary="ntklab.results.summary:summarize_sweep",
+        notes="ntklab.results.sweep_notes:sweep_notes",
+        plots="ntklab.plots.grid:sweep_plots",
+        comparison="ntklab.plots.comparison:compare_sweeps",
+        tables="ntklab.report.tables:sweep_tables",
+        verdict="ntklab.claims.verdict:verify",
+        answer="ntklab.claims.width:width_needed",
+    ),
+    "curve": RunKind(
+        "learning curve",
+        CurveConfig,
+        study="ntklab.studies.curve:Curve",
+        summary="ntklab.results.summary:summarize_curve",
+        notes="ntklab.results.curve_notes:curve_notes",
+        plots="ntklab.plots.curve:curve_plots",
+        comparison="ntklab.plots.comparison:compare_curves",
+        tables="ntklab.report.tables:curve_tables",
+        answer="ntklab.claims.examples:examples_needed",
+    ),
+    "prediction": RunKind("prediction", SweepConfig, tables="ntklab.report.tables:forecast_tables"),
+}
+
+
+def kind_name(run: Any) -> str:
+    """The row of KINDS for a run, given its dataset or its manifest.
+
+    What a run stores as its kind may begin with its axis, as "width sweep" and "scale sweep" do.
+    """
+    return getattr(run, "attrs", run)["kind"].split()[-1]
+
+
+def kind_of(run: Any) -> RunKind:
+    """The kind of a run, given its dataset or its manifest."""
+    return KINDS[kind_name(run)]

@@ -1,0 +1,41 @@
+"""The [model] section of a config: which family `model.source` names, and that family's keys."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from ntklab import checks, references
+from ntklab.checks import Refusal
+from ntklab.model.architecture import Architecture
+from ntklab.model.custom import Model
+from ntklab.model.mlp import MLP
+
+# To add a family, add a row that names its `Architecture`. A user's own code is always a `Model`.
+FAMILIES = {
+    "mlp": "ntklab.model.mlp:MLP",
+    "convnet": "ntklab.model.custom:Model",
+    "resnet": "ntklab.model.custom:Model",
+}
+MODEL_KEYS = ("source", *MLP.key_names(), "options")
+
+
+def model_with_keys(model: Architecture, keys: dict[str, Any]) -> Architecture:
+    """`model`, with these keys of the [model] section changed.
+
+    If the source changes, the keys that the two built-in models have in common carry over.
+    """
+    source = references.check("model.source", keys.get("source", model.source), FAMILIES)
+    options = checks.table("model.options", keys.get("options", {}))
+    named = {name: value for name, value in keys.items() if name in MLP.key_names()}
+    before = model.record()
+    if references.is_code(source):
+        for name in named:
+            raise Refusal(
+                f"model.{name} belongs to the built-in models; to pass it to "
+                f"{references.name_of(source)}, set model.options.{name}"
+            )
+        return Model(source, before.get("options", {}) | options)
+    family = resolve_name(FAMILIES[source])
+    if source == model.source:
+        before |= before.get("options", {})
+    kept = {name: value for name, value in before.items() if name in family.key_names()}
+    return family.from_keys(source, kept | options | named)

@@ -1,0 +1,209 @@
+"""A finite set of rows as a population: how its training and test sets are drawn and scaled."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ntklab.checks import Refusal
+from ntklab.config import Data
+from ntklab.data import labels, splitting
+from ntklab.data.examples import Examples
+from ntklab.data.population import (
+    MOST_POOLED,
+    NOISE,
+    SAMPLE,
+    TEST_ORDER,
+    CurveFacts,
+    Draw,
+    Population,
+)
+from ntklab.data.readers import OPENML_IMAGES, TASK
+from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream, root_mean_square
+from ntklab.notes import warning
+
+
+def scaling_of(data: Data) -> str:
+    """How the features are standardized: `data.scaling`, or else the default for the source."""
+    defaults = dict.fromkeys(["digits", *OPENML_IMAGES], "shared") | {TASK: "none"}
+    return data.scaling or defaults.get(data.source, "feature")
+
+
+@dataclass(frozen=True)
+class Finite(Population):
+    """The rows of a file, a data set or some arrays.
+
+    Each draw is standardized by its own training rows, and identical rows stay on one side. If the
+    user has a test set of their own, every draw trains on their training rows and tests on that.
+    """
+
+    examples: Examples
+
+    @property
+    def most_trained(self) -> int:
+        examples = self.examples
+        return examples.pool if examples.own_test else splitting.most_to_train_on(examples.groups)
+
+    @property
+    def most_to_try(self) -> float:
+        return self.most_trained if self.examples.own_test else max(0.75 * self.most_trained, 1)
+
+    def _rows(self, train: int, test: int, *coordinates: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of `train` random rows to train on, and of up to `test` to test on."""
+        examples, rng = self.examples, random_stream(self.base_seed, SAMPLE, *coordinates)
+        if not examples.own_test:
+            chosen, rest = splitting.divide(examples.groups, rng, train)
+            return chosen, rest[:test]
+        chosen = rng.permutation(examples.pool)[:train]
+        return chosen, examples.pool + np.sort(rng.permutation(examples.own_test)[:test])
+
+    def _scaled(self, train: np.ndarray, test: np.ndarray) -> Draw:
+        """The rows with these indices, standardized by the training rows."""
+        examples, scaling, unit = self.examples, scaling_of(self.data), 1.0
+        x, y, x_test, y_test = (v[rows] for rows in (train, test) for v in (examples.x, examples.y))
+        if scaling != "none":
+            scale = splitting.Standardization.of(x, shared=scaling == "shared")
+            x, x_test = scale(x), scale(x_test)
+            if not examples.classes:
+                scale = splitting.Standardization.of(y, shared=True)
+                y, y_test, unit = scale(y), scale(y_test), scale.deviation.item()
+        return Draw(Task(x, y, x_test, y_test, examples.classes, image=examples.image), unit)
+
+    def _noisy(self, draw: Draw, *coordinates: int) -> Draw:
+        if not (self.data.noise_var or self.data.flip):
+            return draw
+        rng = random_stream(self.base_seed, NOISE, *coordinates)
+        y = labels.with_noise(draw.task.y, rng, self.data.noise_var, self.data.flip)
+        return draw._replace(task=replace(draw.task, y=y))
+
+    def draw(self, train: int, test: int, *coordinates: int) -> Draw:
+        return self._noisy(self._scaled(*self._rows(train, test, *coordinates)), *coordinates)
+
+    def draw_in_turn(self, train: int, test: int, turn: int) -> Draw:
+        """Draw number `turn` of a series in which every row is tested about equally often.
+
+        A few outlying rows can carry much of the error, and random test sets would often miss them.
+        So the rows stand in one fixed circle, and each turn tests the next `test` of them.
+        """
+        coordinates, count = (0, train, turn), self.examples.own_test or self.examples.pool
+        chosen, others = self._rows(train, count, *coordinates)
+        places = random_stream(self.base_seed, TEST_ORDER).permutation(count)
+        first_row = self.examples.pool if self.examples.own_test else 0
+        waits = (places[others - first_row] - turn * test) % count
+        return self._noisy(self._scaled(chosen, others[np.argsort(waits)[:test]]), *coordinates)
+
+    def pool(self, size: int, *coordinates: int) -> Draw:
+        rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
+        rows = splitting.shuffled(self.examples.groups, rng)[:size]
+        return self._scaled(rows, rows[:1])
+
+    def _check_sizes(self, train: int, test: int) -> None:
+        pool, own = self.examples.pool, self.examples.own_test
+        if train > pool or test > (own or pool - train):
+            raise Refusal(
+                f"there are too few rows: data.train and data.test ask for {train} + {test}, and "
+                f"the data has {f'{pool} + {own}' if own else pool}; lower them"
+            )
+
+    def _task_sizes(self, train: int, test: int) -> TaskSizes:
+        x, y, image = self.examples.x, self.examples.y, self.examples.image
+        return TaskSizes(train, test, x.shape[1], y.shape[1], image and image.shape)
+
+    def sweep_sizes(self) -> TaskSizes:
+        data, examples, rows = self.data, self.examples, self.examples.pool
+        usual = {"digits": 64, TASK: rows}.get(data.source, 256)
+        if examples.own_test:
+            return self._task_sizes(data.train or min(usual, rows), data.test or examples.own_test)
+        test = data.test or min(128, max(rows - data.train if data.train else rows // 5, 1))
+        train = data.train or max(min(usual, rows - test, self.most_trained), 1)
+        return self._task_sizes(train, test)
+
+    def sweep_task(self) -> Task:
+        examples, (train, test, *_) = self.examples, self.sweep_sizes()
+        self._check_sizes(train, test)
+        if train > self.most_trained:
+            raise Refusal(
+                f"identical rows stay on one side of a split, so data.train = {train} could leave "
+                f"none to test on; lower it to {self.most_trained}"
+            )
+        rows, test_rows = self._rows(train, test)
+        rows = np.sort(rows) if examples.own_test else rows  # the user's own sets keep their order
+        draw, text = self._scaled(rows, test_rows), examples.description
+        if scaling_of(self.data) != "none":
+            if not (draw.task.x.any() and draw.task.y.any()):
+                raise Refusal(
+                    f"the {train} training rows do not vary, so they cannot be standardized; "
+                    "raise data.train, or set data.scaling to none"
+                )
+            text += f" The inputs' scale was {root_mean_square(examples.x[rows]):.3g};"
+            text += f" the features are standardized {self._scaling_words}."
+            if not examples.classes:
+                text += f" The target is centred and divided by {draw.unit:.6g}."
+        text += draw.task.sizes.words()
+        text += ", from your own two sets." if examples.own_test else ", drawn at random."
+        return replace(self._noisy(draw).task, description=text + self._noise_words)
+
+    def for_curve(self, most_samples: int) -> "Finite":
+        """A random choice of the rows, and of the user's own test rows, that all trials share."""
+        data, examples = self.data, self.examples
+        rows = min(examples.pool, MOST_POOLED)
+        if data.train:
+            rows = data.train + (0 if examples.own_test else data.test or 0)
+        if most_samples > (rows if examples.own_test else rows - 1):
+            raise Refusal(
+                f"samples goes up to {most_samples}, which leaves too few rows to test on: {rows} "
+                f"of the data's {examples.pool} are in use. Keep samples below {rows}"
+                + (", or raise data.train" if rows < examples.pool else "")
+            )
+        own_test = examples.own_test and (data.test or min(examples.own_test, MOST_POOLED))
+        self._check_sizes(rows, own_test)
+        chosen, test = self._rows(rows, own_test)
+        kept = np.r_[np.sort(chosen) if own_test else chosen, test]
+        examples = replace(examples, x=examples.x[kept], y=examples.y[kept], own_test=own_test)
+        part = replace(self, examples=examples)
+        if most_samples > part.most_trained:
+            raise Refusal(
+                f"samples goes up to {most_samples}, and identical rows stay on one side of a "
+                f"split, which could leave none to test on; keep samples up to {part.most_trained}"
+            )
+        return part
+
+    def curve_sizes(self, samples: int) -> TaskSizes:
+        return self._task_sizes(samples, self.examples.own_test or self.examples.pool - samples)
+
+    def curve_facts(self) -> CurveFacts:
+        examples, unit, notes = self.examples, self.pool(MOST_POOLED).unit, list(self.notes)
+        tested = f"{examples.own_test} of your own test rows" if examples.own_test else "the rest"
+        text = examples.description
+        text += f" Each trial trains on some of {examples.pool} rows, and tests on {tested}."
+        if scaling_of(self.data) != "none":
+            text += (
+                f" It standardizes the features {self._scaling_words}, on its own training rows."
+            )
+            if not examples.classes:
+                text += " It does the same to the target."
+                text += f" All errors are of the target divided by {unit:.6g}."
+        if self.data.test and not (self.data.train or examples.own_test):
+            wording = "data.test plays no part without data.train; all other rows are tested on."
+            notes.append(warning("unused_key", wording))
+        return CurveFacts(text + self._noise_words, unit, notes)
+
+    def fingerprint(self, sweep_task: Task | None = None) -> str:
+        """A hash of all rows, and of what decides how they are split."""
+        examples, split = self.examples, []
+        if examples.own_test:
+            split = [examples.own_test]
+        elif examples.repeats:
+            split = [0, examples.repeats]
+        return hash_arrays(examples.x, examples.y, *map(np.array, split))
+
+    @property
+    def _scaling_words(self) -> str:
+        return "by one shared factor" if scaling_of(self.data) == "shared" else "one by one"
+
+    @property
+    def _noise_words(self) -> str:
+        """A sentence on the label noise, if there is any."""
+        flip, variance = self.data.flip, self.data.noise_var
+        if flip:
+            return f" Each training label is changed to another class with the chance {flip:g}."
+        return f" The training labels get noise of variance {variance:g}." if variance else ""

@@ -1,1 +1,0 @@
-"""What a sweep and a learning curve compute."""

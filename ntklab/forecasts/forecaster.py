@@ -1,0 +1,102 @@
+"""What every way to predict a run has to provide. `forecasts.registry` lists those ways."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from ntklab.data.population import Draw
+from ntklab.forecasts import formulas
+from ntklab.forecasts.learner import KernelLearner
+from ntklab.forecasts.simulation import AGREEMENT
+from ntklab.notes import Note, note
+from ntklab.theory.pool import Pool
+from ntklab.training.plan import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """The mean errors over training sets of one size, at each of some steps.
+
+    Attributes:
+        test_error: NaN where there is no answer.
+        train_loss: NaN where there is no answer.
+        is_simulated: Where the test error is a simulation's, and not a formula's.
+        best_step: The best time to stop.
+        best_error: The test error then.
+        notes: Doubts about these numbers, or why there are none.
+    """
+
+    test_error: Float[np.ndarray, " t"]
+    train_loss: Float[np.ndarray, " t"]
+    is_simulated: Bool[np.ndarray, " t"]
+    best_step: float = np.nan
+    best_error: float = np.nan
+    notes: tuple[Note, ...] = ()
+
+    @classmethod
+    def nothing(cls, steps: np.ndarray, why: Note) -> "Forecast":
+        """A forecast without an answer at any of these steps."""
+        blank = np.full(len(steps), np.nan)
+        return cls(blank, blank, np.zeros(len(steps), bool), notes=(why,))
+
+    def has_note(self, kind: str) -> bool:
+        return any(each.kind == kind for each in self.notes)
+
+
+@dataclass(frozen=True, eq=False)
+class Forecaster(ABC):
+    """Base class for a way to predict one learner's errors, for any number of examples.
+
+    Attributes:
+        learner: The setup of one width, and the population that its training sets come from.
+        points: Examples on which a formula may measure the kernel, as a task's training set.
+        step: The step η, if every training set has the same. Otherwise each has its own, from its
+            kernel, as in a sweep.
+        cache: Results that the forecasters of several widths can share.
+    """
+
+    learner: KernelLearner
+    points: Draw
+    step: float | None = None
+    cache: dict[Any, float] = field(default_factory=dict)
+
+    predicts_convergence: ClassVar[bool] = False
+    """Whether it predicts where training ends, as a learning curve needs, and not each step."""
+
+    @staticmethod
+    @abstractmethod
+    def why_not(plan: Plan) -> str | None:
+        """Why this does not predict the plan's run, as the end of a sentence; None if it does."""
+
+    @abstractmethod
+    def predict(self, samples: int, steps: np.ndarray, agreement: float = AGREEMENT) -> Forecast:
+        """The errors after each of these `steps`, on training sets of `samples` examples.
+
+        A formula may stand where it is within the share `agreement` of a simulation.
+        """
+
+    def laziness(self, samples: int, step: int) -> Note | None:
+        """A note if the network leaves its linear twin by this step; None if it stays near.
+
+        A note of the kind "not_lazy" withholds the forecast.
+        """
+        return note("laziness_unknown", "Nothing has checked that the network stays lazy.")
+
+    @property
+    def most_examples(self) -> float:
+        """The largest training set for which there may be an answer."""
+        return self.learner.most_examples
+
+    @property
+    def label_power(self) -> float:
+        """The mean square of the labels, which is the error of predicting zero."""
+        return float(np.mean(np.sum(self.points.task.y**2, axis=1)))
+
+    @cached_property
+    def pool(self) -> Pool:
+        """The learner's kernel on `points`, with the labels in its eigenvectors."""
+        return formulas.pool_on(self.learner, self.points.task)

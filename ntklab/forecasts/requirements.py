@@ -1,0 +1,131 @@
+"""How many examples and steps each width needs, to reach a given test error."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ntklab.checks import Refusal
+from ntklab.forecasts.forecaster import Forecast, Forecaster
+from ntklab.forecasts.simulation import CLOSE_AGREEMENT
+from ntklab.notes import Note
+from ntklab.theory.descent import RESOLUTION
+
+LONGEST = 10**6
+STEPS = np.unique(np.geomspace(1, LONGEST, 140).round())
+CLOSE = 1.1  # the search ends when its two sizes are within this factor
+NEAR = 0.025  # or when an error is within this share of the target, which is its standard error
+
+
+class Requirement(NamedTuple):
+    """What one width needs to reach the target. `samples` and `steps` are NaN if it does not."""
+
+    samples: float = np.nan
+    steps: float = np.nan
+    lowest: float = np.nan
+    """The lowest error that was found."""
+    searched: int = 0
+    """The largest size that had an answer."""
+    why_stopped: Note | None = None
+    """Why the search ended there, if it ended early."""
+
+
+def _between(low: int, high: int, errors: tuple[float, float], target: float) -> int:
+    """The next size to try: where the power law between two sizes reaches the target."""
+    share = 0.5
+    if low and np.isfinite(errors).all() and errors[0] > errors[1] > 0:
+        share = np.clip(np.log(errors[0] / target) / np.log(errors[0] / errors[1]), 0.15, 0.85)
+    return int(np.clip(round(max(low, 1) ** (1 - share) * high**share), low + 1, high - 1))
+
+
+def to_reach(
+    target: float, forecaster: Forecaster, known: Mapping[int, Forecast], most: int
+) -> Requirement:
+    """The fewest examples, to about 10%, with which the best step has the `target` error.
+
+    A fixed step diverges on large training sets. So the search also closes in on the last size that
+    has an answer, before it says that there is none.
+
+    Args:
+        target: The test error to reach.
+        forecaster: Predicts the errors at one width.
+        known: Its forecasts at some sizes.
+        most: The largest size to try.
+    """
+    if target < (resolved := 100 * RESOLUTION * forecaster.label_power):
+        raise Refusal(
+            f"target_error is {target:g}, and the theory resolves errors only down to "
+            f"{resolved:.1g}; raise it"
+        )
+    tried = {size: each for size, each in known.items() if size <= most}
+    if (first := next(iter(tried.values()))).has_note("not_lazy"):
+        return Requirement(why_stopped=first.notes[0])
+    closely_checked = set[int]()
+
+    def try_size(size: int) -> None:
+        tried[size] = forecaster.predict(size, STEPS, CLOSE_AGREEMENT)
+        closely_checked.add(size)
+
+    def error_at(size: int) -> float:
+        return tried[size].best_error if size else np.inf
+
+    while True:  # close in on the first size that is enough, or else on the first without an answer
+        sizes = sorted(tried)
+        if enough := [s for s in closely_checked if abs(error_at(s) / target - 1) <= NEAR]:
+            break
+        enough = [size for size in sizes if error_at(size) <= target]
+        answered = [size for size in sizes if not np.isnan(error_at(size))]
+        ends = enough or [size for size in sizes if size > max(answered, default=np.inf)]
+        if not ends and answered and most > CLOSE * sizes[-1]:
+            try_size(most)
+            continue
+        if not ends:
+            break
+        high, low = ends[0], max([0, *(size for size in sizes if size < ends[0])])
+        if high - low > 1 and high > CLOSE * low:
+            try_size(_between(low, high, (error_at(low), error_at(high)), target))
+        elif enough and high not in closely_checked:
+            try_size(high)
+        else:
+            break
+    if not enough:
+        last = tried[(ends or sizes)[0]] if ends or not answered else None
+        lowest = min(map(error_at, answered), default=np.nan)
+        why = next(iter(last.notes), None) if last else None
+        return Requirement(np.nan, np.nan, lowest, max(answered, default=0), why)
+    errors = tried[size := enough[0]].test_error
+    reaches = errors <= max(target, 1.01 * np.min(errors, initial=np.inf, where=~np.isnan(errors)))
+    steps = STEPS[np.argmax(reaches)] if reaches.any() else tried[size].best_step
+    if (doubt := forecaster.laziness(size, int(steps))) and doubt.kind == "not_lazy":
+        return Requirement(why_stopped=doubt)
+    return Requirement(size, steps, error_at(size), size)
+
+
+def statement(target: float, by_width: Mapping[float, Requirement]) -> str:
+    """The answer in words, from what each width requires. Width ∞ is the limit."""
+    networks = {width: each for width, each in by_width.items() if np.isfinite(width)}
+    if reached := {width: each for width, each in networks.items() if np.isfinite(each.samples)}:
+        fewest = min(each.samples for each in reached.values())
+        width, best = next(
+            (w, each) for w, each in reached.items() if each.samples <= 1.25 * fewest
+        )
+        return (
+            f"An error of {target:g} takes about {best.samples:,.0f} examples, width {width:,.0f} "
+            f"and {best.steps:,.0f} steps. No wider one of these widths saves more than a fifth of "
+            "the examples."
+        )
+    text = f"Whether these widths reach an error of {target:g} cannot be told."
+    if searched := [each for each in networks.values() if each.searched]:
+        text = (
+            f"An error of {target:g} cannot be reached at these widths with up to "
+            f"{min(each.searched for each in searched):,} examples and {LONGEST:,} steps: the "
+            f"lowest is {min(each.lowest for each in searched):.3g}."
+        )
+    if stopped := [width for width, each in networks.items() if each.why_stopped]:
+        text += (
+            f" At width {stopped[-1]:,.0f} the search ends early. "
+            f"{networks[stopped[-1]].why_stopped}"
+        )
+    if np.inf in by_width and np.isfinite(by_width[np.inf].samples):
+        text += f" An infinitely wide network would need {by_width[np.inf].samples:,.0f} examples."
+    return text

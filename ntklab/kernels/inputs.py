@@ -1,0 +1,40 @@
+"""The one place where a batch of a model's inputs is counted, sliced and cast.
+
+A batch is an array, or a tree of arrays, with one example for each index of the first axis.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+Inputs = Any
+
+
+def count(x: Inputs) -> int:
+    """The number of examples."""
+    return len(jax.tree.leaves(x)[0])
+
+
+def take(x: Inputs, rows: Any) -> Inputs:
+    """The examples that an array of indices, or a slice, picks."""
+    return jax.tree.map(lambda array: array[rows], x)
+
+
+def first(x: Inputs, size: int) -> Inputs:
+    """The first `size` examples, or all if there are fewer."""
+    return take(x, slice(size))
+
+
+def block(x: Inputs, start: int, size: int) -> Inputs:
+    """Exactly `size` examples from `start` on. If the batch ends before that, they repeat.
+
+    Blocks of one size can share one compiled program.
+    """
+    part = take(x, slice(start, start + size))
+    return jax.tree.map(lambda array: np.resize(array, (size, *array.shape[1:])), part)
+
+
+def cast(x: Inputs, dtype: Any) -> Inputs:
+    """The batch with its floats in this dtype. Whole numbers, such as tokens, stay as they are."""
+    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype in (np.float32, np.float64) else a, x)

@@ -1,0 +1,119 @@
+"""Small tools around JAX: dataclasses as arguments of jit, precision, and an axis of seeds."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import field, fields
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+AnyArray = jax.Array | np.ndarray
+Class = TypeVar("Class", bound=type)
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that is part of a compiled program, and not one of its arguments."""
+    return field(metadata={"static": True}, **options)
+
+
+def jit_argument(cls: Class) -> Class:
+    """Let a dataclass be an argument of `jax.jit`. Its fields are traced, unless they are `static`.
+
+    Unlike `jax.tree_util.register_dataclass`, this puts the class into the static part. Without
+    that, JAX 0.10 takes two classes with the same fields for equal, and can run one's compiled
+    program for the other.
+    """
+    fixed = [key.name for key in fields(cls) if key.metadata.get("static")]
+    traced = [key.name for key in fields(cls) if key.name not in fixed]
+
+    def flatten(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(value, n) for n in traced], (cls, *(getattr(value, n) for n in fixed))
+
+    def unflatten(static_part: tuple[Any, ...], children: Any) -> Any:
+        return cls(**dict(zip(traced + fixed, (*children, *static_part[1:]), strict=True)))
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
+
+
+def current_device() -> Any:
+    """The device on which JAX would now place a new array."""
+    chosen = jax.default_device.value
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any of these is being traced, by `jax.jit`, `grad` or `vmap`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_tracing() -> bool:
+    """Whether this call is made under `jax.jit`, `grad` or `vmap`, whatever its arguments."""
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(now != get_opaque_trace_state())
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Run matrix products at the highest precision, unless the caller has chosen another."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+@contextmanager
+def float64() -> Iterator[None]:
+    """Compute in float64: on the current device, or on the host if that is a TPU."""
+    device = current_device()
+    if device.platform == "tpu":
+        device = jax.local_devices(backend="cpu")[0]
+    with jax.enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+        yield
+
+
+def algebra_on_device() -> bool:
+    """Whether `by_seed` computes on the device. On a CPU, NumPy is as fast without compiling."""
+    return bool(current_device().platform == "gpu")
+
+
+@cache
+def _compiled(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
+    mapped = jax.vmap(partial(function, **dict(options)))
+    return jax.jit(lambda *trees: mapped(*jax.tree.map(lambda a: a.astype(float), trees)))
+
+
+def by_seed(
+    function: Callable[..., Any], *stacked: Any, on_host: Any = np.float64, **options: Any
+) -> list[Any]:
+    """Call `function(*trees, **options)` for each seed along the leading axis of `stacked`.
+
+    On a GPU it is compiled, and computes in float64. Elsewhere NumPy computes it, in the dtype
+    `on_host`, where None keeps that of the arrays. So the function may use only what NumPy's arrays
+    and JAX's have in common. Either way the results are NumPy's.
+    """
+    seeds = range(len(jax.tree.leaves(stacked)[0]))
+    if algebra_on_device():
+        with float64():
+            results = jax.device_get(_compiled(function, tuple(options.items()))(*stacked))
+        return [seed_of(results, seed) for seed in seeds]
+    arrays, cast = jax.tree.map(np.asarray, stacked), partial(np.asarray, dtype=on_host)
+    return [function(*jax.tree.map(cast, seed_of(arrays, seed)), **options) for seed in seeds]
+
+
+def seed_of(stacked: Any, seed: int) -> Any:
+    """One seed's part of a tree whose arrays have a leading axis of seeds."""
+    return jax.tree.map(lambda leaf: leaf[seed], stacked)
+
+
+def over_seeds(function: Callable[..., Any], *stacked: Any) -> Any:
+    """`jax.vmap(function)(*stacked)`, where an array with a leading axis of 1 serves every seed.
+
+    A single seed goes without vmap, which compiles worse.
+    """
+    leaves, structure = jax.tree.flatten(stacked)
+    axes = [0 if len(leaf) > 1 else None for leaf in leaves]
+    leaves = [leaf if len(leaf) > 1 else leaf[0] for leaf in leaves]
+    if 0 in axes:
+        return jax.vmap(lambda *flat: function(*jax.tree.unflatten(structure, flat)), axes)(*leaves)
+    return jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.unflatten(structure, leaves)))

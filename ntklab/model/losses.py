@@ -1,0 +1,46 @@
+"""The losses. `config.training.LOSSES` names them, and `Training.loss_function` gives one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ntklab.model.activations import special_functions
+
+
+class Loss(NamedTuple):
+    """A loss ℓ(f, y). Training minimizes the cost `share` · Σ ℓ over the batch.
+
+    What is reported, as `train_loss` and `test_error`, is the mean of ℓ.
+
+    Attributes:
+        label: Its name on the axis of a plot.
+        per_example: ℓ for each example, from outputs f and labels y of shape (examples, outputs).
+            It must take NumPy's arrays and JAX's alike.
+        share: The factor on the sum, such as the ½ of squared error.
+        curvature: A bound on the cost's second derivative in f. It sets the default step.
+        needs_classes: Whether f are logits, and y must be probabilities of classes.
+        is_squared_error: Whether ℓ is Σ (f - y)², the only loss that the formulas describe.
+    """
+
+    label: str
+    per_example: Callable[[Any, Any], Any]
+    share: float
+    curvature: float
+    needs_classes: bool = False
+    is_squared_error: bool = False
+
+
+def _squared_error(f: Any, y: Any) -> Any:
+    return ((f - y) ** 2).sum(axis=-1)
+
+
+def _cross_entropy(f: Any, y: Any) -> Any:
+    """-Σ_c y_c log softmax(f)_c
+
+    The library's log_softmax lets no gradient pass through max(f). That gradient would be 0 / 0
+    where XLA computes f twice, and rounds it in two ways.
+    """
+    return -(y * special_functions(f).log_softmax(f, axis=-1)).sum(axis=-1)
+
+
+SQUARED = Loss("squared error", _squared_error, share=0.5, curvature=1.0, is_squared_error=True)
+CROSS_ENTROPY = Loss("cross-entropy", _cross_entropy, share=1.0, curvature=0.5, needs_classes=True)

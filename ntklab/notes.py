@@ -1,0 +1,86 @@
+"""Notes: what a user should know about a result, such as a doubt, or why something is missing.
+
+A note is data until it is shown. Code that must tell notes apart reads their `kind`, and never
+their words. `note` words one, and `str` puts the place where it holds in front.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Setting = dict[str, Any]
+"""A place in a run, with a coordinate for each of some dimensions: {"depth": 2}."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """One thing to tell the user.
+
+    Attributes:
+        kind: A short, fixed name for what it is about, such as "no_limit_twin".
+        text: The sentence, with the values in it.
+        values: The numbers and names that the sentence gives.
+        where: The part of the run in which it holds. Empty if it holds everywhere.
+        is_warning: Whether the user must read it before trusting the numbers.
+    """
+
+    kind: str
+    text: str
+    values: dict[str, Any] = field(default_factory=dict, hash=False)
+    where: Setting = field(default_factory=dict, hash=False)
+    is_warning: bool = False
+
+    def at(self, where: Setting) -> "Note":
+        """This note, for one part of a run."""
+        return replace(self, where=where)
+
+    def __str__(self) -> str:
+        return f"At {setting_words(self.where)}: {self.text}" if self.where else self.text
+
+
+def note(kind: str, wording: str, /, **values: Any) -> Note:
+    """Make a note. `wording` is a format string, with a field for each of the `values`.
+
+    >>> str(note("drift", "The kernel moves by {share:.0%}.", share=0.3).at({"width": 64}))
+    'At width = 64: The kernel moves by 30%.'
+    """
+    return Note(kind, wording.format(**values), values)
+
+
+def warning(kind: str, wording: str, /, **values: Any) -> Note:
+    """Make a note that the user must read before trusting the numbers. Arguments as for `note`."""
+    return replace(note(kind, wording, **values), is_warning=True)
+
+
+def merged_over_widths(notes: Iterable[Note]) -> list[str]:
+    """One sentence for each kind among notes that each hold at one width.
+
+    It names all those widths, and gives the figures of the first note.
+    """
+    by_kind = defaultdict[str, dict[float, str]](dict)
+    for each in notes:
+        by_kind[each.kind].setdefault(each.where["width"], each.text)
+    sentences = []
+    for by_width in by_kind.values():
+        width, text = next(iter(by_width.items()))
+        if len(set(by_width.values())) > 1:
+            text += f" (Those figures are for width {width:.0f}.)"
+        sentences.append(f"At width {', '.join(f'{w:.0f}' for w in sorted(by_width))}: {text}")
+    return sentences
+
+
+def as_text(value: Any) -> str:
+    """A config's value as text: "none" for None, text as it is, and anything else as JSON."""
+    return "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def value_words(value: Any) -> str:
+    """A coordinate as a message or a table shows it."""
+    return f"{value:.10g}" if isinstance(value, float) else as_text(value)
+
+
+def setting_words(setting: Setting) -> str:
+    """A setting as a message shows it, such as `depth = 2, relative_rate = 0.5`."""
+    return ", ".join(f"{name} = {value_words(value)}" for name, value in setting.items())

@@ -1,0 +1,132 @@
+"""What stands out in a stored learning curve: doubts about its theory, and departures from it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xarray as xr
+
+from ntklab.notes import Note, note
+from ntklab.results.datasets import ROUNDED_ERROR, config_of, mean_and_spread, places_of
+from ntklab.results.divergence import divergence_notes
+from ntklab.results.formats import UNCHECKED, format_notes
+from ntklab.variables import NEAR_DRIFT
+
+NOTABLE_GAP = 0.1  # a smaller relative gap gets no note
+FALSE_ALARMS = 0.02  # the chance of a note on kernel regression without a true gap, over all sizes
+PAIRED = 0.05  # the level of the test at each size for a network, which always has some gap
+
+
+def gap_words(ratio: float) -> str:
+    """A ratio as a gap: `+12%`, or `× 40` if it is large."""
+    return f"{ratio - 1:+z.0%}" if ratio < 10 else f"× {ratio:.2g}"
+
+
+def _departures(errors: xr.DataArray, reference: xr.DataArray, level: float) -> str:
+    """The sizes at which `errors` are far from `reference`, by t-tests at this level, in words."""
+    from scipy.special import stdtrit
+
+    gap, deviation, count = mean_and_spread(errors - reference, "trial")
+    relative = gap / (mean_and_spread(errors, "trial")[0] - gap)
+    enough = stdtrit(count - 1, 1 - level / 2)
+    notable = (abs(relative) > NOTABLE_GAP) & (abs(gap) > enough * deviation / np.sqrt(count))
+    notable &= (abs(gap) > ROUNDED_ERROR) & np.isfinite(relative)
+    gaps = relative[notable.values]
+    return ", ".join(
+        f"{gap_words(1 + float(each))} at {int(each.samples)} samples" for each in gaps
+    )
+
+
+def _on_formula(run: xr.Dataset) -> Iterator[Note]:
+    """Where a simulation did not bear the formula out, and what stands in its place."""
+    if "width_theory_simulated" in run and (simulated := run.width_theory_simulated).any():
+        widths, sizes = places_of(simulated, "width"), places_of(simulated, "samples")
+        wording = (
+            "The theory at {widths} is in part a simulation of kernel regression ({sizes}), "
+            "since the formula is off there."
+        )
+        yield note("formula_off", wording, widths=widths, sizes=sizes)
+    on_sphere = "degree" in run.dims
+    if "formula_holds" not in run:
+        if "level" in run.dims and not on_sphere:
+            yield UNCHECKED
+        return
+    fails, is_blank = ~run.formula_holds, run.theory_error.isnull()
+    is_reached, kind, replaced = run.samples <= run.most_simulated, "formula_off", fails & ~is_blank
+    wording = (
+        "The formula is off at {sizes}, so there the theory is a simulation of kernel regression."
+    )
+    if on_sphere:
+        kind, replaced = "unconfirmed", fails & is_reached
+        wording = "A simulation does not confirm the theory's formula at {sizes}."
+    if replaced.any():
+        yield note(kind, wording, sizes=places_of(replaced, "samples"))
+    if (varied := is_blank & is_reached).any():
+        wording = "There is no theory at {sizes}: the error varies too much between training sets."
+        yield note("too_varied", wording, sizes=places_of(varied, "samples"))
+    if (beyond := is_blank & ~is_reached).any():
+        wording = "There is no theory at {sizes}: that is too large to simulate."
+        yield note("too_large", wording, sizes=places_of(beyond, "samples"))
+
+
+def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
+    """Whether the networks of this width converged, match kernel regression, and stay lazy."""
+    part = run.sel(width=width, drop=True)
+    if (late := part.finished & ~part.converged & ~part.diverged).any():
+        wording = (
+            "Width {width:.0f} had not converged in {count} trials ({sizes}), which are averaged "
+            "in as they stood. Raise training.steps."
+        )
+        yield note(
+            "not_converged",
+            wording,
+            width=width,
+            count=int(late.sum()),
+            sizes=places_of(late, "samples"),
+        )
+    if np.inf in run.width:
+        regression = run.test_error.sel(width=np.inf, drop=True)
+        if gaps := _departures(part.test_error, regression, PAIRED):
+            wording = (
+                "Width {width:.0f} departs from kernel regression on the same examples: {gaps}."
+            )
+            yield note("departs", wording, width=width, gaps=gaps)
+    if "kernel_drift" not in run or config_of(run).model.scaling.learns_features:
+        return
+    drift, gaps = mean_and_spread(part.kernel_drift, "trial")[0], ""
+    if "width_theory_error" in part:
+        gaps = _departures(part.test_error, part.width_theory_error, PAIRED / run.sizes["samples"])
+    departs = f" It departs from the theory at that width: {gaps}." if gaps else ""
+    values = {"width": width, "drift": float(drift.max()), "departs": departs}
+    if (moves := drift > NEAR_DRIFT).any():
+        wording = (
+            "Width {width:.0f} is not lazy at {sizes}: its kernel drifts by up to {drift:.0%}, "
+            "and the theory takes it for fixed.{departs} Raise the width or "
+            "training.output_scale."
+        )
+        yield note("not_lazy", wording, sizes=places_of(moves, "samples"), **values)
+    elif gaps and drift.notnull().any():
+        wording = "The kernel at width {width:.0f} drifts by up to {drift:.0%}.{departs}"
+        yield note("departs", wording, **values)
+
+
+def curve_notes(run: xr.Dataset) -> list[Note]:
+    """All notes on a learning curve's results."""
+    notes = divergence_notes(run, lambda *_: "Lower training.learning_rate.")
+    notes += [*format_notes(run), *_on_formula(run)]
+    if run.ill_conditioned.any():
+        wording = (
+            "The kernel matrix was singular or ill-conditioned at {sizes}; those fits are least "
+            "squares of smallest norm. A ridge would steady them."
+        )
+        notes.append(
+            note("ill_conditioned", wording, sizes=places_of(run.ill_conditioned, "samples"))
+        )
+    for width in run.width.values[np.isfinite(run.width.values)]:
+        notes += _on_networks(run, width)
+    if np.inf in run.width:
+        errors = run.test_error.sel(width=np.inf, drop=True)
+        if gaps := _departures(errors, run.theory_error, FALSE_ALARMS / run.sizes["samples"]):
+            notes.append(
+                note("departs", "Kernel regression departs from the theory: {gaps}.", gaps=gaps)
+            )
+    return notes

@@ -1,0 +1,1 @@
+"""Sweeps, learning curves and predictions: which cells a run has, and what a cell computes."""

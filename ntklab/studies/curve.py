@@ -1,0 +1,256 @@
+"""A learning curve. A cell is one learner on one training set; width ∞ is kernel regression."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ntklab import references, sphere
+from ntklab.checks import Refusal
+from ntklab.config import CurveConfig
+from ntklab.data.population import INITIAL_FUNCTION, Draw
+from ntklab.data.sources import GivenData, population_of
+from ntklab.data.task import accuracy, random_stream, squared_error
+from ntklab.forecasts.learner import KernelLearner, gaussian_function, initial_scale
+from ntklab.forecasts.registry import forecaster_for, why_no_forecast
+from ntklab.forecasts.regression import REACH
+from ntklab.kernels import inputs
+from ntklab.kernels.regression import ILL_CONDITIONED, regress
+from ntklab.notes import note, warning
+from ntklab.runs.devices import Hardware
+from ntklab.runs.folder import Cell, CellAxes
+from ntklab.runs.group import Group
+from ntklab.studies import memory
+from ntklab.studies.code_record import CodeRecord
+from ntklab.studies.curve_theory import (
+    formula_points,
+    last_measured_degree,
+    theory_at_infinite_width,
+)
+from ntklab.studies.study import Common, Study, data_form
+from ntklab.training.converge import Ending, train_to_convergence
+from ntklab.training.plan import Plan
+from ntklab.training.routine import StateSaver
+from ntklab.training.setup import Setup
+from ntklab.training.setup_notes import setup_notes
+from ntklab.variables import NamedArrays
+
+GROUP_WORK = 2e10  # cells are grouped up to so many operations, so that a task has enough to do
+
+
+def _check_suits_a_curve(config: CurveConfig) -> None:
+    training = config.training
+    if not config.model.scaling.unit_weights:
+        raise Refusal(
+            "a learning curve needs one kernel for all widths, and the standard parameterization "
+            "has none; set model.parameterization to ntk or mup"
+        )
+    if not training.loss_function.is_squared_error:
+        raise Refusal(
+            "a learning curve needs squared error, which the theory describes; study "
+            f"training.loss {training.loss} with a sweep over a grid of data.train"
+        )
+    if training.weight_decay not in (None, 0, training.decoupled_decay):
+        raise Refusal(
+            "a learning curve needs regression's penalty; use ridge, not training.weight_decay"
+        )
+    if training.probes:
+        raise Refusal(
+            "a learning curve needs only the end of training; training.probes belongs to sweeps"
+        )
+
+
+class Curve(Study):
+    """A learning curve's config, with its data and its code.
+
+    Attributes:
+        population: What the trials draw their examples from.
+        facts: What the run says of those examples, and the unit of its errors.
+        notes: What the user should know about the data and the training.
+        why_no_limit: Why there are no cells of kernel regression, if there are none.
+        costs: The work and the memory of a cell, by its width and its number of examples.
+    """
+
+    kind = "curve"
+    preamble = "Checking the theory against a simulation of kernel regression."
+
+    def __init__(self, config: CurveConfig, given: GivenData | None, hardware: Hardware) -> None:
+        _check_suits_a_curve(config)
+        self.loader = references.Loader()
+        self.config = config = config.loaded(self.loader)
+        self.hardware, most = hardware, config.samples[-1]
+        whole = population_of(config.data, config.base_seed, given, CurveConfig().data.dim)
+        self.population = whole.for_curve(most)
+        for width in (math.inf, *config.widths[-1:]):
+            plan = self._plan(most, width)
+            memory.check_fits(plan, self._peak_of(width), whole.is_sphere, hardware, "samples")
+
+        self.facts, first = self.population.curve_facts(), self._any_setup(config.samples[0])
+        self.description, self.notes = self.facts.description, list(self.facts.notes)
+        self.data_hashes, self.data_forms = {"": whole.fingerprint()}, {"": data_form(first.task)}
+        if config.widths:
+            first.check(config.widths[-1])
+            self.notes += setup_notes(first)
+        else:
+            first.check_images()
+        widths = config.widths or [first.width]
+        self.code = CodeRecord.of(("", replace(first, width=width)) for width in widths)
+        self.why_no_limit = first.why_no_common_limit()
+        if self.why_no_limit and not config.widths:
+            raise Refusal(f"with no widths only kernel regression runs, but {self.why_no_limit}")
+        self.costs = {
+            (w, p): self._cost(p, w) for w in self.axes()["width"] for p in config.samples
+        }
+        self.forecasters: dict[float, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers compute the kernels again, rather than each get a copy through the disk."""
+        return vars(self) | {"forecasters": {}}
+
+    def _plan(self, samples: int, width: float) -> Plan:
+        """The plan of a cell. Kernel regression, at width ∞, takes the model at a small width."""
+        config = self.config
+        return Plan(
+            config.model,
+            config.training,
+            min(config.widths, default=64) if math.isinf(width) else int(width),
+            self.population.curve_sizes(samples),
+            ridge=config.ridge,
+            is_compared=False,
+            runs_to_convergence=True,
+            devices=config.devices_per_cell,
+        )
+
+    def _any_setup(self, samples: int = 1, width: float = math.inf) -> Setup:
+        """The setup of the first trial, for uses in which the examples do not matter."""
+        return Setup.from_plan(self._plan(samples, width), self.draw(samples, 0).task)
+
+    @staticmethod
+    def _peak_of(width: float) -> Callable[[Plan, bool], memory.Peak]:
+        return memory.regression_peak if math.isinf(width) else memory.curve_peak
+
+    def _cost(self, samples: int, width: float) -> tuple[float, float]:
+        """An entry of `costs`."""
+        plan = self._plan(samples, width)
+        peak = self._peak_of(width)(plan, self.population.is_sphere)
+        work = 1e9 + samples**3 / 3 + 1e4 * samples * (samples + plan.sizes.test)
+        if math.isinf(width):
+            return work, peak.host
+        steps = min(plan.training.steps, 50 + 2 * samples)
+        work += 2e10 + 10 * steps * plan.network.layout.step_flops(samples)
+        return work, peak.on(self.hardware)
+
+    def draw(self, samples: int, trial: int) -> Draw:
+        """The examples of a trial. Every width gets the same ones."""
+        return self.population.draw(
+            samples, self.population.curve_sizes(samples).test, samples, trial
+        )
+
+    def axes(self) -> CellAxes:
+        config = self.config
+        widths = [*config.widths] if self.why_no_limit else [*config.widths, math.inf]
+        return {
+            "width": widths,
+            "samples": list(config.samples),
+            "trial": list(range(config.trials)),
+        }
+
+    def groups(self, cells: list[Cell]) -> list[Group]:
+        groups = []
+        for (width, samples), row in groupby(cells, lambda cell: (cell["width"], cell["samples"])):
+            trials, (work, size) = list(row), self.costs[width, samples]
+            together = max(int(GROUP_WORK // work), 1)
+            for first in range(0, len(trials), together):
+                part = trials[first : first + together]
+                groups.append(Group(part, len(part) * work, size, on_host=math.isinf(width)))
+        return groups
+
+    def common(self) -> Common:
+        config, notes = self.config, list(self.notes)
+        if self.why_no_limit:
+            blank = np.full(len(config.samples), np.nan)
+            arrays: NamedArrays = {"theory_error": (("samples",), blank)}
+            wording = "There is no kernel regression or theory at infinite width: {reason}."
+            notes.append(note("no_limit", wording, reason=self.why_no_limit))
+        else:
+            learner = KernelLearner(self._any_setup(), self.population, True, None, REACH, True)
+            arrays, doubts = theory_at_infinite_width(config, learner)
+            notes = doubts + notes
+        if config.widths and config.model.scaling.learns_features:
+            wording = "muP networks are not lazy, so the theory does not describe them."
+            notes.append(warning("not_lazy", wording))
+        elif config.widths and (reason := why_no_forecast(self._plan(1, config.widths[0]))):
+            wording = "There is no theory at the networks' own widths: {reason}."
+            notes.append(note("no_theory", wording, reason=reason))
+        if not self.population.is_sphere:
+            arrays["input_dim"] = (), np.array(self.population.curve_sizes(1).dim)
+        return Common(arrays, notes)
+
+    def _theory_at(self, width: int, samples: int) -> dict[str, Any]:
+        """The theory for networks of this width."""
+        if (forecaster := self.forecasters.get(width)) is None:
+            learner = KernelLearner(self._any_setup(1, width), self.population, is_exact=True)
+            forecaster = forecaster_for(learner.setup)(learner, formula_points(self.population))
+            self.forecasters = {width: forecaster}  # one Gram matrix: cells come width by width
+        forecast = forecaster.predict(samples, np.array([math.inf]))
+        error, is_simulated = forecast.test_error.item(), forecast.is_simulated.item()
+        return {"width_theory_error": error, "width_theory_simulated": is_simulated}
+
+    def _regress(self, setup: Setup, trial: int) -> tuple[Ending, bool]:
+        """Kernel regression, f₀ + kᵀ(K + ridge)⁻¹(y - f₀), with f₀ drawn from the NNGP.
+
+        Also return whether K was ill-conditioned.
+        """
+        task, samples, limit = setup.task, setup.examples, setup.network.limit
+        assert limit is not None
+        points = setup.shaped(task.points)
+        rows = limit.matrix(points, inputs.first(points, samples))
+        f0 = np.zeros((len(rows), setup.sizes.outputs))
+        if scale := initial_scale(setup):
+            rng = random_stream(self.config.base_seed, INITIAL_FUNCTION, samples, trial)
+            f0 = scale * gaussian_function(limit.matrix(points, kind="nngp"), f0.shape[1], rng)
+        fit = regress(rows[:samples], task.y - f0[:samples], rows, setup.ridge)
+        f = f0 + fit.prediction
+        ending = Ending(f[samples:], squared_error(f[:samples], task.y), 0, True, False)
+        return ending, fit.condition > ILL_CONDITIONED
+
+    def _cell(self, width: float, samples: int, trial: int, saver: StateSaver) -> NamedArrays:
+        config, (task, unit) = self.config, self.draw(samples, trial)
+        setup, values = Setup.from_plan(self._plan(samples, width), task), dict[str, Any]()
+        if math.isinf(width):
+            end, is_ill_conditioned = self._regress(setup, trial)
+        else:
+            seed, is_ill_conditioned = (config.base_seed, setup.width, samples, trial), False
+            end = train_to_convergence(setup, seed, config.tolerance, saver)
+            values["kernel_drift"] = np.nan if end.diverged else end.kernel_drift
+            if trial == 0 and not why_no_forecast(setup):
+                values |= self._theory_at(setup.width, samples)
+        f = np.where(end.diverged, np.nan, end.prediction)
+        to_common_unit = (unit / self.facts.unit) ** 2
+        values |= {
+            "test_error": to_common_unit * squared_error(f, task.y_test),
+            "train_loss": np.nan if end.diverged else to_common_unit * end.train_loss,
+            "steps_taken": end.steps,
+            "converged": end.converged and not end.diverged,
+            "diverged": end.diverged,
+            "ill_conditioned": is_ill_conditioned,
+        }
+        if task.classes:
+            values["test_accuracy"] = np.nan if end.diverged else accuracy(f, task.y_test)
+        arrays: NamedArrays = {name: ((), np.array(value)) for name, value in values.items()}
+        if self.population.is_sphere:
+            top = last_measured_degree(config)
+            power = sphere.power_by_degree(task.x_test, (f - task.y_test)[:, 0], top)
+            arrays["error_in_degree"] = ("degree",), power
+            arrays["degree"] = ("degree",), np.arange(top + 1)
+        return arrays
+
+    def compute(self, cells: list[Cell], saver: StateSaver) -> list[NamedArrays]:
+        self.loader.check_unchanged()
+        results = [self._cell(c["width"], int(c["samples"]), int(c["trial"]), saver) for c in cells]
+        if math.isinf(cells[0]["width"]):
+            saver.advance(1.0)
+        return results

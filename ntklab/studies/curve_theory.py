@@ -1,0 +1,131 @@
+"""The theory at infinite width that a learning curve stores beside its measurements."""
+
+import numpy as np
+
+from ntklab.config import CurveConfig
+from ntklab.data.population import MOST_POOLED, THEORY, Draw, Population
+from ntklab.forecasts import formulas
+from ntklab.forecasts.learner import KernelLearner
+from ntklab.forecasts.regression import CheckedCurve, RegressionForecaster
+from ntklab.notes import Note, warning
+from ntklab.theory.curves import LearningCurve, learning_curve, tail_is_learned
+from ntklab.theory.sample_size import MOST_SAMPLES
+from ntklab.theory.spectrum import Spectrum
+from ntklab.variables import NamedArrays
+
+SPHERE_POOL = 1000  # the points of a sphere on which a formula measures a network's kernel
+
+
+def last_measured_degree(config: CurveConfig) -> int:
+    """The last degree in which a curve on the sphere measures the error."""
+    return max(6, len(config.data.powers) + 1)
+
+
+def formula_points(population: Population) -> Draw:
+    """The examples on which a curve's formula measures a kernel. Errors are in their unit."""
+    if population.is_sphere:
+        return population.pool(SPHERE_POOL, THEORY)
+    return population.pool(MOST_POOLED)
+
+
+def _sizes(config: CurveConfig) -> dict[str, np.ndarray]:
+    """The numbers of examples in the config and on the plot's line, by their variables' prefix."""
+    samples = np.array(config.samples)
+    return {"": samples, "fine_": np.unique(np.geomspace(samples[0], samples[-1], 120).round())}
+
+
+def _spectrum_arrays(spectrum: Spectrum, power: np.ndarray) -> NamedArrays:
+    return {
+        "log_eigenvalue": (("level",), spectrum.log_eigenvalues),
+        "log_degeneracy": (("level",), spectrum.log_degeneracies),
+        "tail": ((), np.array(spectrum.tail)),
+        "target_power": (("level",), power),
+        "level": (("level",), np.arange(len(power))),
+    }
+
+
+def _checked_arrays(
+    config: CurveConfig, checked: CheckedCurve, strict: CheckedCurve, searched: np.ndarray
+) -> NamedArrays:
+    """Where the formula holds; and the errors at the `searched` sizes, for `--target-error`.
+
+    `checked` and `strict` are the two results of `RegressionForecaster.checked_curves`.
+    """
+    errors, holds = strict.at(searched)
+    arrays: NamedArrays = {
+        "expected_samples": (("expected_samples",), searched),
+        "expected_error": (("expected_samples",), errors),
+        "expected_formula_holds": (("expected_samples",), holds),
+        "most_simulated": ((), checked.sizes[-1]),
+    }
+    for prefix, samples in _sizes(config).items():
+        arrays[f"{prefix}samples"] = (f"{prefix}samples",), samples
+        arrays[f"{prefix}formula_holds"] = (f"{prefix}samples",), checked.at(samples * 1.0)[1]
+    return arrays
+
+
+def _on_sphere(
+    config: CurveConfig, forecaster: RegressionForecaster
+) -> tuple[NamedArrays, list[Note]]:
+    """The formula for the kernel's spectrum. It is not corrected, since a curve puts it to test."""
+    data, (spectrum, initial) = config.data, formulas.spectra_of(forecaster.learner)
+    top, levels = last_measured_degree(config), spectrum.max_degree + 1
+    power = np.pad(data.powers, (0, max(levels, top + 1) - len(data.powers)))
+
+    def curve_at(samples: np.ndarray) -> LearningCurve:
+        return learning_curve(
+            spectrum, power, samples, config.ridge, data.noise_var, initial=initial
+        )
+
+    # `--target-error` searches every size up to 2,000. Beyond that it goes in steps of 1%, as far
+    # as the formula can be trusted.
+    trusted = min(formulas.gaussian_range(data.dim), MOST_SAMPLES)
+    far = np.exp(np.arange(np.log(2000), np.log(max(trusted, 1)), 0.01)).round()
+    if len(far):
+        far = far[~np.logical_or.accumulate(tail_is_learned(spectrum, far, curve_at(far).kappa))]
+    checked, strict = forecaster.checked_curves(
+        lambda p: curve_at(p).error, config.samples, trusted
+    )
+    near = np.arange(1, max(checked.sizes[-1], min(trusted, 2000)) + 1)
+    arrays = _checked_arrays(config, checked, strict, np.unique(np.r_[near, far]))
+
+    curves = {prefix: curve_at(samples) for prefix, samples in _sizes(config).items()}
+    for prefix, curve in curves.items():
+        dims = (f"{prefix}samples", "degree")
+        arrays[f"{prefix}theory_error"] = dims[:1], curve.error
+        arrays[f"{prefix}theory_error_in_degree"] = dims, curve.error_in_degree[:, : top + 1]
+    arrays["theory_error_from_degree"] = (
+        ("samples", "degree"),
+        curves[""].error_from_degree[:, : top + 1],
+    )
+    arrays["degree"] = ("degree",), np.arange(top + 1)
+    notes = [warning("formula_range", "{doubt}", doubt=doubt) for doubt in curves[""].notes]
+    return arrays | _spectrum_arrays(spectrum, power[:levels]), notes
+
+
+def _on_rows(config: CurveConfig, forecaster: RegressionForecaster) -> NamedArrays:
+    """The formula for the rows' Gram matrix if a simulation agrees, and else the simulation."""
+    checked, strict = forecaster.checked_curves(forecaster.pool_formula, config.samples, 0)
+    searched, modes = (
+        np.unique(np.geomspace(1, checked.sizes[-1], 150).round()),
+        forecaster.pool.modes,
+    )
+    arrays = _checked_arrays(config, checked, strict, searched)
+    for prefix, samples in _sizes(config).items():
+        arrays[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples * 1.0)[0]
+    if modes.noise:
+        overlap = np.zeros(len(modes.power)) if modes.overlap is None else modes.overlap
+        arrays["flip_overlap"] = ("level",), overlap
+        arrays["label_variance"] = (), np.array(modes.noise)
+        arrays["flip_distance"] = (), np.array(modes.distance)
+    return arrays | _spectrum_arrays(modes.spectrum, modes.power)
+
+
+def theory_at_infinite_width(
+    config: CurveConfig, learner: KernelLearner
+) -> tuple[NamedArrays, list[Note]]:
+    """The variables that hold the theory of kernel regression, and any doubts about its range."""
+    forecaster = RegressionForecaster(learner, formula_points(learner.population))
+    if learner.population.is_sphere:
+        return _on_sphere(config, forecaster)
+    return _on_rows(config, forecaster), []

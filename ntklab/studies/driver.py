@@ -1,0 +1,191 @@
+"""The life of a run of any kind: check it, resume it, compute what is missing, and store that."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+
+from ntklab import checks
+from ntklab.checks import Refusal
+from ntklab.config import RunConfig, Slurm, paths
+from ntklab.config.command import to_command
+from ntklab.config.kinds import KINDS
+from ntklab.config.stored import Manifest
+from ntklab.data.sources import GivenData, with_given
+from ntklab.notes import Note
+from ntklab.runs import devices, executors, slurm
+from ntklab.runs.devices import Hardware
+from ntklab.runs.folder import Cell, RunFolder, cell_names, cells_of
+from ntklab.runs.progress import Progress
+from ntklab.runs.written import set_aside
+from ntklab.studies.resume import Resumed, check_same_inputs, identity, resume
+from ntklab.studies.study import Study
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+T = TypeVar("T")
+
+
+def _prepare(
+    config: RunConfig, hardware: Hardware, function: Callable[..., T], *arguments: Any
+) -> T:
+    """Call a function that prepares a run, on the run's device if this process computes the cells.
+
+    If others compute them, it is called on the CPU. JAX opens every GPU when it starts, so where
+    there are GPUs that happens in a separate process, which cannot see them.
+    """
+    computes_here = config.executor == "local" and hardware.workers == 1
+
+    def call() -> T:
+        with jax.default_device(devices.find_devices(config.device if computes_here else "cpu")[0]):
+            return function(*arguments)
+
+    return (
+        devices.in_new_process({"JAX_PLATFORMS": "cpu"}, call) if hardware.is_elsewhere else call()
+    )
+
+
+def _open_study(resumed: Resumed, given: GivenData | None, hardware: Hardware) -> Study:
+    config = resumed.effective
+    return _prepare(config, hardware, KINDS[config.command].load("study"), config, given, hardware)
+
+
+def _introduce(study: Study, hardware: Hardware, progress: Progress) -> None:
+    at_once = f", {hardware.workers} at a time" if hardware.workers > 1 else ""
+    spread = f", each network on {hardware.devices} devices" if hardware.devices > 1 else ""
+    progress.say(f"Device: {hardware.description}{at_once}{spread}")
+    progress.say(f"Data: {study.description}")
+
+
+def dry_run(
+    config: RunConfig, out: str | None, progress: Progress
+) -> Iterator[tuple[Cell, float, bool]]:
+    """Each cell of a run, with its peak memory in bytes, and whether `out` already holds it."""
+    folder = None if out is None else RunFolder(out)
+    resumed = Resumed(config) if folder is None else resume(config, folder)
+    hardware = devices.find_hardware(config)
+    study = _open_study(resumed, None, hardware)
+    _introduce(study, hardware, progress)
+    if folder:
+        check_same_inputs(resumed, study, folder)
+    for group in study.groups(cells_of(study.axes())):
+        for cell in group.cells:
+            yield (
+                cell,
+                group.memory,
+                bool(folder and not resumed.is_longer and folder.read_cell(cell)),
+            )
+
+
+def _manifest(
+    study: Study, notes: list[Note], resumed: Resumed, folder: RunFolder, out: str
+) -> Manifest:
+    """The contents of run.json. `out` is the folder as the user gave it, and names a new run."""
+    config, stored = resumed.config, resumed.stored or {}
+    title = config.name or stored.get("title")
+    is_plain = not (Path(out).expanduser().is_absolute() or ".." in Path(out).parts)
+    record = paths.with_paths(config.record(), partial(paths.relative_path, folder=folder.path))
+    return identity(resumed, study) | {
+        "kind": study.kind,
+        "name": config.name or stored.get("name") or (out if is_plain else folder.path.name),
+        "title": title,
+        "command": to_command(replace(config, name=title).with_values(record), "."),
+        "config": record,
+        "keep_state": config.keep_state,
+        "axes": study.axes(),
+        "data": study.description,
+        "data_hash": next(iter(study.data_hashes.values())),
+        "data_hashes": study.data_hashes,
+        "data_forms": study.data_forms,
+        "code": study.code.files,
+        "programs": stored.get("programs", {}) | study.code.programs,
+        "environments": stored.get("environments", []),
+        "notes": [each.text for each in notes if each.is_warning],
+        "left_out": [each.text for each in notes if not each.is_warning],
+    }
+
+
+def _say_what_is_stored(
+    resumed: Resumed, folder: RunFolder, total: int, missing: list[Cell], progress: Progress
+) -> None:
+    if resumed.is_longer:
+        progress.say(f"Training the stored cells further, to step {resumed.config.training.steps}.")
+    elif resumed.stored:
+        unreadable = [cell for cell in missing if folder.cell_path(cell).exists()]
+        if damaged := [cell for cell in unreadable if not folder.state_path(cell).exists()]:
+            progress.say(
+                f"Damaged or foreign, so computed again: {cell_names(damaged, len(damaged))}"
+            )
+        progress.say(f"Resuming: {total - len(missing)} of {total} cells are stored.")
+    if missing and resumed.stored and folder.report_path.exists():
+        set_aside(folder.report_path)
+        folder.report_path.unlink(missing_ok=True)
+        progress.say(f"Removed {folder.report_path}, which the new cells make out of date.")
+
+
+@contextmanager
+def completed(
+    config: RunConfig, out: str | os.PathLike[str], given: GivenData | None, progress: Progress
+) -> Iterator[RunFolder]:
+    """Compute the cells that the folder `out` lacks. Inside this, it is whole and still locked."""
+    config = replace(config, data=with_given(config.data, given))
+    if config.executor == "slurm":
+        slurm.check_slurm()
+    elif config.slurm != Slurm():
+        checks.warn("this runs on this machine: the slurm keys apply only with executor slurm")
+    folder = RunFolder(out)
+    planned, hardware = resume(config, folder), devices.find_hardware(config)
+
+    # Whatever can be refused is refused here, before anything is written.
+    study = _open_study(planned, given, hardware)
+    _introduce(study, hardware, progress)
+    check_same_inputs(planned, study, folder)
+    if study.preamble:
+        progress.say(study.preamble)
+    common = _prepare(config, hardware, study.common)
+
+    with folder.locked(progress.say):
+        resumed = resume(config, folder)
+        if resumed.effective != planned.effective:  # another process added cells meanwhile
+            study = _open_study(resumed, given, hardware)
+            common = _prepare(config, hardware, study.common)
+        check_same_inputs(resumed, study, folder)
+        for each in common.notes:
+            progress.note(each)
+
+        manifest, cells = (
+            _manifest(study, common.notes, resumed, folder, os.fspath(out)),
+            cells_of(study.axes()),
+        )
+        folder.run_id = manifest["run_id"]
+        missing = [cell for cell in cells if folder.read_cell(cell) is None]
+        if missing and manifest["first_format"] == 1:
+            raise Refusal(
+                f"the run in {folder.path} began in format 1, so it takes no new cells. It still "
+                "opens; to compute it again, give its flags and another folder"
+            )
+        if missing and (here := devices.environment(hardware)) not in manifest["environments"]:
+            manifest["environments"].append(here)
+        folder.write_manifest(manifest)
+        folder.write_common(common.arrays)
+        _say_what_is_stored(resumed, folder, len(cells), missing, progress)
+        if missing:
+            work = executors.Work(study, folder, resumed.config, hardware, progress)
+            executors.execute(work, study.groups(missing))
+        yield folder
+
+
+def run_without_folder(config: RunConfig, progress: Progress | None = None) -> "xr.Dataset":
+    """The results of a run whose folder is not kept."""
+    with (
+        tempfile.TemporaryDirectory() as out,
+        completed(config, out, None, progress or Progress()) as folder,
+    ):
+        return folder.assemble()[0]

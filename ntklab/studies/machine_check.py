@@ -1,0 +1,83 @@
+"""Does this machine's accelerator give the numbers that its CPU gives, and how fast?"""
+
+import timeit
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ntklab.config import Data, SweepConfig, Training
+from ntklab.data.sources import load_task
+from ntklab.families.public import empirical_ntk
+from ntklab.kernels.jax_tools import seed_of
+from ntklab.model.mlp import MLP
+from ntklab.runs.devices import find_devices
+from ntklab.studies import driver
+from ntklab.training.descent import Descent
+from ntklab.training.setup import Setup, numerics
+
+# erf is smooth, while rounding can flip a ReLU unit.
+CONFIG = SweepConfig(
+    widths=(64, 512), seeds=2, model=MLP(activation="erf"), training=Training(steps=50), workers=1
+)
+# float32 rounding stays well inside this, and products at reduced precision do not.
+RELATIVE, ABSOLUTE = 1e-4, 5e-6
+
+
+def compare_with_cpu(device: Any, config: SweepConfig = CONFIG) -> dict[str, float]:
+    """Each variable's largest difference between the devices, where 1 is the most allowed."""
+    on_device = driver.run_without_folder(replace(config, device=device))
+    on_cpu = driver.run_without_folder(replace(CONFIG, device="cpu"))
+    return {
+        str(name): float(
+            np.max(abs(on_device[name] - v).values / (ABSOLUTE + RELATIVE * abs(v.values)))
+        )
+        for name, v in on_cpu.data_vars.items()
+        if v.dtype.kind == "f"
+    }
+
+
+class Speed(NamedTuple):
+    """Some work, its shortest time, and its operations a second."""
+
+    work: str
+    seconds: float
+    rate: float
+
+
+def _timed(work: str, flops: float, call: Callable[[], object], count: int = 1) -> Speed:
+    """Time a call that does some `work` of so many operations, `count` times over."""
+    seconds = min(timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=4)) / count
+    return Speed(work, seconds, flops / seconds)
+
+
+def speeds(device: Any, width: int | None = None) -> list[Speed]:
+    """One large matrix product, a training step and the empirical NTK, all in float32."""
+    chosen, net, dim, steps = find_devices(device)[0], MLP(), 16, 4
+    width = width or (2048 if chosen.platform == "cpu" else 16384)
+    training = Training(steps=100, checkpoints=tuple(range(0, 100, steps)), learning_rate=1e-4)
+    task = load_task(Data(dim=dim, train=(batch := width // 8)))
+    with jax.default_device(chosen), numerics(training):
+        descent = Descent(Setup.of(net, task, training, width, is_compared=False), [(0, width, 0)])
+        params, segments = seed_of(descent.start, 0), descent.run()
+
+        def train() -> None:
+            until = descent.step + steps
+            while descent.step < until:
+                next(segments)
+
+        network, square = descent.setup.network, partial(jax.jit(lambda w: w @ w), params[1].w)
+        pairs = sum(2 * (shape.fan_in + shape.fan_out) for shape in network.factor_shapes(False))
+        kernel_flops = 2 * batch * network.layout.flops + 0.75 * batch**2 * pairs  # it is symmetric
+        step_flops, kernel = (
+            network.layout.step_flops(batch),
+            partial(empirical_ntk, net, params, task.x),
+        )
+        return [
+            _timed(f"A product of two {width} × {width} matrices", 2 * width**3, square),
+            _timed(f"A step at width {width}, batch {batch}", step_flops, train, steps),
+            _timed(f"The empirical NTK of {batch} points", kernel_flops, kernel),
+        ]

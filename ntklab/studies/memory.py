@@ -1,0 +1,143 @@
+"""A cell's peak memory, added up from its plan; and the refusal of what cannot fit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ntklab.checks import Refusal
+from ntklab.data.sphere_task import POLES
+from ntklab.data.task import TaskSizes
+from ntklab.forecasts.learner import simulation_numbers
+from ntklab.kernels.regression import CHOLESKY_FROM
+from ntklab.runs.devices import Hardware
+from ntklab.training.arrays import Allocation, arrays_of
+from ntklab.training.plan import Plan
+
+PROCESS = 0.5e9  # the bytes of Python, JAX and the compiled programs
+
+
+class Peak(NamedTuple):
+    """The bytes in use at a cell's peak. The fields are those of `Allocation`."""
+
+    device: float
+    host: float
+    on_tpu: float
+
+    def on(self, hardware: Hardware) -> float:
+        """How much of `hardware.memory` it takes. A CPU's devices share the host's."""
+        if not hardware.accelerated:
+            return self.host + hardware.devices * self.device
+        return self.device + (self.on_tpu if hardware.platform == "tpu" else 0)
+
+    def fits(self, hardware: Hardware) -> bool:
+        return self.on(hardware) <= hardware.memory and self.host <= hardware.host_memory
+
+
+def _peak(arrays: list[Allocation], sizes: TaskSizes, is_sphere: bool) -> Peak:
+    """The sum of the arrays. Drawing a sphere's examples comes first, and may need more."""
+    _, device, host, on_tpu = zip(*arrays, strict=True)
+    drawing = 8 * (sizes.train + sizes.test) * (7 * POLES + 3 * sizes.dim) if is_sphere else 0
+    return Peak(sum(device), PROCESS + max(sum(host), drawing), sum(on_tpu))
+
+
+def sweep_peak(plan: Plan, is_sphere: bool, seeds: int = 1, cells: int = 1) -> Peak:
+    """The peak of `seeds` cells that train together, in a sweep of so many `cells` in all."""
+    training, sizes = plan.training, plan.sizes
+    per_checkpoint = 100
+    if "weights" in training.probes:
+        per_checkpoint += plan.network.layout.count()
+    if "predictions" in training.probes:
+        per_checkpoint += 3 * sizes.test * sizes.outputs
+    per_cell = training.steps + per_checkpoint * (training.checkpoint_count + 1)
+    results = Allocation("the run's results", host=8 * (3 * cells + 2 * seeds) * per_cell)
+    simulation = Allocation("the theory's simulation", host=8 * simulation_numbers(plan))
+    return _peak([*arrays_of(plan, seeds), results, simulation], sizes, is_sphere)
+
+
+def curve_peak(plan: Plan, is_sphere: bool) -> Peak:
+    """The peak of one network in a learning curve."""
+    losses = Allocation("each step's loss", host=24 * min(plan.training.steps, 10**6))
+    return _peak([*arrays_of(plan), losses], plan.sizes, is_sphere)
+
+
+def regression_peak(plan: Plan, is_sphere: bool) -> Peak:
+    """The peak of kernel regression in a learning curve. The plan's width plays no part."""
+    train, test, dim, *_ = plan.sizes
+    copies = 2 if train > CHOLESKY_FROM else 4
+    numbers = 3 * (train + test) * dim + copies * train**2 + test * train
+    if not plan.training.center:  # the initial function is drawn from its covariance
+        numbers += 4 * (train + test) ** 2
+    return _peak([Allocation("regression", host=8 * numbers)], plan.sizes, is_sphere)
+
+
+def gigabytes(size: float) -> str:
+    """A number of bytes as text, such as `1.2 GB`."""
+    return f"{size / 1e9:,.1f} GB"
+
+
+def _resized(plan: Plan, size: str, value: int) -> Plan:
+    """The plan with another "width" or number of "steps", or another value in its `sizes`."""
+    if size == "width":
+        return replace(plan, width=value)
+    if size == "steps":
+        count = plan.training.checkpoint_count
+        training = replace(plan.training, steps=value, checkpoints=count, warmup_steps=None)
+        return replace(plan, training=training)
+    return replace(plan, sizes=plan.sizes._replace(**{size: value}))  # type: ignore[arg-type]
+
+
+def _remedy(plan: Plan, fits: Callable[[Plan], bool], train_key: str, is_sphere: bool) -> str:
+    """Name the size that would have to shrink least, on a log scale, and a value that would fit."""
+    sizes = {
+        "width": ("width", plan.width),
+        "train": (train_key, plan.sizes.train),
+        "test": ("data.test", plan.sizes.test),
+        "steps": ("training.steps", plan.training.steps),
+    }
+    if is_cheap := plan.model.traits.is_cheap_to_size:
+        sizes |= {"dim": ("data.dim", plan.sizes.dim)} if is_sphere else {}
+    remedy = "Lower the numbers of examples, features, steps and cells, or use a larger machine"
+    best = 0.0
+    for size, (key, now) in sizes.items():
+        # Other models take time to trace, and may refuse odd widths. So those are only halved.
+        only_halves, low, high = size == "width" and not is_cheap, 0, now
+        while high - low > 1 and not (only_halves and low):
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(_resized(plan, size, middle)) else (low, middle)
+        if low and (kept := math.log1p(low) / math.log1p(now)) > best:
+            remedy, best = (
+                f"{'A' if only_halves else 'The largest'} {key} that would fit is {low}",
+                kept,
+            )
+    return remedy
+
+
+def check_fits(
+    plan: Plan, peak_of: Callable[..., Peak], is_sphere: bool, hardware: Hardware, train_key: str
+) -> None:
+    """Refuse a plan that cannot fit, and say which size to lower.
+
+    Args:
+        plan: The largest cell of a run.
+        peak_of: `sweep_peak`, `curve_peak` or `regression_peak`.
+        is_sphere: Whether the examples are drawn from a sphere.
+        hardware: What the cell will have.
+        train_key: The config key that sets the number of training examples.
+    """
+    if (peak := peak_of(plan, is_sphere)).fits(hardware):
+        return
+    remedy = _remedy(
+        plan, lambda other: peak_of(other, is_sphere).fits(hardware), train_key, is_sphere
+    )
+    needed, available, where = peak.on(hardware), hardware.memory, hardware.description
+    if needed <= available:
+        needed, available, where = peak.host, hardware.host_memory, "the host"
+    elif hardware.accelerated:
+        remedy = f"devices_per_cell spreads a network over several. {remedy}"
+    what = "the kernel" if peak_of is regression_peak else f"width {plan.width}"
+    raise Refusal(
+        f"{what} with {plan.examples} training examples and {plan.training.steps} steps needs an "
+        f"estimated {gigabytes(needed)} of memory, and {gigabytes(available)} is available on "
+        f"{where}. {remedy}"
+    )

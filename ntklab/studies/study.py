@@ -1,0 +1,67 @@
+"""What `studies.driver` needs of each kind of run."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from ntklab import references
+from ntklab.data.task import Task
+from ntklab.notes import Note
+from ntklab.runs.folder import Cell, CellAxes
+from ntklab.runs.group import Group
+from ntklab.studies.code_record import CodeRecord
+from ntklab.training.routine import StateSaver
+from ntklab.variables import NamedArrays
+
+
+class Common(NamedTuple):
+    """The part of a run's results that belongs to no one cell, such as a curve's theory."""
+
+    arrays: NamedArrays
+    notes: list[Note]
+
+
+class Study(ABC):
+    """Base class for a config with its data and its code loaded.
+
+    Building one refuses whatever is wrong or cannot fit, before anything is written. It is pickled
+    for the workers, which call `compute`.
+
+    Attributes:
+        kind: What the run stores as its kind. `config.kinds.kind_of` reads that.
+        description: What the data is, and what was done to it.
+        data_hashes: The hash of the data, by the words for the grid's setting that it belongs to.
+        data_forms: By the same keys: whether the data are classes or not, and images or not.
+        code: The hashes of the user's code.
+        loader: What loaded that code.
+        preamble: What to tell the user before `common`, if that takes a while.
+    """
+
+    kind: str
+    description: str
+    data_hashes: dict[str, str]
+    data_forms: dict[str, str]
+    code: CodeRecord
+    loader: references.Loader
+    preamble = ""
+
+    @abstractmethod
+    def axes(self) -> CellAxes:
+        """The coordinates of the cells along each axis."""
+
+    @abstractmethod
+    def groups(self, cells: list[Cell]) -> list[Group]:
+        """These cells, in the groups in which they are computed."""
+
+    @abstractmethod
+    def common(self) -> Common:
+        """Compute what belongs to no one cell."""
+
+    @abstractmethod
+    def compute(self, cells: list[Cell], saver: StateSaver) -> list[NamedArrays]:
+        """The variables of each cell of one group."""
+
+
+def data_form(task: Task) -> str:
+    """What a task's numbers are taken for. The same numbers in another form are other data."""
+    labels = f"{len(task.classes)} classes" if task.classes else "a regression target"
+    return labels + (f", and images of {task.image.shape}" if task.image else "")

@@ -1,0 +1,285 @@
+"""A sweep over the width or the output scale, at each setting of a grid.
+
+A cell is one network and its twins. Its random numbers depend only on (base_seed, width, seed).
+"""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ntklab import references
+from ntklab.checks import Refusal
+from ntklab.config import SweepConfig, Training, grid
+from ntklab.data.population import MOST_POOLED, Population
+from ntklab.data.sources import GivenData, population_of
+from ntklab.data.task import Task
+from ntklab.families.network import Params
+from ntklab.forecasts.forecaster import Forecaster
+from ntklab.forecasts.learner import KernelLearner
+from ntklab.forecasts.registry import forecaster_for, why_no_forecast
+from ntklab.kernels.blocks import even_block
+from ntklab.notes import Note, Setting, note, setting_words
+from ntklab.runs.devices import Hardware
+from ntklab.runs.folder import Cell, CellAxes
+from ntklab.runs.group import Group
+from ntklab.studies import memory
+from ntklab.studies.code_record import CodeRecord
+from ntklab.studies.study import Common, Study, data_form
+from ntklab.training.descent import Descent
+from ntklab.training.history import history
+from ntklab.training.plan import Plan
+from ntklab.training.probes import probes_of
+from ntklab.training.routine import SavedState, StateSaver, train_seeds
+from ntklab.training.setup import Setup, numerics
+from ntklab.training.setup_notes import setup_notes
+from ntklab.variables import NamedArrays
+
+CELL_OVERHEAD = 2e10  # compiling and probing a cell take as long as so many operations
+# On an accelerator, seeds train together while their joint step stays under so many operations. A
+# smaller step than that cannot keep it busy.
+JOINT_STEP_FLOPS = 2e10
+
+
+@dataclass
+class SweepData:
+    """The task of one [data] section and base seed, which several settings of a grid may share.
+
+    Attributes:
+        population: What the task was drawn from.
+        task: The examples that the cells train and test on.
+        limits: The analytic kernel on the task; see `Setup.limits`.
+        theories: The theory lines that were computed for it, by all that decides them.
+    """
+
+    population: Population
+    task: Task
+    limits: dict[Any, Any] = field(default_factory=dict)
+    theories: dict[Any, NamedArrays] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers compute the kernel again, rather than each get a copy through the disk."""
+        return vars(self) | {"limits": {}}
+
+
+class PlainSweep(NamedTuple):
+    """The sweep at one setting of the grid."""
+
+    config: SweepConfig
+    data: SweepData
+
+    def setup(self, width: int, scale: float | None = None) -> Setup:
+        """The setup of its cells at this width, and at this output scale if scales are swept."""
+        config, data = self
+        training = replace(config.training, output_scale=scale or config.training.output_scale)
+        shared = {"devices": config.devices_per_cell, "limits": data.limits}
+        return Setup.of(config.model, data.task, training, width, **shared)
+
+    def what_checks_see(self) -> Any:
+        """Two settings for which this is equal pass or fail `Setup.check` alike."""
+        training, rates = self.config.training, ("learning_rate", "relative_rate", "weight_decay")
+        are_set: dict[str, Any] = {key: getattr(training, key) and 1.0 for key in rates}
+        training = replace(training, momentum=0, output_scale=1, **are_set)
+        return self.config.model, id(self.data), training
+
+
+def _check_axes(config: SweepConfig, given: GivenData | None) -> None:
+    sets_scale = config.training.output_scale != 1 or "training.output_scale" in config.grid
+    if config.scales and len(config.widths) > 1:
+        raise Refusal("scales are swept at a single width; give widths one value, such as 128")
+    if config.scales and sets_scale:
+        raise Refusal("scales replaces training.output_scale; remove one of them")
+    if given is not None and "data.source" in config.grid:
+        raise Refusal("the data are passed from Python, so a grid cannot vary data.source")
+    grid.check_names(config)
+
+
+def _forecaster(
+    setup: Setup, population: Population, start: Params, step: float | None
+) -> Forecaster:
+    """The forecaster of a cell. It measures the kernel on the task's points, or on 3 P."""
+    size = min(max(setup.point_count, 3 * setup.examples), MOST_POOLED)
+    learner = KernelLearner(setup, population, known_start=start)
+    return forecaster_for(setup)(learner, population.pool(size), step)
+
+
+def _why_no_theory(setup: Setup, population: Population) -> str | None:
+    """Why the cells of this setup get no theory line, as the end of a sentence; or None."""
+    if reason := why_no_forecast(setup):
+        return reason
+    if setup.examples > (most := _forecaster(setup, population, None, None).most_examples):
+        return f"it can be checked by simulation on at most {most:,.0f} examples"
+    return None
+
+
+def _theory_line(population: Population, descent: Descent) -> NamedArrays:
+    """The theory at a descent's width and checkpoints. Its first network must be seed 0."""
+    setup, start = descent.setup, descent.start
+    if len(descent.seeds) > 1:
+        with numerics(setup.training):
+            start = jax.tree.map(lambda leaf: leaf[:1], start)
+    has_one_step = setup.limit or setup.training.learning_rate  # or each network sets its own
+    step = float(descent.step_sizes[0]) if has_one_step else None
+    steps = setup.training.checkpoint_steps().astype(float)
+    forecast = _forecaster(setup, population, start, step).predict(setup.examples, steps)
+    notes = [asdict(each.at({"width": setup.width})) for each in forecast.notes]
+    return {
+        "theory_test_error": (("step",), forecast.test_error),
+        "theory_train_loss": (("step",), forecast.train_loss),
+        "theory_simulated": (("step",), forecast.is_simulated),
+        "_theory_notes": ((), np.array(json.dumps(notes, default=float))),
+    }
+
+
+class Sweep(Study):
+    """A sweep's config, with the data and the code of each setting of its grid.
+
+    Attributes:
+        axis: What is swept: "width" or "scale".
+        grid: The grid's axes.
+        data: Each task, by the words for the part of a setting that decides it.
+        plains: The plain sweep at each setting, by the setting's coordinates.
+        costs: By those coordinates and the width: the work of a cell; and the memory of 1, 2, …
+            seeds, for as many as may train together.
+    """
+
+    def __init__(self, config: SweepConfig, given: GivenData | None, hardware: Hardware) -> None:
+        self.config, self.hardware, self.grid = config, hardware, grid.axes_of(config)
+        _check_axes(config, given)
+        self.axis = "scale" if config.scales else "width"
+        self.kind, self.loader = f"{self.axis} sweep", references.Loader()
+        self.plains: dict[tuple, PlainSweep] = {}
+        self.costs: dict[tuple, tuple[float, list[float]]] = {}
+        self.data: dict[str, SweepData] = {}
+        self.data_hashes, self.data_forms = {}, {}
+        open_data = cache(partial(population_of, base_seed=0, given=given))  # each file only once
+        checked, setups = set(), []
+        for setting, each in [(at, c.loaded(self.loader)) for at, c in grid.settings(config)]:
+            try:
+                plain = self._add(setting, each, open_data(each.data))
+                if plain.what_checks_see() not in checked:
+                    checked.add(plain.what_checks_see())
+                    plain.setup(each.widths[0]).check(each.widths[-1])
+                for setup in map(plain.setup, each.widths):
+                    self.costs[*setting.values(), setup.width] = self._cost(setup, plain)
+                    setups.append((setting_words(setting), setup))
+            except Refusal as error:
+                if not setting:
+                    raise
+                raise Refusal(f"in the grid, at {setting_words(setting)}: {error}") from None
+        self.code = CodeRecord.of(setups)
+        where, first = next(iter(self.data.items()))
+        self.description = first.task.description
+        if len(self.data) > 1:
+            self.description += f" That is at {where}; the grid varies it."
+
+    def _add(self, setting: Setting, config: SweepConfig, population: Population) -> PlainSweep:
+        """Add one setting, if it fits in memory. Settings with the same data share a task."""
+        population, sizes = (
+            replace(population, base_seed=config.base_seed),
+            population.sweep_sizes(),
+        )
+        config.training.check_batch(sizes.train)
+        widest = Plan(
+            config.model, config.training, config.widths[-1], sizes, devices=config.devices_per_cell
+        )
+        peak_of = partial(memory.sweep_peak, cells=math.prod(map(len, self.axes().values())))
+        memory.check_fits(widest, peak_of, population.is_sphere, self.hardware, "data.train")
+
+        of_data = [n for n in setting if not self.grid[n].key.startswith(("model.", "training."))]
+        where = setting_words({name: setting[name] for name in of_data})
+        if where not in self.data:
+            task = population.sweep_task()
+            self.data[where] = SweepData(population, task)
+            self.data_hashes[where] = population.fingerprint(task)
+            self.data_forms[where] = data_form(task)
+        self.plains[tuple(setting.values())] = plain = PlainSweep(config, self.data[where])
+        return plain
+
+    def _cost(self, plan: Plan, plain: PlainSweep) -> tuple[float, list[float]]:
+        """An entry of `costs`."""
+        hardware, is_sphere = self.hardware, plain.data.population.is_sphere
+        flops = plan.network.layout.step_flops(plan.batch)
+        together = int(JOINT_STEP_FLOPS // (flops + 1)) if hardware.accelerated else 1
+        counts = range(1, max(min(together, self.config.seeds, 64), 1) + 1)
+        alone, *more = (memory.sweep_peak(plan, is_sphere, seeds) for seeds in counts)
+        # Seeds share a device only within half its memory, or 4 GB if that is not known in advance.
+        room = replace(hardware, memory=hardware.memory / 2 if hardware.memory < math.inf else 4e9)
+        peaks = [alone, *(peak for peak in more if peak.fits(room))]
+        return CELL_OVERHEAD + flops * plan.training.steps, [peak.on(hardware) for peak in peaks]
+
+    def _place(self, cell: Cell) -> tuple[tuple, int]:
+        """A cell's coordinates in the grid, and its width."""
+        width = int(cell.get("width", self.config.widths[0]))
+        return tuple(cell[name] for name in self.grid), width
+
+    def axes(self) -> CellAxes:
+        sizes, seeds = self.config.scales or self.config.widths, range(self.config.seeds)
+        of_grid = {name: list(axis.values) for name, axis in self.grid.items()}
+        return of_grid | {self.axis: list(sizes), "seed": list(seeds)}
+
+    def common(self) -> Common:
+        counts, sizes = Counter[Note](), []
+        for plain in self.plains.values():
+            config, population = plain.config, plain.data.population
+            setup = plain.setup(config.widths[-1], max(config.scales, default=None))
+            counts.update([*population.notes, *setup_notes(setup)])
+            if reason := _why_no_theory(setup, population):
+                counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
+            sizes.append((setup.sizes.dim, setup.sizes.outputs, setup.examples))
+        notes = []
+        for each, count in counts.items():
+            if count < len(self.plains) and not each.is_warning:
+                each = replace(each, text=f"{each.text} (At some of the grid's settings.)")
+            notes.append(each)
+        shape = [len(axis.values) for axis in self.grid.values()]
+        arrays = zip(("input_dim", "outputs", "examples"), np.transpose(sizes), strict=True)
+        return Common({name: (tuple(self.grid), a.reshape(shape)) for name, a in arrays}, notes)
+
+    def groups(self, cells: list[Cell]) -> list[Group]:
+        groups = []
+        for ((setting, width), _), row in groupby(cells, lambda c: (self._place(c), c[self.axis])):
+            seeds, (work, memories) = list(row), self.costs[*setting, width]
+            together = even_block(len(seeds), len(memories))
+            for first in range(0, len(seeds), together):
+                group = seeds[first : first + together]
+                groups.append(Group(group, len(group) * work, memories[len(group) - 1]))
+        return groups
+
+    def compute(self, cells: list[Cell], saver: StateSaver) -> list[NamedArrays]:
+        self.loader.check_unchanged()
+        setting, width = self._place(cells[0])
+        config, data = plain = self.plains[setting]
+        setup = plain.setup(width, cells[0].get("scale"))
+        if saver.saved and not _is_on_the_way(saver.saved[0], setup.training):
+            saver.saved = ()
+        seeds = [(config.base_seed, width, int(cell["seed"])) for cell in cells]
+        outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
+        outcome.descent.end()  # before the theory measures at w₀
+        results = [history(setup, record) for record in outcome.records]
+        if cells[0]["seed"] == 0 and not _why_no_theory(setup, data.population):
+            training = setup.training  # a centred network's theory is the same at any α
+            key = (
+                setup.model,
+                width,
+                replace(training, output_scale=1) if training.center else training,
+            )
+            if key not in data.theories:
+                data.theories[key] = _theory_line(data.population, outcome.descent)
+            results[0] |= data.theories[key]
+        return results
+
+
+def _is_on_the_way(state: SavedState, training: Training) -> bool:
+    """Whether a saved state has just this training's checkpoints so far.
+
+    It may not, if it is left from a longer run that was given up.
+    """
+    due, step = training.checkpoint_steps(), state["step"]
+    return bool(step <= due[-1] and np.array_equal(state["steps"], due[due <= step]))

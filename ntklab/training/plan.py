@@ -1,0 +1,215 @@
+"""What one cell's training will consist of, decided from sizes alone, before any array exists.
+
+`Descent` builds what the plan says, `training.arrays` counts its memory, and each forecast reads it
+to see whether it applies. None of them decides anything again.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from ntklab import references
+from ntklab.checks import Refusal
+from ntklab.config import Training
+from ntklab.data.task import TaskSizes
+from ntklab.families.network import Network, NetworkSpec
+from ntklab.families.registry import network_of
+from ntklab.model.architecture import Architecture
+from ntklab.training import tuned
+from ntklab.training.limit import SHRINK_FACTORS, Curvature
+from ntklab.training.loop import UpdateRule
+
+COMPARED = 256  # kernels and features are compared on at most so many training examples
+MOST_TANGENT_ENTRIES = 2**26  # of a linear twin's kernel, over all pairs of outputs
+MOST_LIMIT_ENTRIES = 2**27  # of an analytic kernel that is stored: a gigabyte, or 11,000 examples
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model of one width, the sizes of its task, and the way that it is trained.
+
+    Attributes:
+        model: The description of the network.
+        training: How it is trained.
+        width: Its width m.
+        sizes: The sizes of the task.
+        ridge: Adds ½ ridge α² |w - w₀|² to the cost, which is kernel regression's ridge.
+        is_compared: Whether it has twins, and its kernel and its test error are followed.
+        runs_to_convergence: Whether it trains until it stops changing, as in a learning curve.
+            `training.steps` is then only a limit.
+        devices: Over how many devices the network is spread.
+    """
+
+    model: Architecture
+    training: Training
+    width: int
+    sizes: TaskSizes
+    _: KW_ONLY
+    ridge: float = 0.0
+    is_compared: bool = True
+    runs_to_convergence: bool = False
+    devices: int = 1
+
+    def __post_init__(self) -> None:
+        loader = references.Loader()
+        vars(self).update(model=self.model.loaded(loader), training=self.training.loaded(loader))
+
+    @cached_property
+    def network(self) -> Network:
+        sizes, training = self.sizes, self.training
+        image_shape = sizes.image_shape if self.model.traits.takes_images else None
+        shapes = self.width, image_shape or (sizes.dim,), sizes.outputs
+        return network_of(self.model, NetworkSpec(*shapes, training.trainable, training.dtype))
+
+    @property
+    def examples(self) -> int:
+        """P, the number of training examples."""
+        return self.sizes.train
+
+    @property
+    def point_count(self) -> int:
+        """N, the number of points at which the network is followed: P, and any test points."""
+        return self.examples + (self.sizes.test if self.is_compared else 0)
+
+    @property
+    def compared_count(self) -> int:
+        """On how many of the first training examples kernels and features are compared."""
+        return min(self.examples, COMPARED)
+
+    @property
+    def batch(self) -> int:
+        """B, the number of examples in a step."""
+        return self.training.batch(self.examples)
+
+    @property
+    def scale(self) -> float:
+        """α, the factor on the network's output, including muP's."""
+        return float(self.training.output_scale * self.width**self.model.scaling.output_power)
+
+    @property
+    def gradient_factor(self) -> float:
+        """The factor on the gradient: 1/α² for sgd.
+
+        Other optimizers get only muP's part of that, which keeps their ε in proportion.
+        """
+        return (self.scale / (1 if self.training.is_sgd else self.training.output_scale)) ** -2
+
+    @property
+    def decay(self) -> float:
+        """The strength of the penalty in a step: the weight decay, or a batch's share of ridge."""
+        penalty = self.batch / self.examples * self.ridge * self.scale**2 * self.gradient_factor
+        return penalty or self.training.decay
+
+    @cached_property
+    def update_rule(self) -> UpdateRule:
+        """How a step turns the gradient into an update, for the network and its twins alike."""
+        training, square_rate = self.training, self.width**self.model.scaling.square_power
+        leaves = [leaf for leaf in self.network.layout.leaves if leaf.trained]
+        leaf_rates = tuple(square_rate if leaf.square else 1 for leaf in leaves)
+        decay: Any = (
+            "decoupled" if training.decoupled_decay and not self.ridge else "in the gradient"
+        )
+        return UpdateRule(
+            loss=training.loss_function,
+            optimizer=training.optimizer,
+            has_momentum=training.momentum > 0,
+            decay=decay if training.decay or self.ridge else None,
+            toward_zero=training.shrinks and not self.ridge,
+            leaf_rates=None if training.is_sgd or set(leaf_rates) == {1} else leaf_rates,
+        )
+
+    @property
+    def engine(self) -> Literal["tuned", "autodiff"]:
+        """What computes the network's steps: the MLP's hand-written pass, or JAX's derivatives."""
+        can_tune = self.network.has_tuned_engine and tuned.follows(self.training)
+        return "tuned" if can_tune and self.devices == 1 else "autodiff"
+
+    @property
+    def held_steps(self) -> int:
+        """For how many steps the tuned engine holds back the updates of square matrices, or 0.
+
+        Held updates bypass the optimizer, so each must be a plain multiple of its gradient.
+        """
+        is_plain = self.update_rule == UpdateRule(self.training.loss_function)
+        if self.engine == "tuned" and is_plain and len(self.network.layout.layers) > 2:
+            return tuned.steps_to_hold(self.width, self.batch)
+        return 0
+
+    @cached_property
+    def linear_twin(self) -> Literal["function", "weight"] | None:
+        """The space in which the linear twin is trained; None if there is no such twin.
+
+        Function space needs updates that are linear in the gradient, and a kernel that fits. It is
+        chosen if it is also the cheaper over 300 steps.
+        """
+        if not self.is_compared:
+            return None
+        network, pairs = self.network, self.point_count * self.examples
+        entries = pairs * self.sizes.outputs**2
+        if not self.training.is_sgd or self.training.shrinks or entries > MOST_TANGENT_ENTRIES:
+            return "weight"
+        forming = pairs * sum(shape.pair_flops(True) for shape in network.factor_shapes(True))
+        by_kernel = 2 * forming + 300 * 30 * entries * self.batch / self.point_count
+        by_weights = 300 * network.layout.step_flops(self.batch) + 5e10  # with its compiling
+        return "function" if by_kernel < by_weights else "weight"
+
+    @property
+    def stores_limit(self) -> bool:
+        """Whether the analytic kernel from all points to the training set is small enough."""
+        return self.point_count * self.examples <= MOST_LIMIT_ENTRIES
+
+    @cached_property
+    def why_no_limit_twin(self) -> str | None:
+        """Why this training can have no limit twin, as the end of a sentence; None if it can."""
+        if (limit := self.network.limit) is None:
+            return self.network.why_no_limit
+        if not self.training.is_sgd:
+            return f"no fixed kernel describes {references.short_name(self.training.optimizer)}"
+        entries = self.point_count * self.examples * len(SHRINK_FACTORS) ** 2
+        if self.training.shrinks and (limit.shrunk(1, 1) is None or entries > MOST_LIMIT_ENTRIES):
+            return (
+                "a decay toward zero changes even an infinitely wide kernel, which ntklab follows "
+                "only for an MLP on up to about 1,400 examples"
+            )
+        return None
+
+    @property
+    def limit_twin(self) -> Literal["matrix", "streamed", "shrinking"] | None:
+        """Which class in `training.twins` is the limit twin; None if there is no such twin."""
+        if not self.is_compared or self.why_no_limit_twin:
+            return None
+        if self.training.shrinks:
+            return "shrinking"
+        return "matrix" if self.stores_limit else "streamed"
+
+    def step_size(self, curvature: Curvature | None) -> float:
+        """The step η: the user's, or else a quarter of the largest that is stable under a kernel K.
+
+            η = 0.5 / ( h (s λ_max + (1 - s) max_μ K_μμ / (1 - β)) + decay )
+            s = (B - 1) / (P - 1)
+
+        The denominator is the curvature that a batch of B out of P examples sees. It runs from one
+        example's at B = 1 to the whole set's at B = P. Momentum β amplifies the first, noisy part,
+        and h bounds the loss's own curvature. The margin is for narrow networks, whose kernels can
+        be several times larger.
+
+        `curvature` holds λ_max and max K_μμ. It is None where no kernel sets the step.
+        """
+        training = self.training
+        if training.learning_rate:
+            return training.learning_rate
+        if not training.is_sgd or curvature is None:
+            return np.nan if self.update_rule.is_ready_made else self.model.scaling.adaptive_step
+        if not curvature.top > 0:
+            raise Refusal(
+                "the kernel is zero on the training inputs, so nothing would move; set model.b_std "
+                "above 0, or train layers that the output depends on"
+            )
+        if training.relative_rate:
+            return training.relative_rate / curvature.top
+        share = (self.batch - 1) / max(self.examples - 1, 1)
+        top, diagonal = (training.loss_function.curvature * k + self.ridge for k in curvature)
+        noisy = (1 - share) * diagonal / (1 - training.momentum)
+        return float(0.5 / (share * top + noisy + training.decay))

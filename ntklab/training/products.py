@@ -1,0 +1,96 @@
+"""Products of a network's Jacobian, tangent kernel and Hessian with vectors, matrix-free."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Float
+
+from ntklab.families.network import Network, Params, add_change, trained_part
+from ntklab.kernels import inputs
+from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
+from ntklab.kernels.compiling import brief_jit, quick_jit
+from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import over_seeds
+from ntklab.model.losses import Loss
+from ntklab.training.autodiff import Autodiff, at_points
+from ntklab.training.loop import Change
+from ntklab.training.measure import numbers_of_pass
+
+
+def _over_examples(
+    learner: Autodiff, examples: int, function: Callable[[Array, Array], Any]
+) -> Any:
+    """The sum of `function(rows, counts)` over equal blocks of the training set.
+
+    `rows` are a block's indices. `counts` is 1 for each of them, or 0 where it only pads the block.
+    """
+    size = even_block(examples, WORKING_NUMBERS // 4 // max(learner.network.layout.activations, 1))
+    rows = jnp.arange(math.ceil(examples / size) * size).reshape(-1, size)
+    counts, rows = (rows < examples).astype(learner.scale.dtype), rows % examples
+
+    def add(total: Any, block: tuple[Array, Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, function(*block)), None
+
+    first = function(rows[0], counts[0])
+    return first if len(rows) == 1 else lax.scan(add, first, (rows[1:], counts[1:]))[0]
+
+
+def _of_seed(learner: Autodiff, change: Change, seed: Array) -> tuple[Autodiff, Change]:
+    per_seed, change = jax.tree.map(lambda leaf: leaf[seed], (learner.per_seed, change))
+    return replace(learner, per_seed=per_seed), change
+
+
+@partial(quick_jit, static_argnames="loss")
+def hessian_times(
+    learner: Autodiff, change: Change, seed: Array, y: Array, v: Float[Array, " n"], loss: Loss
+) -> Float[Array, " n"]:
+    """H v / α², where H is the Hessian of one seed's cost on the whole training set, with labels y.
+
+    v and the result hold the trained weights, flattened.
+    """
+    learner, change = _of_seed(learner, change, seed)
+    direction = ravel_pytree(change)[1](v)
+
+    def of_block(rows: Array, counts: Array) -> Array:
+        def cost(change: Change) -> Array:
+            return loss.share * counts @ loss.per_example(learner.vjp(change, rows)[0], y[rows])
+
+        return ravel_pytree(jax.jvp(jax.grad(cost), (change,), (direction,))[1])[0]
+
+    return _over_examples(learner, len(y), of_block) / learner.scale**2
+
+
+@quick_jit
+def kernel_times(
+    learner: Autodiff, change: Change, seed: Array, v: Float[Array, "P C"]
+) -> Float[Array, "P C"]:
+    """K v = J Jᵀ v, where K is one seed's NTK on the training set, over all pairs of outputs."""
+    learner, change = _of_seed(replace(learner, scale=jnp.ones((), v.dtype)), change, seed)
+
+    def transposed(rows: Array, counts: Array) -> Change:
+        return learner.vjp(change, rows)[1](counts[:, None] * v[rows])[0]
+
+    def along(x: Inputs) -> Array:
+        return jax.jvp(lambda change: learner.f(change, x), (change,), (direction,))[1]
+
+    direction = _over_examples(learner, len(v), transposed)
+    return at_points(learner.network, along, inputs.first(learner.points, len(v)))
+
+
+@brief_jit(lambda network, start, x, a: numbers_of_pass(network, start, None, x))
+def moved_along(network: Network, start: Params, x: Inputs, a: Float[Array, "P C"]) -> Params:
+    """w₀ + Jᵀ a for each seed, where J is the Jacobian of f(x; w) in the trained weights, at w₀."""
+
+    def of_seed(start: Params) -> Params:
+        zero = jax.tree.map(jnp.zeros_like, trained_part(network.layout, start))
+        (change,) = jax.vjp(lambda change: network.apply(add_change(start, change), x), zero)[1](a)
+        return add_change(start, change)
+
+    return over_seeds(of_seed, start)

@@ -1,0 +1,79 @@
+"""What a user should know about a setup before it is trained."""
+
+from collections.abc import Iterator
+
+from ntklab import references
+from ntklab.data.task import root_mean_square
+from ntklab.notes import Note, note, warning
+from ntklab.training.setup import Setup
+
+
+def _may_swing_through_zero(setup: Setup) -> bool:
+    """Whether the decay of the limit twin's weights is underdamped: η · decay > (1 - √β)²."""
+    training = setup.training
+    if not (setup.limit_twin == "shrinking" and training.momentum and setup.limit):
+        return False
+    step = training.learning_rate or setup.step_size(setup.limit.curvature)
+    return bool(step * training.decay > (1 - training.momentum**0.5) ** 2)
+
+
+def _warnings(setup: Setup) -> Iterator[Note]:
+    """A warning for each thing that makes this setup differ from the lecture's."""
+    training, learns_features = setup.training, setup.model.scaling.learns_features
+    if not training.is_sgd:
+        wording = (
+            "{optimizer} {verb} linear in the gradient, so no fixed kernel describes it, and there "
+            "is no limit twin. Its step is used as given, at any output scale."
+        )
+        if not learns_features:
+            wording += (
+                " An adaptive optimizer with a fixed step has no lazy limit: it moves every weight "
+                "by about that step, at any width."
+            )
+        name = references.short_name(training.optimizer)
+        verb = "may not be" if references.is_code(training.optimizer) else "is not"
+        yield warning("not_sgd", wording, optimizer=name, verb=verb)
+    if not training.center and training.output_scale > 2 and not learns_features:
+        yield warning(
+            "scaled_but_not_centred",
+            "This is not lazy training: without centring, a large output scale magnifies the "
+            "initial function too, and the weights must move as far as ever to cancel it. "
+            "Set training.center to true.",
+        )
+    if _may_swing_through_zero(setup):
+        yield warning(
+            "underdamped_decay",
+            "With this step and momentum, the decay is strong enough to swing the weights through "
+            "zero. The limit twin cannot follow them there, and is then marked as diverged; lower "
+            "training.weight_decay or training.momentum.",
+        )
+    if training.precision != "highest" and training.dtype == "float32":
+        wording = (
+            "With training.precision {precision}, a GPU or TPU multiplies in TF32 or bfloat16. "
+            "Their rounding, 0.1% or more, swamps linear_gap and kernel_drift in wide networks; "
+            "use highest for those."
+        )
+        yield warning("reduced_precision", wording, precision=training.precision)
+    size = root_mean_square(setup.task.x)
+    if setup.model.traits.expects_unit_inputs and not 0.05 <= size <= 5:
+        wording = (
+            "The inputs' scale is {size:.3g} (root mean square), and the network expects about 1; "
+            "the biases are out of proportion, and the fit may be poor. Standardize the inputs."
+        )
+        yield warning("input_scale", wording, size=size)
+
+
+def setup_notes(setup: Setup) -> list[Note]:
+    """The warnings on a setup; and a note for each variable of a sweep that it cannot give."""
+    notes = list(_warnings(setup))
+    if setup.is_compared and (reason := setup.why_no_limit_twin):
+        missing = "limit twin" if setup.network.limit else "limit twin, and no kernel_error"
+        wording = "There is no {missing}: {reason}."
+        notes.append(note("no_limit_twin", wording, missing=missing, reason=reason))
+    if setup.is_compared and not setup.network.has_preactivations:
+        wording = (
+            "There is no feature_change or coordinate check, because ntklab knows the hidden "
+            "layers only of an MLP. The verdict rests on kernel_drift."
+        )
+        notes.append(note("no_features", wording))
+    return notes
