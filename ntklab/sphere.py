@@ -162,9 +162,8 @@ def _pair_sums_by_moments(
 ) -> Float[np.ndarray, " degree"]:
     """The sums of `_pair_sums`, from `_moments`. In low dimension that is faster than all pairs."""
     nodes = np.cos(np.linspace(0, np.pi, degrees))
-    in_powers = np.linalg.solve(
-        np.vander(nodes, increasing=True), gegenbauer(unit.shape[1], degrees - 1, nodes).T
-    )
+    at_nodes = gegenbauer(unit.shape[1], degrees - 1, nodes).T
+    in_powers = np.linalg.solve(np.vander(nodes, increasing=True), at_nodes)
     return _moments(unit, values, degrees) @ in_powers
 
 

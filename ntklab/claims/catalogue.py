@@ -85,10 +85,8 @@ def _of_dense_chain(run: xr.Dataset, model: Architecture) -> list[Expectation]:
 
 
 def _against_width(run: xr.Dataset) -> list[Expectation]:
-    model, weights = (
-        config_of(run).model,
-        Expectation("weight_change", WEIGHTS, -0.5, is_bound=True),
-    )
+    model = config_of(run).model
+    weights = Expectation("weight_change", WEIGHTS, -0.5, is_bound=True)
     return [
         *(_of_dense_chain(run, model) if model.traits.layer_exponents else [weights]),
         Expectation("kernel_error", "The initial kernel's distance from the analytic one", -0.5),

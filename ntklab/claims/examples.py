@@ -51,9 +51,8 @@ def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
         logs = np.log(np.maximum(errors[[index, index - 1]], 1e-300))
         between = np.exp(np.interp(np.log(error), logs, np.log(sizes[[index, index - 1]])))
         needed = min(math.ceil(between), needed)
-    text = (
-        f"The theory reaches an error of {error:g} with {needed:,} examples. {_source(run, index)}"
-    )
+    source = _source(run, index)
+    text = f"The theory reaches an error of {error:g} with {needed:,} examples. {source}"
     if len(again := sizes[index:][errors[index:] > 1.1 * error]):
         text += f" It is above that again between about {again[0]:,.0f} and {again[-1]:,.0f}."
     return SampleSize(needed, text)

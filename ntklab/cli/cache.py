@@ -23,9 +23,8 @@ def keep_compiled_programs() -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
         is_shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022)
-        if os.access(folder, os.W_OK) and not (
-            is_shared or "JAX_COMPILATION_CACHE_DIR" in os.environ
-        ):
+        has_own = "JAX_COMPILATION_CACHE_DIR" in os.environ
+        if os.access(folder, os.W_OK) and not is_shared and not has_own:
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
             os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_BYTES))
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

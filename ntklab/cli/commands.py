@@ -195,10 +195,8 @@ def verify(
     checks.optional(checks.positive)("tolerance", tolerance)
     folders = {"fitted": Path(folder)} if folder else {n: Path(out, n) for n in ("ntk", "mup")}
     for name in () if folder else folders:
-        config, progress = (
-            SweepConfig(model=MLP(parameterization=name)),
-            TerminalProgress(messages=sys.stderr),
-        )
+        config = SweepConfig(model=MLP(parameterization=name))
+        progress = TerminalProgress(messages=sys.stderr)
         ntklab.sweep(config, folders[name], progress=progress, style=style, dpi=dpi)
     verdicts = {name: ntklab.verify(path) for name, path in folders.items()}
     main = next(iter(folders))

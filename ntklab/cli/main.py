@@ -1,6 +1,7 @@
 """The `ntklab` command: its entry point, and its exit codes."""
 
 import errno
+import gc
 import os
 import sys
 import traceback
@@ -74,4 +75,5 @@ def main() -> None:
     if code == INTERRUPTED:  # a normal exit would wait for the computation in flight
         sys.stdout.flush()
         os._exit(code)
+    gc.freeze()  # or Python would search all of JAX for cycles as it exits: 3% of a short sweep
     sys.exit(code)

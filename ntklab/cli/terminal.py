@@ -58,22 +58,16 @@ class TerminalProgress(Progress):
     def begin(self, cells: int, work: float) -> None:
         self.cells, self.done, self.shown_at = cells, 0, -math.inf
         bar = [progress.BarColumn(24)] if self.console.is_terminal else []
-        times = (
-            progress.TimeElapsedColumn(),
-            "elapsed,",
-            progress.TimeRemainingColumn(),
-            "remaining",
-        )
+        elapsed, left = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
+        times = elapsed, "elapsed,", left, "remaining"
         self.bar = progress.Progress(*bar, "{task.description}", *times, speed_estimate_period=3600)
         self.task = self.bar.add_task("", total=work)
 
     def advance(self, cells: int, work: float) -> None:
         self.done += cells
-        is_last, is_live, (task,) = (
-            self.done == self.cells,
-            self.console.is_terminal,
-            self.bar.tasks,
-        )
+        is_last = self.done == self.cells
+        is_live = self.console.is_terminal
+        (task,) = self.bar.tasks
         count = f"{self.done}/{self.cells} {self.unit},"
         self.bar.update(self.task, advance=task.total if is_last else work, description=count)
         elapsed = task.elapsed or 0

@@ -114,11 +114,8 @@ class RunConfig(Placement):
         is_replaced = record.get("ridge") or "training.optimizer" in self.grid
         if self.training.decoupled_decay and not is_replaced:
             training["weight_decay"] = self.training.decay
-        return record | {
-            "model": self.model.record(),
-            "data": asdict(self.data),
-            "training": training,
-        }
+        sections = {"model": self.model.record(), "data": asdict(self.data), "training": training}
+        return record | sections
 
 
 def _changed(section: Any, values: dict[str, Any]) -> Any:
@@ -143,14 +140,9 @@ def _check_grid(name: str, value: Any) -> dict[str, list]:
     grid = {}
     for axis, values in flatten(checks.table(name, value)).items():
         if axis != "base_seed" and not axis.startswith(("model.", "data.", "training.")):
-            close = [
-                k for k in RunConfig.key_names() if k.endswith(f".{axis}") and "slurm" not in k
-            ]
-            hint = (
-                f"did you mean {close[0]}?"
-                if close
-                else "widths, scales and seeds are axes already"
-            )
+            known = [k for k in RunConfig.key_names() if not k.startswith("slurm.")]
+            close = [f"did you mean {k}?" for k in known if k.endswith(f".{axis}")]
+            hint = close[0] if close else "widths, scales and seeds are axes already"
             raise Refusal(f"a grid takes the keys of model, data and training, not {axis}; {hint}")
         grid[axis] = list(checks.each(lambda _, entry: entry)(f"grid.{axis}", values))
     return grid
@@ -185,9 +177,8 @@ class SweepConfig(RunConfig):
         super().__post_init__()
         if self.widths is None:
             object.__setattr__(self, "widths", self.model.traits.default_widths)
-        _check_cell_count(
-            *map(len, self.grid.values()), len(self.scales or self.widths), self.seeds
-        )
+        sizes = self.scales or self.widths
+        _check_cell_count(*map(len, self.grid.values()), len(sizes), self.seeds)
         self.check_key_names(nested(dict.fromkeys(self.grid)))
 
     def with_values(self, values: dict[str, Any]) -> Self:

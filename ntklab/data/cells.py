@@ -65,11 +65,9 @@ class Column(NamedTuple):
         """The column as finite floats. `remedy` says what to do if it mostly holds words."""
         if not holds_text(self.column) and np.isfinite(values := self.column.to_numpy(float)).all():
             return values
-        column = self.without_missing()
-        if (
-            holds_text(column)
-            and not (number := are_numbers(column := self.with_decimal_point())).all()
-        ):
+        self.without_missing()
+        column = self.with_decimal_point()
+        if holds_text(column) and not (number := are_numbers(column)).all():
             self.refuse(
                 column.str.fullmatch(DECIMAL_COMMA, case=False),
                 f"is not a number with the decimal mark {self.decimal!r}; correct it"
@@ -93,10 +91,8 @@ class Column(NamedTuple):
         if not holds_text(self.without_missing()):
             return self.numbers("")
         distinct = self._replace(column=self.column.drop_duplicates())
-        number, alike = (
-            are_numbers(distinct.with_decimal_point()),
-            distinct.column.str.match(NUMBER_LIKE),
-        )
+        number = are_numbers(distinct.with_decimal_point())
+        alike = distinct.column.str.match(NUMBER_LIKE)
         if number.all() or (not as_classes and (number.any() or alike.all())):
             try:
                 return self.numbers("write numbers like 1234.5")
@@ -111,9 +107,8 @@ def _are_codes(parts: list[Column]) -> bool:
     1.1 and 1.10 are two, and so are 01 and 1. But 1 and 1.0 are one, since programs write whole
     numbers both ways.
     """
-    written = pd.concat(
-        [part.with_decimal_point().dropna().astype("str") for part in parts]
-    ).drop_duplicates()
+    texts = [part.with_decimal_point().dropna().astype("str") for part in parts]
+    written = pd.concat(texts).drop_duplicates()
     spellings = written.str.replace(r"^\+|(?<=\d)\.0*$", "", regex=True).drop_duplicates()
     return bool(are_numbers(spellings).all() and spellings.astype(float).duplicated().any())
 
@@ -128,9 +123,8 @@ def labels_in(parts: list[Column], as_classes: bool) -> list[np.ndarray]:
 def _one_hot(parts: list[Column]) -> tuple[np.ndarray, list[str]]:
     """One-hot features for the categories in any of the files, and the names of those features."""
     name, values = parts[0].column.name, pd.concat([part.without_missing() for part in parts])
-    if all(are_numbers(part.with_decimal_point()).all() for part in parts) and not _are_codes(
-        parts
-    ):
+    is_numeric = all(are_numbers(part.with_decimal_point()).all() for part in parts)
+    if is_numeric and not _are_codes(parts):
         values = np.concatenate([part.numbers("") for part in parts])
     else:
         values = values.astype("str").str.normalize("NFC").str.split().str.join(" ")
@@ -138,8 +132,7 @@ def _one_hot(parts: list[Column]) -> tuple[np.ndarray, list[str]]:
     if len(distinct) > MOST_CATEGORIES:
         raise Refusal(
             f"{parts[0].source}: column {name!r} has {len(distinct)} different values, and the "
-            "limit "
-            f"for data.categorical is {MOST_CATEGORIES}; list it in data.drop"
+            f"limit for data.categorical is {MOST_CATEGORIES}; list it in data.drop"
         )
     shown = [value if isinstance(value, str) else f"{value:.15g}" for value in distinct]
     return np.eye(len(distinct))[index], [f"{name}={value}" for value in shown]
@@ -148,10 +141,9 @@ def _one_hot(parts: list[Column]) -> tuple[np.ndarray, list[str]]:
 def features_in(parts: list[Column], data: Data) -> tuple[np.ndarray, list[str]]:
     """The features that one column becomes, and their names. `parts` has it for each file."""
     name = parts[0].column.name
-    is_wildcard = (
-        "*" in data.categorical and are_numbers(parts[0].with_decimal_point()).mean() <= 0.5
-    )
-    if name in data.categorical or is_wildcard:
+    takes_all_text = "*" in data.categorical
+    is_text = takes_all_text and are_numbers(parts[0].with_decimal_point()).mean() <= 0.5
+    if name in data.categorical or is_text:
         return _one_hot(parts)
     remedy = (
         "list the column in data.categorical or data.drop, or if it holds the labels, set "

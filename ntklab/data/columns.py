@@ -96,9 +96,8 @@ def _check_last_is_target(sheet: Sheet, frame: pd.DataFrame, data: Data) -> None
     ]
     # In label,pixel1,pixel2 the last column ends a series, and the first stands apart from it.
     patterns = [re.sub(r"\d+", "0", name) for name in frame.columns]
-    ends_a_series = (
-        sheet.names and others[1:] and "0" in patterns[-1] and patterns[-1] == patterns[-2]
-    )
+    continues_pattern = others[1:] and "0" in patterns[-1] and patterns[-1] == patterns[-2]
+    ends_a_series = sheet.names and continues_pattern
     if ends_a_series and patterns[0] not in patterns[1:] and len(set(patterns)) == 2:
         likely.append(others[0])
     if not sheet.names and are_numbers(frame[last]).all():  # do a few classes come first?
@@ -196,9 +195,8 @@ def rows_of(sheets: Sequence[Sheet], data: Data) -> RawRows:
             )
 
     def cells(name: str) -> list[Column]:
-        return [
-            Column(t.source, f[name], data.decimal) for t, f in zip(sheets, frames, strict=True)
-        ]
+        pairs = zip(sheets, frames, strict=True)
+        return [Column(each.source, cells[name], data.decimal) for each, cells in pairs]
 
     features = [features_in(cells(name), data) for name in frame.columns.drop(target)]
     x = np.concatenate([block.T for block, _ in features]).T  # by columns, which is faster

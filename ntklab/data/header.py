@@ -85,9 +85,8 @@ def has_header(path: Path, head: pd.DataFrame, target_column: str | None) -> boo
     is_over_classes = (is_word & (below.nunique() <= len(below) / 2)).any()
     names_target = (is_name & text.fullmatch(TARGET_NAME, case=False)).any()
     signs = sum(map(bool, [are_unlike, is_number.sum() > 3, is_over_classes, has_blank_corner]))
-    are_names = (are_spaced and (names_target or signs > 1)) or (
-        names_over_numbers and (names_target or are_unlike or are_spaced or rise)
-    )
+    stands_out = names_over_numbers and (names_target or are_unlike or are_spaced or rise)
+    are_names = stands_out or (are_spaced and (names_target or signs > 1))
     if are_names and not has_label:
         return True
     is_odd = are_spaced or are_unlike or has_blank_corner or rise

@@ -89,13 +89,11 @@ def encode(
         where: For a table: gives the row and column of the label with an index.
     """
     if y.dtype == object:  # as pandas hands over a column of text
-        if not_text := [
-            i for i, label in enumerate(y.ravel()) if not isinstance(label, str | bytes)
-        ]:
+        not_text = [i for i, each in enumerate(y.ravel()) if not isinstance(each, str | bytes)]
+        if not_text:
             raise Refusal(
                 f"{what} holds {y.ravel()[not_text[0]]!r} at index {not_text[0]}; the labels must "
-                "be "
-                "all text, or an array of numbers"
+                "be all text, or an array of numbers"
             )
         y = np.array(y.tolist())
     is_text = y.dtype.kind in "US"
@@ -108,11 +106,8 @@ def encode(
     if not (as_classes or is_text or y.dtype == bool):
         count = len(np.unique(values))
         may_be_classes = values.shape[1] == 1 and count <= 100 and (values % 1 == 0).all()
-        hint = (
-            f" (if its {count} whole values are classes, set data.classes)"
-            if may_be_classes
-            else ""
-        )
+        advice = f" (if its {count} whole values are classes, set data.classes)"
+        hint = advice if may_be_classes else ""
         return Targets(values, (), f"regression{hint}", [])
     if values.shape[1] > 1:
         if is_text or not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +21,11 @@ OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
 
 
 def _digits(data: Data) -> RawRows:
-    from sklearn.datasets import load_digits
-
-    digits, source = load_digits(), "scikit-learn's digits"
-    return RawRows(
-        digits.images, digits.target, source, target="digit", as_classes=True, keep_constant=True
-    )
+    """Read the file of `load_digits`. Importing that would add 22% to a sweep's memory, and 1 s."""
+    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows, source = np.loadtxt(str(path), delimiter=","), "scikit-learn's digits"
+    x, y = rows[:, :-1].reshape(-1, 8, 8), rows[:, -1].astype(int)
+    return RawRows(x, y, source, target="digit", as_classes=True, keep_constant=True)
 
 
 def files_of(data: Data) -> list[Path]:
@@ -59,9 +59,7 @@ def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
     with np.load(path, allow_pickle=False) as file:
         names = {name.lower(): name for name in sorted(file.files)}  # x rather than X
         endings = [end for end in ("", "_train", "_test") if {f"x{end}", f"y{end}"} <= set(names)]
-        lacks_half = any(
-            (f"x{end}" in names) != (f"y{end}" in names) for end in ("_train", "_test")
-        )
+        lacks_half = any((f"x_{p}" in names) != (f"y_{p}" in names) for p in ("train", "test"))
         if not endings or (lacks_half and "" not in endings):
             raise Refusal(
                 f"{path} must hold arrays named x and y, or x_train, y_train, x_test and y_test, "

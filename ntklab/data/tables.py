@@ -76,9 +76,8 @@ def _usual_separator(lines: list[str], data: Data) -> str:
         counts[","] = 0  # a comma could separate only numbers that are quoted
     best, rows = max(counts, key=counts.__getitem__), [line.strip() for line in lines]
     tabs_vary = len({row.count("\t") for row in rows}) > 1 and " " not in "".join(rows)
-    tabs_align_columns = (
-        best == "tab" and tabs_vary and len({len(row.split()) for row in rows}) == 1
-    )
+    words_agree = len({len(row.split()) for row in rows}) == 1
+    tabs_align_columns = best == "tab" and tabs_vary and words_agree
     return "space" if tabs_align_columns or 2 * counts[best] < len(unquoted) else best
 
 
@@ -87,14 +86,11 @@ def _numeric_columns(head: pd.DataFrame, names: dict[int, str], data: Data) -> s
     called = {column: names.get(column, str(column)) for column in head}
     as_text = {data.target_column, *data.categorical}
     if data.classes and data.target_column is None:  # the target is the last that is not left out
-        kept = [
-            n for n in called.values() if n not in data.drop and not re.fullmatch(IDENTIFIER, n)
-        ]
+        kept = [n for n in called.values() if not (n in data.drop or re.fullmatch(IDENTIFIER, n))]
         as_text.update(kept[-1:])
     last_row = head.iloc[-1, :-1].dropna().items()
-    return {
-        c for c, cell in last_row if re.fullmatch(NUMBER, cell, re.I) and called[c] not in as_text
-    }
+    numeric = {column for column, cell in last_row if re.fullmatch(NUMBER, cell, re.I)}
+    return {column for column in numeric if called[column] not in as_text}
 
 
 def _read_rows(

@@ -105,9 +105,8 @@ class Task(checks.BriefRepr):
     @property
     def sizes(self) -> TaskSizes:
         image_shape = self.image and self.image.shape
-        return TaskSizes(
-            len(self.x), len(self.x_test), self.x.shape[1], self.y.shape[1], image_shape
-        )
+        train, dim = self.x.shape
+        return TaskSizes(train, len(self.x_test), dim, self.y.shape[1], image_shape)
 
     @property
     def points(self) -> Float[np.ndarray, "P+T dim"]:

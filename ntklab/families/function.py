@@ -119,9 +119,8 @@ class FunctionNetwork(Network):
         moving = [leaf.trained for leaf in leaves]
         self.backward = Backward(self.apply, jax.tree.leaves(self.shapes), x, moving)
         cost = self.backward.flops, self.backward.activations, self.backward.epsilon
-        self.layout = Layout(
-            spec.width, spec.input_shape, spec.outputs, layers, tuple(leaves), *cost
-        )
+        shapes = spec.width, spec.input_shape, spec.outputs
+        self.layout = Layout(*shapes, layers, tuple(leaves), *cost)
         self._trains_only_readout = list(compress(layers, trained)) == readout
         self._trains_all = all(trained)
 

@@ -62,9 +62,8 @@ def _are_weights(tree: Any, of_linen: bool) -> list[bool]:
     are_weights: list[bool] = []
     for node in jax.tree.leaves(tree, lambda node: _is_nnx(node) or _is_collections(node)):
         if _is_nnx(node):
-            are_weights += [isinstance(node, sys.modules["flax.nnx"].Param)] * len(
-                jax.tree.leaves(node)
-            )
+            is_param = isinstance(node, sys.modules["flax.nnx"].Param)
+            are_weights += [is_param] * len(jax.tree.leaves(node))
         elif _is_collections(node):
             for (collection, *_), _ in jax.tree.leaves_with_path(node):
                 name = jax.tree_util.keystr((collection,), simple=True)

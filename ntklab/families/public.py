@@ -20,19 +20,8 @@ from ntklab.families.mlp import Layer, Layers, MLPNetwork, as_layers
 from ntklab.families.network import NetworkSpec
 from ntklab.families.registry import network_of
 from ntklab.kernels import inputs
-from ntklab.kernels.empirical import (
-    Factor,
-    TangentKernel,
-    full_kernel,
-    mean_kernel,
-)
-from ntklab.kernels.jax_tools import (
-    float64,
-    full_precision,
-    is_traced,
-    is_tracing,
-    seed_of,
-)
+from ntklab.kernels.empirical import Factor, TangentKernel, full_kernel, mean_kernel
+from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, seed_of
 from ntklab.kernels.tracing import Backward
 from ntklab.model.architecture import Architecture, check_model, kernel_width
 from ntklab.model.mlp import MLP

@@ -143,10 +143,8 @@ def check_separate(
         return core.jaxpr_as_fun(core.ClosedJaxpr(program.jaxpr, constants))(*weights, batch)
 
     with jax.core.eval_context():
-        if (
-            is_known
-            and not np.isfinite(run(program.consts, weights, inputs.block(x, 0, 8))[0]).all()
-        ):
+        few = inputs.block(x, 0, 8)
+        if is_known and not np.isfinite(run(program.consts, weights, few)[0]).all():
             raise Refusal(f"{name} gives outputs that are not finite, before any training")
         for signed in True, False:  # a function may take only positive numbers
             constants = [_stand_in(array, rng, signed) for array in program.consts]

@@ -15,14 +15,7 @@ from ntklab.data.task import Task, hash_arrays
 from ntklab.forecasts import fits, formulas
 from ntklab.forecasts.forecaster import Forecast, Forecaster
 from ntklab.forecasts.learner import KernelLearner, Rate
-from ntklab.forecasts.simulation import (
-    AGREEMENT,
-    BUDGET,
-    MOST_DIVERGED,
-    PRECISE,
-    ROUGH,
-    simulate,
-)
+from ntklab.forecasts.simulation import AGREEMENT, BUDGET, MOST_DIVERGED, PRECISE, ROUGH, simulate
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.notes import Note, note
 from ntklab.theory.contour import Dynamics
@@ -33,9 +26,8 @@ from ntklab.training.plan import Plan
 from ntklab.variables import NEAR_DRIFT, RICH
 
 ANCHOR = 1000  # a formula is trusted beyond the simulation's reach only if it is right at this size
-WIDEST_BUILT = (
-    8192  # a wider hidden layer on the sphere is checked at this width, and is never built
-)
+# A wider hidden layer on the sphere is checked at this width, and is never built.
+WIDEST_BUILT = 8192
 LOSS_PRECISION = 0.5  # of a training loss, which falls by decades and varies as much between sets
 OUTLIER = 10  # in deviations: a value so far out shows heavy tails
 
@@ -56,9 +48,7 @@ FORMULA_OFF = (
     "{step:.0f} on {samples} examples, that gives {simulated:.3g} and the formula {formula:.3g}."
 )
 NO_FORMULA = "Where no formula applies, the error comes from a simulation of the kernel learner."
-FORMULA_ALONE = (
-    "Sizes that are too large to simulate get the formula, if a simulation confirms it {where}."
-)
+FORMULA_ALONE = "Sizes too large to simulate get the formula, if a simulation confirms it {where}."
 MOVES = (
     "at the weights that its linear twin has after {step:,} steps on {samples} examples, its "
     "kernel has changed by {change}."
@@ -128,13 +118,11 @@ class FullBatchForecaster(Forecaster):
         if learner.is_infinite or setup.width <= WIDEST_BUILT or not self.spectra:
             return None
         scale = setup.training.output_scale * (setup.width / WIDEST_BUILT) ** 0.5  # to be as lazy
-        setup = replace(
-            setup, width=WIDEST_BUILT, training=replace(setup.training, output_scale=scale)
-        )
+        training = replace(setup.training, output_scale=scale)
+        setup = replace(setup, width=WIDEST_BUILT, training=training)
         narrow = KernelLearner(setup, learner.population)
-        step = (
-            self.step and self.step * self.spectra[0].trace / formulas.spectra_of(narrow)[0].trace
-        )
+        wide_trace, narrow_trace = self.spectra[0].trace, formulas.spectra_of(narrow)[0].trace
+        step = self.step and self.step * wide_trace / narrow_trace
         return FullBatchForecaster(narrow, self.points, step)
 
     def _step_for(self, top: float) -> float:
@@ -214,9 +202,8 @@ class FullBatchForecaster(Forecaster):
         if simulated.diverged > MOST_DIVERGED:
             key = "relative_rate" if self.learner.setup.training.relative_rate else "learning_rate"
             tails = heavy_tails(self.points.task)
-            return Forecast.nothing(
-                steps, note("diverges", DIVERGES, samples=samples, key=key, tails=tails)
-            )
+            why = note("diverges", DIVERGES, samples=samples, key=key, tails=tails)
+            return Forecast.nothing(steps, why)
 
         error, is_simulated = simulated.test_error.checked(formula, floor, agreement=agreement)
         if is_simulated.any() and not by_step:
@@ -226,9 +213,8 @@ class FullBatchForecaster(Forecaster):
         error, loss = (np.where(values < floor, 0, values) for values in (error, loss))
         is_blank, notes = np.isnan(error), []
         if simulated.diverged:
-            notes.append(
-                note("some_diverge", SOME_DIVERGE, share=simulated.diverged, samples=samples)
-            )
+            share = simulated.diverged
+            notes.append(note("some_diverge", SOME_DIVERGE, share=share, samples=samples))
         if is_blank.any():
             where, tails = "" if is_blank.all() else " at some steps", heavy_tails(self.points.task)
             notes.append(note("too_varied", TOO_VARIED, samples=samples, where=where, tails=tails))

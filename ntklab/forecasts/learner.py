@@ -22,9 +22,8 @@ from ntklab.training.setup import Setup, numerics
 
 MOST_SIMULATED = 2000  # the most examples in a simulated training set
 MOST_ROWS = 6000  # the most rows, P · C, in its kernel
-BLOCK = (
-    128  # kernels are computed on so many points at a time, so that one program serves all sizes
-)
+# Kernels are computed on so many points at a time, so that one program serves all sizes.
+BLOCK = 128
 MOST_KEPT = 24  # so many draws are kept, to be shared between sizes
 TEST_SETS = 3  # the training sets of one draw take turns with so many parts of its test points
 WIDE = 2**25  # a network with so many parameters has nearly the same kernel from any seed
@@ -123,9 +122,8 @@ class KernelLearner:
 
     def _drawn_start(self, *seed: int) -> Params:
         with numerics(self.setup.training):
-            return initial_weights(
-                self.setup, [(self.population.base_seed, self.setup.width, *seed)]
-            )
+            coordinates = self.population.base_seed, self.setup.width, *seed
+            return initial_weights(self.setup, [coordinates])
 
     def start(self, draw: int) -> Params:
         """The initial weights of a draw: new ones, or those of seed 0 if the network is WIDE."""
@@ -143,14 +141,12 @@ class KernelLearner:
         setup, network, count = self.setup, self.setup.network, len(x)
         x, dtype = setup.network_inputs(x), np.float64 if exact else setup.training.dtype
         with numerics(setup.training):
-            tangent = replace(
-                measure.tangent_kernel(network, start, None, full, BLOCK), dtype=dtype
-            )
+            tangent = measure.tangent_kernel(network, start, None, full, BLOCK)
+            tangent = replace(tangent, dtype=dtype)
             if count <= tangent.most_rows:  # one block, whose rows hold the columns' factors too
                 factors = tangent.factors_at(x)
-                (kernel,) = tangent.between(
-                    factors, jax.tree.map(lambda a: a[:, :columns], factors)
-                )
+                of_columns = jax.tree.map(lambda a: a[:, :columns], factors)
+                (kernel,) = tangent.between(factors, of_columns)
             else:
                 others = x if columns == count else inputs.first(x, columns)
                 (kernel,) = tangent.matrix(x, others, 4 * BLOCK, dtype)

@@ -106,9 +106,8 @@ def statement(target: float, by_width: Mapping[float, Requirement]) -> str:
     networks = {width: each for width, each in by_width.items() if np.isfinite(width)}
     if reached := {width: each for width, each in networks.items() if np.isfinite(each.samples)}:
         fewest = min(each.samples for each in reached.values())
-        width, best = next(
-            (w, each) for w, each in reached.items() if each.samples <= 1.25 * fewest
-        )
+        width = next(w for w, each in reached.items() if each.samples <= 1.25 * fewest)
+        best = reached[width]
         return (
             f"An error of {target:g} takes about {best.samples:,.0f} examples, width {width:,.0f} "
             f"and {best.steps:,.0f} steps. No wider one of these widths saves more than a fifth of "

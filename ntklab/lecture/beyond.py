@@ -51,14 +51,7 @@ def draw_lazy_to_rich(table: pd.DataFrame) -> Figure:
     for colour, (width, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
         alive, flat = part[part.feature_change < SATURATED], part[part.feature_change >= SATURATED]
         left.plot(alive.output_scale, alive.kernel_drift, "o:", color=colour, label=f"m = {width}")
-        style.points(
-            left,
-            flat.output_scale,
-            flat.kernel_drift,
-            color=colour,
-            marker="X",
-            size=1.5,
-        )
+        style.points(left, flat.output_scale, flat.kernel_drift, color=colour, marker="X", size=1.5)
     left.axhline(CROSSOVER, color=style.GREY, linewidth=1.5)
     right.set(title="The crossover", xlabel="Width m", ylabel="α at which the drift is 1")
     if len(crossover) > 1:

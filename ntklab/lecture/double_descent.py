@@ -44,9 +44,8 @@ def draw_random_features(table: pd.DataFrame) -> Figure:
     figure, (axes,) = style.new_figure(title="Double descent on random ReLU features")
     finite = np.isfinite(table.features)
     quartile_points(axes, table[finite], "features", "test_error", label="Minimum-norm fit")
-    axes.axhline(
-        table.test_error[~finite].item(), color=style.text_colour(), label="Kernel limit, N → ∞"
-    )
+    limit = table.test_error[~finite].item()
+    axes.axhline(limit, color=style.text_colour(), label="Kernel limit, N → ∞")
     axes.axvline(EXAMPLES, color=style.GREY, linestyle=":", label=f"N = P = {EXAMPLES}")
     style.log_log(axes, xlabel="Features N", ylabel="Test error")
     style.legend(figure)

@@ -47,9 +47,8 @@ def descents(options: FigureOptions) -> pd.DataFrame:
     for index, start in enumerate(STARTS):
         for method, batch in ("GD", None), ("SGD", 1):
             each = replace(setup, training=replace(training, batch_size=batch))
-            (record,) = train_seeds(
-                each, [(0,)], [weights], start=np.reshape(start, (1, 2, 1))
-            ).records
+            stacked = np.reshape(start, (1, 2, 1))
+            (record,) = train_seeds(each, [(0,)], [weights], start=stacked).records
             path = pd.DataFrame(np.array(record.series["w"]), columns=["w1", "w2"])
             parts.append(path.assign(start=index, method=method, step=record.steps))
     return pd.concat(parts)
@@ -71,9 +70,7 @@ def draw_descents(table: pd.DataFrame) -> Figure:
         style.line(axes, *zip(first, last, strict=True), ":", color=style.GREY)
         axes.annotate("w₀", first, xytext=(13, -5), textcoords="offset points")
         label = "The end: w₀, projected"
-        style.points(
-            axes, last[0], last[1], size=3.1, color=style.RED, marker="*", zorder=4, label=label
-        )
+        style.points(axes, *last[:2], size=3.1, color=style.RED, marker="*", zorder=4, label=label)
     axes.set(xlabel="w₁", ylabel="w₂", aspect="equal", xlim=(-3, 3.5), ylim=(-2, 3))
     style.legend(figure)
     return figure
@@ -108,24 +105,11 @@ def draw_fits(table: pd.DataFrame, step: float | None = None) -> Figure:
     data = table.dropna(subset="label")
     for axes, (width, fit) in zip(grid, now.groupby("width"), strict=True):
         style.line(axes, fit.x, fit.network, color=style.ORANGE, thickness=2.4, label="Network")
-        style.line(
-            axes,
-            fit.x,
-            fit.linear,
-            "--",
-            color=style.BLUE,
-            thickness=1.2,
-            label="Its linearization",
-        )
+        label = "Its linearization"
+        style.line(axes, fit.x, fit.linear, "--", color=style.BLUE, thickness=1.2, label=label)
         style.line(axes, fit.x, fit[limit], color=style.text_colour(), label=name)
-        style.points(
-            axes,
-            data.x,
-            data.label,
-            color=style.text_colour(),
-            size=1.3,
-            label="Training data",
-        )
+        colour = style.text_colour()
+        style.points(axes, data.x, data.label, color=colour, size=1.3, label="Training data")
         axes.set(title=f"m = {width:.0f}", xlabel="x", ylim=(-1.6, 1.6))
     grid[0].set_ylabel("f(x)")
     style.legend(figure, columns=4)

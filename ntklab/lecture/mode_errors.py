@@ -58,9 +58,8 @@ def draw_mode_errors(table: pd.DataFrame) -> Figure:
         axes.plot(theory.samples, theory.theory_error, color=colour, label=f"Theory, k = {degree}")
         for width, marker in learners.values():
             rows = part[part.width == width]
-            style.points(
-                axes, rows.samples, rows.test_error, rows.test_error_sem, color=colour, **marker
-            )
+            errors = rows.test_error, rows.test_error_sem
+            style.points(axes, rows.samples, *errors, color=colour, **marker)
     for label, (_, marker) in learners.items():
         style.points(axes, [], [], color=style.text_colour(), label=label, **marker)
     style.log_log(axes, xlabel=SAMPLES, ylabel=RATIO)
@@ -95,15 +94,8 @@ def draw_stages(table: pd.DataFrame) -> Figure:
     second = table[(table.degree == 2) & table.alpha.between(1e-2, 1e3)]
     for colour, (dim, part) in zip([*colours, None], second.groupby("dim"), strict=True):
         if np.isinf(dim):
-            style.line(
-                right,
-                part.alpha,
-                part.ratio,
-                ":",
-                color=style.RED,
-                thickness=1.6,
-                label="Limit, f(α)",
-            )
+            label = "Limit, f(α)"
+            style.line(right, part.alpha, part.ratio, ":", c=style.RED, thickness=1.6, label=label)
         else:
             right.plot(part.alpha, part.ratio, color=colour, label=f"d = {dim:.0f}")
     left.set(title="At d = 1000, the degrees are learned in turn", xlabel=SAMPLES, ylabel=RATIO)

@@ -98,9 +98,8 @@ def draw_curves_by_width(table: pd.DataFrame) -> Figure:
     for colour, (width, part) in zip(colours, groups, strict=True):
         theory, label = part.dropna(subset="line"), f"m = {width:g}".replace("inf", "∞")
         style.line(axes, theory.samples, theory.line, color=colour, thickness=0.7)
-        style.points(
-            axes, part.samples, part.test_error, part.test_error_sem, color=colour, label=label
-        )
+        errors = part.test_error, part.test_error_sem
+        style.points(axes, part.samples, *errors, color=colour, label=label)
     style.log_log(axes, xlabel=SAMPLES, ylabel="Test error")
     style.legend(figure)
     bars = ERROR_BARS if table.trials.max() > 1 else "One trial."

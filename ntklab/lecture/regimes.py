@@ -24,10 +24,8 @@ def regimes(options: FigureOptions) -> pd.DataFrame:
         config = SweepConfig(model=MLP(parameterization=regime))
         run = run_once(options.sized(config, (32, 128, 512), 4))
         for name in SHOWN:
-            (value, (below, above)), fit = (
-                style.geometric_mean(final(run, name)),
-                fit_variable(run, name),
-            )
+            (value, (below, above)) = style.geometric_mean(final(run, name))
+            fit = fit_variable(run, name)
             if fit is None:
                 raise Refusal("a slope needs at least two widths")
             place = {"parameterization": regime, "quantity": name, "width": run.width.values}
@@ -46,9 +44,8 @@ def draw_regimes(table: pd.DataFrame) -> Figure:
         for index, (regime, label) in zip((0, 3), REGIMES.items(), strict=True):
             part = table[(table.parameterization == regime) & (table.quantity == name)]
             series = style.series(index)
-            style.points(
-                axes, part.width, part.value, [part.below, part.above], label=label, **series
-            )
+            bars = [part.below, part.above]
+            style.points(axes, part.width, part.value, bars, label=label, **series)
             style.line(axes, part.width, part.fit, color=series["color"])
             slopes.append(f"{label[:3]} {part.exponent.iloc[0]:z.2f}".replace("-", "−"))
         heading = f"{VARIABLES[name].label}\nslopes: {', '.join(slopes)}"

@@ -76,9 +76,8 @@ class Model(Architecture):
                 has_known_limit=True,
             )
         name = references.short_name(self.source).removeprefix(f"{references.FROM_PYTHON}:")
-        details = (
-            f" ({', '.join(f'{k} = {v}' for k, v in self.options.items())})" if self.options else ""
-        )
+        options = ", ".join(f"{name} = {value}" for name, value in self.options.items())
+        details = f" ({options})" if options else ""
         return Traits(f"The model {name}", details, takes_images=True, uses_image_shape=True)
 
     @property

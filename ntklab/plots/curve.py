@@ -36,9 +36,8 @@ def trial_means(axes: Axes, values: xr.DataArray, least: float = 0, **keywords: 
     """Draw the means over trials that are more than `least` standard errors above zero."""
     mean, error = (part.fillna(0) for part in mean_and_error(values))
     shown = mean.where(mean > least * error)
-    style.points(
-        axes, values.samples.values, shown, error.values, size=0.8, fillstyle="none", **keywords
-    )
+    samples = values.samples.values
+    style.points(axes, samples, shown, error.values, size=0.8, fillstyle="none", **keywords)
 
 
 def _theory(axes: Axes, run: xr.Dataset) -> None:

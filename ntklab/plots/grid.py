@@ -89,9 +89,8 @@ def regime_map(run: Run, ax: Ax = None) -> Figure:
             for (row, column), name in np.ndenumerate(names):
                 colour = "black" if RICH / 12 < values[row, column] < RICH * 12 else "white"
                 weight = "bold" if name == "catapult" else None
-                write(
-                    column, row, name[0].upper() if has_letters else name, c=colour, weight=weight
-                )
+                text = name[0].upper() if has_letters else name
+                write(column, row, text, c=colour, weight=weight)
             _ticks(axes, "x", run, along)
             _ticks(axes, "y", run, up)
             axes.set_title(_heading(setting))
@@ -149,9 +148,8 @@ def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
 def sweep_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw this sweep, by the name of their file."""
     if grid_dims(run):
-        across = {
-            f"{n}_across_grid": partial(across_grid, name=n) for n in ("train_loss", "test_error")
-        }
+        names = "train_loss", "test_error"
+        across = {f"{name}_across_grid": partial(across_grid, name=name) for name in names}
         return {"regime_map": regime_map, **across}
     functions: list[Any] = [sweep.scaling, sweep.loss, sweep.weight_movement, sweep.over_time]
     if "preactivation_change" in run:

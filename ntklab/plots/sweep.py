@@ -60,9 +60,8 @@ def axis_label(run: xr.Dataset, name: str) -> str:
 def _panels(run: xr.Dataset, ax: Ax, count: int, more: str = "") -> Any:
     """`panels`, with the run's title, and a note on its seeds that ends with `more`."""
     note = SPREAD if run.sizes["seed"] > 1 else "One seed."
-    if lost := [
-        f"{int(run[n].sum())} {who}" for n, who in SUBJECTS.items() if n in run and run[n].any()
-    ]:
+    counts = {who: int(run[name].sum()) for name, who in SUBJECTS.items() if name in run}
+    if lost := [f"{count} {who}" for who, count in counts.items() if count]:
         note += f" Diverged, and left out of the means: {', '.join(lost)}."
     return panels(ax, count, title_of(run), note + more)
 
@@ -200,9 +199,8 @@ def _by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
             label = last if layer == layers[-1] else f"Layer {layer}"
         if not (final(run, name, layer) > 0).any():
             label += " (none)"
-        has_any |= against_size(
-            axes, run, name, layer, label=label, joined=":", **style.series(index)
-        )
+        series = style.series(index)
+        has_any |= against_size(axes, run, name, layer, label=label, joined=":", **series)
     count = "Each layer" if shown == layers else f"{len(shown)} of {len(layers)} layers"
     axes.set_title(f"{count}, at step {run.step.values[-1]}")
     if has_any:

@@ -57,12 +57,8 @@ def _keys(run: xr.Dataset) -> dict[str, str]:
     idle = {*config.grid, *(key for key in keys if key.startswith("data.") and key not in used)}
     idle |= {"training.drop_factor"} if config.training.schedule != "steps" else set()
     idle |= {"training.decay_toward"} if not config.training.decay else set()
-    shown = {
-        key: value for key, value in keys.items() if key not in idle and value not in (None, [], {})
-    }
-    return {
-        key: _public(run, json.dumps(value, ensure_ascii=False)) for key, value in shown.items()
-    }
+    shown = [key for key in keys if key not in idle and keys[key] not in (None, [], {})]
+    return {key: _public(run, json.dumps(keys[key], ensure_ascii=False)) for key in shown}
 
 
 def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
@@ -93,11 +89,8 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
     if verdict:
         page["judged"] = tables.verdict_table({"fitted": verdict})
         page["slices"] = [(setting_words(part.at), part) for part in verdict.slices]
-    notes = [
-        *json.loads(run.attrs["notes"]),
-        *kind.load("notes")(run),
-        *json.loads(run.attrs["left_out"]),
-    ]
+    warnings, left_out = (json.loads(run.attrs[key]) for key in ("notes", "left_out"))
+    notes = [*warnings, *kind.load("notes")(run), *left_out]
     return TEMPLATES.get_template("page.html").render(
         **page,
         noun=run.attrs["kind"] if verdict else kind.noun,

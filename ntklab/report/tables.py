@@ -121,10 +121,8 @@ def fitted(claim: Claim) -> str:
 
 def allowed(claim: Claim) -> str:
     """The exponents that bear a claim out, such as `-0.65 to -0.35`."""
-    low, high = (
-        claim.expected - claim.tolerance,
-        (claim.slowest or claim.expected) + claim.tolerance,
-    )
+    low = claim.expected - claim.tolerance
+    high = (claim.slowest or claim.expected) + claim.tolerance
     return f"≤ {high:z.2f}" if claim.kind == "bound" else f"{low:z.2f} to {high:z.2f}"
 
 
@@ -135,11 +133,8 @@ def _slices_table(verdict: Verdict) -> Table:
         slope = next((fitted(c) for c in part.claims if c.name == "kernel_drift"), "-")
         sizes = ["-"] * 3
         if end := part.largest:
-            sizes = [
-                number(end.kernel_drift),
-                number(end.linear_gap),
-                "yes" if end.near_twin else "no",
-            ]
+            is_near = "yes" if end.near_twin else "no"
+            sizes = [number(end.kernel_drift), number(end.linear_gap), is_near]
         rows.append([", ".join(map(value_words, part.at.values())), part.verdict, slope, *sizes])
     dims = ", ".join(verdict.slices[0].at)
     header = [dims, "verdict", "drift's exponent", "drift", "gap", "near twin"]
@@ -167,9 +162,8 @@ def forecast_tables(run: xr.Dataset) -> list[Table]:
     widths = [f"{width:.10g}" for width in run.width.values]
 
     def table(title: str, dim: str, part: xr.Dataset) -> Table:
-        cells = zip(
-            part[dim].values, part.test_error.values.T, part.simulated.values.T, strict=True
-        )
+        errors, simulated = part.test_error.values.T, part.simulated.values.T
+        cells = zip(part[dim].values, errors, simulated, strict=True)
         rows = [[str(at), *map(starred, map(number, errors), flags)] for at, errors, flags in cells]
         key = "; * simulated, since the formula is off" if part.simulated.any() else ""
         return Table(f"{title}, by width{key}", [dim, *widths], rows)

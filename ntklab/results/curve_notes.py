@@ -31,9 +31,8 @@ def _departures(errors: xr.DataArray, reference: xr.DataArray, level: float) -> 
     notable = (abs(relative) > NOTABLE_GAP) & (abs(gap) > enough * deviation / np.sqrt(count))
     notable &= (abs(gap) > ROUNDED_ERROR) & np.isfinite(relative)
     gaps = relative[notable.values]
-    return ", ".join(
-        f"{gap_words(1 + float(each))} at {int(each.samples)} samples" for each in gaps
-    )
+    parts = (f"{gap_words(1 + float(each))} at {int(each.samples)} samples" for each in gaps)
+    return ", ".join(parts)
 
 
 def _on_formula(run: xr.Dataset) -> Iterator[Note]:
@@ -76,13 +75,8 @@ def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
             "Width {width:.0f} had not converged in {count} trials ({sizes}), which are averaged "
             "in as they stood. Raise training.steps."
         )
-        yield note(
-            "not_converged",
-            wording,
-            width=width,
-            count=int(late.sum()),
-            sizes=places_of(late, "samples"),
-        )
+        count, sizes = int(late.sum()), places_of(late, "samples")
+        yield note("not_converged", wording, width=width, count=count, sizes=sizes)
     if np.inf in run.width:
         regression = run.test_error.sel(width=np.inf, drop=True)
         if gaps := _departures(part.test_error, regression, PAIRED):
@@ -118,15 +112,13 @@ def curve_notes(run: xr.Dataset) -> list[Note]:
             "The kernel matrix was singular or ill-conditioned at {sizes}; those fits are least "
             "squares of smallest norm. A ridge would steady them."
         )
-        notes.append(
-            note("ill_conditioned", wording, sizes=places_of(run.ill_conditioned, "samples"))
-        )
+        sizes = places_of(run.ill_conditioned, "samples")
+        notes.append(note("ill_conditioned", wording, sizes=sizes))
     for width in run.width.values[np.isfinite(run.width.values)]:
         notes += _on_networks(run, width)
     if np.inf in run.width:
         errors = run.test_error.sel(width=np.inf, drop=True)
         if gaps := _departures(errors, run.theory_error, FALSE_ALARMS / run.sizes["samples"]):
-            notes.append(
-                note("departs", "Kernel regression departs from the theory: {gaps}.", gaps=gaps)
-            )
+            wording = "Kernel regression departs from the theory: {gaps}."
+            notes.append(note("departs", wording, gaps=gaps))
     return notes

@@ -70,9 +70,8 @@ def trimmed(run: xr.Dataset) -> xr.Dataset:
     blank = [str(n) for n, v in run.data_vars.items() if v.dtype.kind == "f" and v.isnull().all()]
     # A twin's variables may be blank because it diverged, and the step because it is the user's.
     kept = [f"{twin}_" for twin in TWINS if np.any(run.get(f"{twin}_diverged", False))]
-    run = run.drop_vars(
-        [n for n in blank if n != "learning_rate" and not n.startswith(tuple(kept))]
-    )
+    unused = [n for n in blank if n != "learning_rate" and not n.startswith(tuple(kept))]
+    run = run.drop_vars(unused)
     others = [dim for dim in run.layer_distance.dims if dim != "layer"]
     return run.isel(layer=run.layer_distance.notnull().any(others).values)
 

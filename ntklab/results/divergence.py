@@ -29,12 +29,8 @@ def why_diverged(run: xr.Dataset, flags: xr.DataArray, of_twins: bool = False) -
     if not np.isfinite(rate):
         return "Lower the optimizer's step."
     top = float(run.top_eigenvalue.where(flags).max()) if "top_eigenvalue" in run else np.nan
-    if (
-        np.isnan(top)
-        or not training.loss_function.is_squared_error
-        or training.is_scheduled
-        or training.decay
-    ):
+    is_plain = not (training.is_scheduled or training.decay)
+    if np.isnan(top) or not (is_plain and training.loss_function.is_squared_error):
         return f"The step is {rate:.3g}; lower {key}."
     if batch_share(run) != 1:
         size = training.batch_size

@@ -62,9 +62,8 @@ def _of_setting(run: xr.Dataset, setting: Setting) -> pd.DataFrame:
 
 def summarize_sweep(run: xr.Dataset) -> pd.DataFrame:
     """A row for each setting of the grid, and each width or scale."""
-    return pd.concat(
-        [_of_setting(part, setting) for setting, part in slices(run)], ignore_index=True
-    )
+    parts = [_of_setting(part, setting) for setting, part in slices(run)]
+    return pd.concat(parts, ignore_index=True)
 
 
 def summarize(run: Run) -> pd.DataFrame:

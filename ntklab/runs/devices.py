@@ -1,5 +1,6 @@
 """Which device computes, and how much memory it has."""
 
+import math
 import os
 import platform
 import sys
@@ -135,9 +136,7 @@ def find_hardware(placement: Placement) -> Hardware:
             )
         host, workers = slurm.memory_gb * 2**30, placement.workers or 256
         if slurm.gpus and placement.device != "cpu":
-            return Hardware(
-                "Slurm tasks (GPU)", float("inf"), "gpu", workers, host, per_cell, has_gpus
-            )
+            return Hardware("Slurm tasks (GPU)", math.inf, "gpu", workers, host, per_cell, has_gpus)
         return Hardware("Slurm tasks (CPU)", host, "cpu", workers, host, per_cell, has_gpus)
     if has_gpus and placement.workers != 1:
         no_preallocation = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

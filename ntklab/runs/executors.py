@@ -164,9 +164,8 @@ def _on_workers(work: Work, groups: list[Group]) -> None:
                 try:
                     future.result()
                 except BrokenExecutor:
-                    message = (
-                        f"the worker for {cell_names(group.cells)} was killed, perhaps for memory"
-                    )
+                    names = cell_names(group.cells)
+                    message = f"the worker for {names} was killed, perhaps for memory"
                     raise Unfinished(message) from None
                 work.progress.advance(len(group.cells), group.work)
                 idle.append(pool)

@@ -132,9 +132,8 @@ class RunFolder:
 
     def write_cell(self, cell: Cell, arrays: NamedArrays) -> None:
         """Store a cell. Names that begin with an underscore are about it, and are no variables."""
-        files.save_named_arrays(
-            self.cell_path(cell), arrays | {"_run_id": ((), np.array(self.run_id))}
-        )
+        stamp: NamedArrays = {"_run_id": ((), np.array(self.run_id))}
+        files.save_named_arrays(self.cell_path(cell), arrays | stamp)
 
     def read_cell(self, cell: Cell) -> NamedArrays | None:
         """The cell's variables; None if it is missing, damaged or another run's."""

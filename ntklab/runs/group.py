@@ -115,9 +115,8 @@ def compute_group(
     for step, pairs in by_step.items():
         cells, weight = [cell for cell, _ in pairs], len(pairs) / len(group.cells)
         saved: Any = [state for _, state in pairs] if step else ()
-        saver = FolderStateSaver(
-            folder, placement, cells, saved, partial(_weighted, on_share, weight)
-        )
+        advance = partial(_weighted, on_share, weight)
+        saver = FolderStateSaver(folder, placement, cells, saved, advance)
         try:
             with jax.default_device(device):
                 results = job.compute(cells, saver)

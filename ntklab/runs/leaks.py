@@ -3,6 +3,7 @@
 from ntklab.config.stored import Manifest
 
 REMEDY = "Its test errors may be too low; make it again in a new folder."
+LEAK = "This run was stored with a leak: {}. " + REMEDY
 
 
 def leak_in_curve(manifest: Manifest) -> str:
@@ -12,23 +13,14 @@ def leak_in_curve(manifest: Manifest) -> str:
     trained on the user's own test set. Such a run takes no new cells.
     """
     data = manifest["config"]["data"]
-    if (
-        manifest["format_version"] >= 3
-        or "trial" not in manifest["axes"]
-        or data["source"] == "sphere"
-    ):
+    is_old_curve = manifest["format_version"] < 3 and "trial" in manifest["axes"]
+    if not is_old_curve or data["source"] == "sphere":
         return ""
     may_have_test_set = data.get("test_source") or data["source"].lower().endswith(".npz")
     if data["source"] == "task" or (data.get("scaling") == "none" and may_have_test_set):
-        return (
-            "This run was stored with a leak: its theory trained on any test rows that you gave. "
-            f"{REMEDY}"
-        )
+        return LEAK.format("its theory trained on any test rows that you gave")
     if data.get("scaling") != "none":
-        return (
-            "This run was stored with a leak: its test rows helped to standardize its training "
-            f"rows. {REMEDY}"
-        )
+        return LEAK.format("its test rows helped to standardize its training rows")
     return ""
 
 
@@ -40,11 +32,8 @@ def leak_in(manifest: Manifest) -> str:
     data are now split differently or refused, which keeps new cells out of that run.
     """
     is_old, source = manifest["format_version"] < 3, manifest["config"]["data"]["source"]
-    if (
-        (leak := leak_in_curve(manifest))
-        or not (is_old and manifest["notes"])
-        or source in ("sphere", "digits")
-    ):
+    was_warned = is_old and manifest["notes"] and source not in ("sphere", "digits")
+    if (leak := leak_in_curve(manifest)) or not was_warned:
         return leak
     return (
         f"An earlier release stored this run with these warnings: {' '.join(manifest['notes'])} If "

@@ -63,9 +63,8 @@ def run_task(group: Group, folder: RunFolder, placement: Placement) -> None:
     except Terminated as ending:
         if all(map(folder.read_cell, group.cells)):
             return
-        was_preempted = re.search(
-            r"PreemptTime=\d", _slurm_command("scontrol", "show", "job", job_id).stdout
-        )
+        described = _slurm_command("scontrol", "show", "job", job_id).stdout
+        was_preempted = re.search(r"PreemptTime=\d", described)
         has_progress = any(folder.state_path(cell).exists() for cell in group.cells)
         if was_preempted or (ending.code == 128 + signal.SIGUSR2 and has_progress):
             _slurm_command("scontrol", "requeue", job_id)
@@ -167,9 +166,7 @@ class Queue:
                 )
                 try:
                     with executor.batch():
-                        jobs = [
-                            executor.submit(run_task, group, self.folder, where) for group in part
-                        ]
+                        jobs = [executor.submit(run_task, g, self.folder, where) for g in part]
                 except submitit.core.utils.FailedJobError as error:
                     if tasks:  # as when a user may queue only so many
                         return tasks
@@ -179,9 +176,8 @@ class Queue:
                 tasks |= {job.job_id: group.cells for job, group in zip(jobs, part, strict=True)}
                 write_whole(self.task_list, json.dumps(tasks))
                 array = jobs[0].job_id.partition("_")[0]
-                self.progress.say(
-                    f"Submitted Slurm job {array}, with {len(jobs)} tasks. Logs: {self.logs}"
-                )
+                message = f"Submitted Slurm job {array}, with {len(jobs)} tasks. Logs: {self.logs}"
+                self.progress.say(message)
                 parameters["additional_parameters"]["dependency"] = f"afterany:{array}"
         return tasks
 
@@ -197,6 +193,5 @@ class Queue:
             if cells := [c for group in self.waiting for c in group.cells if cell_name(c) in tried]:
                 raise Unfinished(
                     f"{len(cells)} cells failed, timed out or were cancelled "
-                    f"({cell_names(cells)}); "
-                    f"their logs are in {self.logs}"
+                    f"({cell_names(cells)}); their logs are in {self.logs}"
                 )

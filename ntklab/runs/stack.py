@@ -30,11 +30,9 @@ def _places(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 def _theory_notes(cells: list[NamedArrays]) -> list[str]:
     """The cells' notes on their theory. Earlier releases stored them as prose, behind the width."""
-    records = [
-        json.loads(str(cell["_theory_notes"][1])) for cell in cells if "_theory_notes" in cell
-    ]
+    stored = [str(cell["_theory_notes"][1]) for cell in cells if "_theory_notes" in cell]
     prose = [f"At width {text}" for cell in cells if "_notes" in cell for text in cell["_notes"][1]]
-    notes = [Note(**record) for of_cell in records for record in of_cell]
+    notes = [Note(**record) for text in stored for record in json.loads(text)]
     return merged_over_widths(notes) + list(dict.fromkeys(prose))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -101,9 +101,8 @@ class Curve(Study):
         self.why_no_limit = first.why_no_common_limit()
         if self.why_no_limit and not config.widths:
             raise Refusal(f"with no widths only kernel regression runs, but {self.why_no_limit}")
-        self.costs = {
-            (w, p): self._cost(p, w) for w in self.axes()["width"] for p in config.samples
-        }
+        cells = product(self.axes()["width"], config.samples)
+        self.costs = {(width, samples): self._cost(samples, width) for width, samples in cells}
         self.forecasters: dict[float, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -145,18 +144,14 @@ class Curve(Study):
 
     def draw(self, samples: int, trial: int) -> Draw:
         """The examples of a trial. Every width gets the same ones."""
-        return self.population.draw(
-            samples, self.population.curve_sizes(samples).test, samples, trial
-        )
+        tests = self.population.curve_sizes(samples).test
+        return self.population.draw(samples, tests, samples, trial)
 
     def axes(self) -> CellAxes:
         config = self.config
         widths = [*config.widths] if self.why_no_limit else [*config.widths, math.inf]
-        return {
-            "width": widths,
-            "samples": list(config.samples),
-            "trial": list(range(config.trials)),
-        }
+        trials = range(config.trials)
+        return {"width": widths, "samples": list(config.samples), "trial": list(trials)}
 
     def groups(self, cells: list[Cell]) -> list[Group]:
         groups = []

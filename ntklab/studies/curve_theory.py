@@ -73,9 +73,8 @@ def _on_sphere(
     power = np.pad(data.powers, (0, max(levels, top + 1) - len(data.powers)))
 
     def curve_at(samples: np.ndarray) -> LearningCurve:
-        return learning_curve(
-            spectrum, power, samples, config.ridge, data.noise_var, initial=initial
-        )
+        ridge, noise = config.ridge, data.noise_var
+        return learning_curve(spectrum, power, samples, ridge, noise, initial=initial)
 
     # `--target-error` searches every size up to 2,000. Beyond that it goes in steps of 1%, as far
     # as the formula can be trusted.
@@ -94,10 +93,8 @@ def _on_sphere(
         dims = (f"{prefix}samples", "degree")
         arrays[f"{prefix}theory_error"] = dims[:1], curve.error
         arrays[f"{prefix}theory_error_in_degree"] = dims, curve.error_in_degree[:, : top + 1]
-    arrays["theory_error_from_degree"] = (
-        ("samples", "degree"),
-        curves[""].error_from_degree[:, : top + 1],
-    )
+    from_degree = curves[""].error_from_degree[:, : top + 1]
+    arrays["theory_error_from_degree"] = ("samples", "degree"), from_degree
     arrays["degree"] = ("degree",), np.arange(top + 1)
     notes = [warning("formula_range", "{doubt}", doubt=doubt) for doubt in curves[""].notes]
     return arrays | _spectrum_arrays(spectrum, power[:levels]), notes
@@ -106,10 +103,8 @@ def _on_sphere(
 def _on_rows(config: CurveConfig, forecaster: RegressionForecaster) -> NamedArrays:
     """The formula for the rows' Gram matrix if a simulation agrees, and else the simulation."""
     checked, strict = forecaster.checked_curves(forecaster.pool_formula, config.samples, 0)
-    searched, modes = (
-        np.unique(np.geomspace(1, checked.sizes[-1], 150).round()),
-        forecaster.pool.modes,
-    )
+    searched = np.unique(np.geomspace(1, checked.sizes[-1], 150).round())
+    modes = forecaster.pool.modes
     arrays = _checked_arrays(config, checked, strict, searched)
     for prefix, samples in _sizes(config).items():
         arrays[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples * 1.0)[0]

@@ -47,9 +47,8 @@ def _prepare(
         with jax.default_device(devices.find_devices(config.device if computes_here else "cpu")[0]):
             return function(*arguments)
 
-    return (
-        devices.in_new_process({"JAX_PLATFORMS": "cpu"}, call) if hardware.is_elsewhere else call()
-    )
+    cpu_only = {"JAX_PLATFORMS": "cpu"}
+    return devices.in_new_process(cpu_only, call) if hardware.is_elsewhere else call()
 
 
 def _open_study(resumed: Resumed, given: GivenData | None, hardware: Hardware) -> Study:
@@ -77,11 +76,8 @@ def dry_run(
         check_same_inputs(resumed, study, folder)
     for group in study.groups(cells_of(study.axes())):
         for cell in group.cells:
-            yield (
-                cell,
-                group.memory,
-                bool(folder and not resumed.is_longer and folder.read_cell(cell)),
-            )
+            is_stored = folder and not resumed.is_longer and folder.read_cell(cell)
+            yield cell, group.memory, bool(is_stored)
 
 
 def _manifest(
@@ -120,9 +116,8 @@ def _say_what_is_stored(
     elif resumed.stored:
         unreadable = [cell for cell in missing if folder.cell_path(cell).exists()]
         if damaged := [cell for cell in unreadable if not folder.state_path(cell).exists()]:
-            progress.say(
-                f"Damaged or foreign, so computed again: {cell_names(damaged, len(damaged))}"
-            )
+            names = cell_names(damaged, len(damaged))
+            progress.say(f"Damaged or foreign, so computed again: {names}")
         progress.say(f"Resuming: {total - len(missing)} of {total} cells are stored.")
     if missing and resumed.stored and folder.report_path.exists():
         set_aside(folder.report_path)
@@ -160,10 +155,8 @@ def completed(
         for each in common.notes:
             progress.note(each)
 
-        manifest, cells = (
-            _manifest(study, common.notes, resumed, folder, os.fspath(out)),
-            cells_of(study.axes()),
-        )
+        manifest = _manifest(study, common.notes, resumed, folder, os.fspath(out))
+        cells = cells_of(study.axes())
         folder.run_id = manifest["run_id"]
         missing = [cell for cell in cells if folder.read_cell(cell) is None]
         if missing and manifest["first_format"] == 1:

@@ -31,13 +31,9 @@ def compare_with_cpu(device: Any, config: SweepConfig = CONFIG) -> dict[str, flo
     """Each variable's largest difference between the devices, where 1 is the most allowed."""
     on_device = driver.run_without_folder(replace(config, device=device))
     on_cpu = driver.run_without_folder(replace(CONFIG, device="cpu"))
-    return {
-        str(name): float(
-            np.max(abs(on_device[name] - v).values / (ABSOLUTE + RELATIVE * abs(v.values)))
-        )
-        for name, v in on_cpu.data_vars.items()
-        if v.dtype.kind == "f"
-    }
+    floats = {str(name): v.values for name, v in on_cpu.data_vars.items() if v.dtype.kind == "f"}
+    allowed = {name: ABSOLUTE + RELATIVE * abs(values) for name, values in floats.items()}
+    return {n: float(np.max(abs(on_device[n].values - floats[n]) / allowed[n])) for n in floats}
 
 
 class Speed(NamedTuple):
@@ -72,10 +68,8 @@ def speeds(device: Any, width: int | None = None) -> list[Speed]:
         network, square = descent.setup.network, partial(jax.jit(lambda w: w @ w), params[1].w)
         pairs = sum(2 * (shape.fan_in + shape.fan_out) for shape in network.factor_shapes(False))
         kernel_flops = 2 * batch * network.layout.flops + 0.75 * batch**2 * pairs  # it is symmetric
-        step_flops, kernel = (
-            network.layout.step_flops(batch),
-            partial(empirical_ntk, net, params, task.x),
-        )
+        step_flops = network.layout.step_flops(batch)
+        kernel = partial(empirical_ntk, net, params, task.x)
         return [
             _timed(f"A product of two {width} × {width} matrices", 2 * width**3, square),
             _timed(f"A step at width {width}, batch {batch}", step_flops, train, steps),

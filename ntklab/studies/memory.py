@@ -106,10 +106,8 @@ def _remedy(plan: Plan, fits: Callable[[Plan], bool], train_key: str, is_sphere:
             middle = (low + high) // 2
             low, high = (middle, high) if fits(_resized(plan, size, middle)) else (low, middle)
         if low and (kept := math.log1p(low) / math.log1p(now)) > best:
-            remedy, best = (
-                f"{'A' if only_halves else 'The largest'} {key} that would fit is {low}",
-                kept,
-            )
+            remedy = f"{'A' if only_halves else 'The largest'} {key} that would fit is {low}"
+            best = kept
     return remedy
 
 

@@ -46,9 +46,8 @@ class Prediction:
                 "predict takes one setting, and no grid or scales; predict each by itself"
             )
         self.config, built = config, replace(config, seeds=1, workers=1, executor="local")
-        plan = Plan(
-            config.model, config.training, config.widths[0], Sphere(config.data, 0).sweep_sizes()
-        )
+        sizes = Sphere(config.data, 0).sweep_sizes()
+        plan = Plan(config.model, config.training, config.widths[0], sizes)
         if has_spectrum := formulas.has_spectrum(plan, config.data):
             # Nothing larger than this is built, however large the config is.
             config.training.check_batch(plan.examples)
@@ -97,18 +96,14 @@ class Prediction:
 
     def by_size(self, forecaster: Forecaster, steps: np.ndarray) -> Iterator[tuple[int, Forecast]]:
         """One width's forecast at each size. All are blank if the config's own run is not lazy."""
-        doubt, most = (
-            forecaster.laziness(self.train, self.config.training.steps),
-            self.most_for(forecaster),
-        )
+        doubt = forecaster.laziness(self.train, self.config.training.steps)
+        most = self.most_for(forecaster)
         for samples in self.sizes():
             if doubt and doubt.kind == "not_lazy":
                 yield samples, Forecast.nothing(steps, doubt)
                 continue
             if samples > most:
-                wording = (
-                    "The kernel across outputs is too large to simulate beyond {most} examples."
-                )
+                wording = "The kernel across outputs is too large to simulate past {most} examples."
                 forecast = Forecast.nothing(steps, note("too_many_outputs", wording, most=most))
             else:
                 forecast = forecaster.predict(samples, steps)

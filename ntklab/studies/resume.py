@@ -113,9 +113,8 @@ def _grown(config: RunConfig, earlier: RunConfig, begun: list[Cell]) -> RunConfi
         else:
             key, values = grid.axes_of(earlier)[axis]
             kept = [value for coordinate, value in values.items() if coordinate in used]
-            grown.setdefault("grid", {})[key] = kept + [
-                v for v in config.grid[key] if v not in kept
-            ]
+            added = [value for value in config.grid[key] if value not in kept]
+            grown.setdefault("grid", {})[key] = kept + added
     return replace(config, **grown)
 
 
@@ -199,9 +198,8 @@ def identity(resumed: Resumed, study: Study) -> Manifest:
         fixed = {key: value for key, value in record.items() if key not in config.growable}
         hashes = [study.data_hashes, study.code.files, study.code.programs]
         return {"run_id": _digest(fixed, fixed_width, hashes), "first_format": FORMAT}
-    entries: dict[str, Any] = {
-        key: stored[key] for key in ("run_id", "state_id", "shorter") if key in stored
-    }
+    kept = "run_id", "state_id", "shorter"
+    entries = {key: value for key, value in stored.items() if key in kept}
     entries["first_format"] = first_format(stored)
     if resumed.is_longer:  # the finished cells no longer count, and their saved states do
         entries = {"state_id": stored["run_id"]} | entries | {"shorter": stored}

@@ -181,14 +181,11 @@ class Sweep(Study):
 
     def _add(self, setting: Setting, config: SweepConfig, population: Population) -> PlainSweep:
         """Add one setting, if it fits in memory. Settings with the same data share a task."""
-        population, sizes = (
-            replace(population, base_seed=config.base_seed),
-            population.sweep_sizes(),
-        )
+        population = replace(population, base_seed=config.base_seed)
+        sizes = population.sweep_sizes()
         config.training.check_batch(sizes.train)
-        widest = Plan(
-            config.model, config.training, config.widths[-1], sizes, devices=config.devices_per_cell
-        )
+        devices = config.devices_per_cell
+        widest = Plan(config.model, config.training, config.widths[-1], sizes, devices=devices)
         peak_of = partial(memory.sweep_peak, cells=math.prod(map(len, self.axes().values())))
         memory.check_fits(widest, peak_of, population.is_sphere, self.hardware, "data.train")
 
@@ -265,11 +262,8 @@ class Sweep(Study):
         results = [history(setup, record) for record in outcome.records]
         if cells[0]["seed"] == 0 and not _why_no_theory(setup, data.population):
             training = setup.training  # a centred network's theory is the same at any α
-            key = (
-                setup.model,
-                width,
-                replace(training, output_scale=1) if training.center else training,
-            )
+            training = replace(training, output_scale=1) if training.center else training
+            key = setup.model, width, training
             if key not in data.theories:
                 data.theories[key] = _theory_line(data.population, outcome.descent)
             results[0] |= data.theories[key]

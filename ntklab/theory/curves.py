@@ -141,9 +141,8 @@ def _at_finite_width(
             unsolved.append(count)
     error, kappa, in_degree, from_degree = map(np.array, zip(*rows, strict=True))
     from_noise = np.maximum(error - from_degree[:, :-1].sum(axis=1), 0)
-    notes = tuple(
-        f"At {p:g} samples the equation for this width has not converged." for p in unsolved
-    )
+    wording = "At {:g} samples the equation for this width has not converged."
+    notes = tuple(map(wording.format, unsolved))
     notes += _range_notes(spectrum, samples, kappa)
     split = in_degree[:, :-1], from_degree[:, :-1], from_noise
     return LearningCurve(samples, error, kappa, *split, float(power[-1]), notes, None, not unsolved)
@@ -172,9 +171,8 @@ def _solve_kappa(
     # The sum is at least rank·λ / (P λ + κ) for the smallest λ, and at most trace / κ.
     least = floor or values[mass > 0].min() * (min(rank, 1e300) - samples[solve])
     bracket = np.log(np.maximum(least / 2, 1e-300)), np.log(2 * (floor + mass.sum()))
-    root = elementwise.find_root(
-        log_sum, bracket, args=(samples[solve],), tolerances={"xatol": 1e-14, "xrtol": 1e-15}
-    )
+    tolerances = {"xatol": 1e-14, "xrtol": 1e-15}
+    root = elementwise.find_root(log_sum, bracket, args=(samples[solve],), tolerances=tolerances)
     if not root.success.all():
         raise Refusal("κ is below the range of float64; rescale the kernel, or add a ridge")
     kappa[solve] = np.exp(root.x)

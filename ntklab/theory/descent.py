@@ -85,9 +85,8 @@ def _crossings(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[
     if is_steady and top < limit and len(gap) > 2:
         crossings.append(Crossing(min(np.sqrt(gap.min() * gap.max()), top), top, 1))
     if edge < 0.98 * limit:
-        crossings += [
-            Crossing(min(room * edge, (edge + 3 * limit) / 4), edge, 0) for room in (1.5, 6)
-        ]
+        places = [min(room * edge, (edge + 3 * limit) / 4) for room in (1.5, 6)]
+        crossings += [Crossing(place, edge, 0) for place in places]
     last = top if is_steady else 0.97 * limit
     return [*crossings, Crossing(last, last, None)] if top < limit else crossings
 

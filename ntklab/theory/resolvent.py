@@ -105,11 +105,8 @@ class OnSpectrum(Equation):
 
     def __init__(self, spectrum: Spectrum, levels: int, samples: float):
         spare = np.zeros(levels - len(spectrum.mass))
-        super().__init__(
-            np.r_[spectrum.eigenvalues, spare, 0],
-            np.r_[spectrum.mass, spare, spectrum.tail],
-            samples,
-        )
+        eigenvalues = np.r_[spectrum.eigenvalues, spare, 0]
+        super().__init__(eigenvalues, np.r_[spectrum.mass, spare, spectrum.tail], samples)
 
     def ridge_at(self, s: Any) -> tuple[Any, Any]:
         g = 1 / np.add.outer(s, self.values)

@@ -42,11 +42,8 @@ def _through_relu(z: Moments) -> tuple[Moments, Series]:
     slope = series.compose(np.pi - angle, series.arcsine_slope(cosine, sine_squared), cosine)
     slope /= 2 * np.pi
     value = z.covariance[0] * slope[0] + z.variance * sine / (2 * np.pi)
-    cubic = np.where(  # sin t - t cos t
-        angle < 0.02,
-        angle**3 / 3 * (1 - angle**2 / 10 + angle**4 / 280),
-        sine - angle * cosine[0],
-    )
+    taylor = angle**3 / 3 * (1 - angle**2 / 10 + angle**4 / 280)
+    cubic = np.where(angle < 0.02, taylor, sine - angle * cosine[0])  # sin t - t cos t
     gap = z.variance / 2 * (versine - cubic / np.pi)
     return Moments(z.variance / 2, series.compose(value, slope, z.covariance), gap), slope
 

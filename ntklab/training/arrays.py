@@ -63,9 +63,8 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
         kernel = 8 * min(sizes.train**2, MOST_LIMIT_ENTRIES)
         return [*arrays, Allocation("the kernel that sets the step", host=kernel)]
     kernels = 8 * _twin_kernel_numbers(plan, seeds)
-    factors = plan.compared_count * sum(
-        shape.numbers for shape in plan.network.factor_shapes(False)
-    )
+    per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
+    factors = plan.compared_count * per_example
     arrays += [
         Allocation("the twins' kernels", device=kernels, host=kernels),
         Allocation("the kernel's factors", device=12 * seeds * min(factors, WORKING_NUMBERS)),

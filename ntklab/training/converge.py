@@ -63,9 +63,8 @@ def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
     values = np.array(measure.outputs(network, start, descent.change, x), float)
     descent.end()
     if setup.training.center:
-        values -= np.asarray(
-            measure.outputs(network, start, measure.zero_change(network, start), x)
-        )
+        zero = measure.zero_change(network, start)
+        values -= np.asarray(measure.outputs(network, start, zero, x))
     return setup.scale * values[0]
 
 
@@ -78,9 +77,8 @@ def train_to_convergence(
     setup = replace(setup, training=training, is_compared=False)
 
     def is_over(record: Record) -> bool:
-        return _has_converged(setup, tolerance, record) or not np.isfinite(
-            record.series["loss"][-1]
-        )
+        has_diverged = not np.isfinite(record.series["loss"][-1])
+        return _has_converged(setup, tolerance, record) or has_diverged
 
     outcome = train_seeds(setup, [seed], [_fit], saver, is_over)
     (record,), descent, x = outcome.records, outcome.descent, setup.first_points(DRIFT_POINTS)

@@ -163,10 +163,8 @@ class Descent:
 
     def measure(self, change: Change) -> Measurement:
         """Measure the networks at w₀ + change. The result stays on the device."""
-        network, rows = (
-            self.setup.network,
-            self.setup.compared_count if self.setup.is_compared else 0,
-        )
+        network = self.setup.network
+        rows = self.setup.compared_count if self.setup.is_compared else 0
         result = measure.measure(network, self.start, change, self.points, rows, self._factor_rows)
         return jax.block_until_ready(result)  # before the training loop takes its memory
 
@@ -226,9 +224,8 @@ class Descent:
         state = jax.eval_shape(partial(loop.initial_optimizer_state, rule), learner, hyper, change)
         if jax.tree.leaves(state):  # plain SGD has no state, and need not compile a program for it
             shardings = mesh and jax.tree.map(lambda a: sharding_of(a.shape[1:], mesh), state)
-            make = quick_jit(
-                loop.initial_optimizer_state, static_argnums=0, out_shardings=shardings
-            )
+            initial = loop.initial_optimizer_state
+            make = quick_jit(initial, static_argnums=0, out_shardings=shardings)
             state = make(rule, learner, hyper, change)
         y = jax.device_put(setup.task.y.astype(dtype))
         return Runner(learner, rule, hyper, y, State(change, state), self.first_values)
@@ -265,9 +262,8 @@ class Descent:
             learner = twins.StreamedTwin(self.first_values, limit.streamed)  # type: ignore[arg-type]
             return self._in_function_space(learner, np.zeros(self.first_values.shape), is_long=True)
         moving = trained_part(setup.network.layout, self.start)
-        changes = (
-            jax.tree.map(partial(operator.mul, float(c - 1)), moving) for c in SHRINK_FACTORS
-        )
+        shifts = [float(factor - 1) for factor in SHRINK_FACTORS]
+        changes = (jax.tree.map(partial(operator.mul, shift), moving) for shift in shifts)
         values = np.stack([self.model(self.measure(change).output) for change in changes], axis=2)
         zero = np.zeros((seeds, len(SHRINK_FACTORS), *setup.task.y.shape)), np.zeros(seeds)
         return self._in_function_space(twins.ShrinkingTwin(values, limit.shrinking), zero)  # type: ignore[arg-type]

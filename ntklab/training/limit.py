@@ -97,9 +97,8 @@ class TaskLimit:
         with float64():
             tall = math.isqrt(WORKING_NUMBERS // self.limit.numbers_per_entry(self.x))
             tall = even_block(len(self.points), tall)
-            padded = np.resize(
-                self.points, (math.ceil(len(self.points) / tall), tall, *self.x.shape[1:])
-            )
+            blocks = math.ceil(len(self.points) / tall)
+            padded = np.resize(self.points, (blocks, tall, *self.x.shape[1:]))
             return jax.device_put(StreamedKernel(self.limit, padded), current_device())  # type: ignore[arg-type]
 
     @cached_property
@@ -142,9 +141,8 @@ class TaskLimit:
             return self.curvature
         sample = self.limit.matrix(self.x[np.random.default_rng(0).permutation(size)[:SAMPLED]])
         diagonal = sample.diagonal().mean()  # this part of λ_max does not grow with the examples
-        top = diagonal + (top_eigenvalue(sample.dot, SAMPLED) - diagonal) * (size - 1) / (
-            SAMPLED - 1
-        )
+        off_diagonal = top_eigenvalue(sample.dot, SAMPLED) - diagonal
+        top = diagonal + off_diagonal * (size - 1) / (SAMPLED - 1)
         return Curvature(top, self._largest_diagonal)
 
     @property

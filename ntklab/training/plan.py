@@ -108,9 +108,8 @@ class Plan:
         training, square_rate = self.training, self.width**self.model.scaling.square_power
         leaves = [leaf for leaf in self.network.layout.leaves if leaf.trained]
         leaf_rates = tuple(square_rate if leaf.square else 1 for leaf in leaves)
-        decay: Any = (
-            "decoupled" if training.decoupled_decay and not self.ridge else "in the gradient"
-        )
+        is_decoupled = training.decoupled_decay and not self.ridge
+        decay: Any = "decoupled" if is_decoupled else "in the gradient"
         return UpdateRule(
             loss=training.loss_function,
             optimizer=training.optimizer,

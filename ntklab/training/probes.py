@@ -58,9 +58,8 @@ def movement(moment: Moment, seed: int) -> dict[str, Any]:
     }
     if moment.hidden_change is not None:
         change, first = moment.hidden_change[seed].T
-        output = (moment.values["network"] - descent.first_values)[
-            seed, : moment.setup.compared_count
-        ]
+        moved = moment.values["network"] - descent.first_values
+        output = moved[seed, : moment.setup.compared_count]
         results["feature_change"] = np.sqrt(change[-1] / first[-1])
         results["preactivation_change"] = np.sqrt([*change, np.mean(output**2)])
     return results
@@ -99,18 +98,15 @@ def alignment(moment: Moment, seed: int) -> dict[str, Any]:
 def predictions(moment: Moment, seed: int) -> dict[str, Any]:
     """The values of the network and of its twins at the test inputs."""
     size = moment.setup.examples
-    return {
-        f"{variable_prefix(name)}prediction": f[seed, size:].copy()
-        for name, f in moment.values.items()
-    }
+    tested = {name: f[seed, size:].copy() for name, f in moment.values.items()}
+    return {f"{variable_prefix(name)}prediction": f for name, f in tested.items()}
 
 
 def weights(moment: Moment, seed: int) -> dict[str, Any]:
     """All arrays of the parameters, flattened into one vector."""
     leaves = jax.tree.leaves(Snapshot(moment, seed).params)
-    return {
-        "weights": np.concatenate([np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape")])
-    }
+    arrays = [np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape")]
+    return {"weights": np.concatenate(arrays)}
 
 
 def _call_users_probe(code: references.Code, moment: Moment, seed: int) -> dict[str, np.ndarray]:

@@ -43,8 +43,5 @@ def blanked(setup: Setup, arrays: dict[str, np.ndarray], level: float) -> dict[s
     if level > _label_size(setup):  # then training itself followed noise
         of_network = [name for name in arrays if not name.startswith(("linear_", "limit_"))]
         levels = dict.fromkeys([*of_network, *distances], np.inf)
-    return arrays | {
-        name: np.where((values != 0) & (values < levels[name]), np.nan, values)
-        for name, values in arrays.items()
-        if name in levels
-    }
+    below = {n: (v != 0) & (v < levels[n]) for n, v in arrays.items() if n in levels}
+    return arrays | {name: np.where(below[name], np.nan, arrays[name]) for name in below}

@@ -93,9 +93,8 @@ def _constants(descent: Descent, seed: int) -> dict[str, float]:
         constants["initial_kernel_norm"] = np.linalg.norm(descent.first_kernel[seed])
         constants["rounding"] = rounding_level(setup, np.asarray(descent.first.output)[seed])
     if setup.limit and descent.first_kernel is not None:
-        constants["kernel_error"] = relative_distance(
-            descent.first_kernel[seed], setup.limit.compared
-        )
+        analytic = setup.limit.compared
+        constants["kernel_error"] = relative_distance(descent.first_kernel[seed], analytic)
     return constants
 
 
@@ -123,9 +122,8 @@ def train_seeds(
     def probe() -> None:
         moment = Moment(descent)
         for seed, record in enumerate(records):
-            record.add(
-                descent.step, (item for each in probes for item in each(moment, seed).items())
-            )
+            values = (item for each in probes for item in each(moment, seed).items())
+            record.add(descent.step, values)
 
     with numerics(setup.training):
         descent = Descent(setup, seeds, start)

@@ -83,9 +83,8 @@ class Setup(Plan):
         if (limit := self.network.limit) is None:
             return None
         if (on_task := self.limits.get(limit)) is None:
-            on_task = TaskLimit(
-                limit, self.points, self.compared_count, self.examples, self.stores_limit
-            )
+            sizes = self.compared_count, self.examples
+            on_task = TaskLimit(limit, self.points, *sizes, self.stores_limit)
             self.limits.clear()
             self.limits[limit] = on_task
         return on_task
@@ -95,10 +94,8 @@ class Setup(Plan):
         if (limit := self.network.limit) is None:
             return self.network.why_no_limit
         if not self.model.traits.has_known_limit:
-            wider, x = (
-                replace(self, width=2 * self.width).network.limit,
-                inputs.first(self.points, 2),
-            )
+            wider = replace(self, width=2 * self.width).network.limit
+            x = inputs.first(self.points, 2)
             if wider is None or not np.allclose(limit.matrix(x), wider.matrix(x)):
                 return "this model's analytic kernel changes with its width"
         return None

@@ -48,9 +48,8 @@ class Fitted:
     def params(self, initial: bool = False) -> Any:
         """w, or the `initial` w₀, as the model's own functions take them."""
         with numerics(self.setup.training):
-            return self.setup.network.as_given(
-                _weights(self.start, None if initial else self.change)
-            )
+            change = None if initial else self.change
+            return self.setup.network.as_given(_weights(self.start, change))
 
     def _measured(self, program: Any, x: ArrayLike, change: Change) -> Any:
         setup = self.setup

@@ -62,9 +62,8 @@ class MatrixTwin(Learner):
         return values, lambda r: [_scattered(change, rows, r)]
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
-        return self.per_seed.first + jnp.concatenate(
-            [_times(part, change) for part in self.per_seed[:2]]
-        )
+        parts = [_times(part, change) for part in self.per_seed[:2]]
+        return self.per_seed.first + jnp.concatenate(parts)
 
 
 @jit_argument
@@ -80,9 +79,8 @@ class StreamedTwin(Learner):
     kernel: StreamedKernel
 
     def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
-        return self.per_seed[rows] + change[rows], lambda r: [
-            self.kernel.times(rows, r)[: len(change)]
-        ]
+        values = self.per_seed[rows] + change[rows]
+        return values, lambda r: [self.kernel.times(rows, r)[: len(change)]]
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
         return self.per_seed + change
