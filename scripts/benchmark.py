@@ -14,6 +14,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from ntklab.data.task import TaskSizes
+from ntklab.training.plan import Plan
+
 # This process and the ones that it times share the GPU, so none may claim all its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -211,8 +214,8 @@ def peak_memory(peer, options):
     """Peak host memory against the estimate. On a GPU, the weights are elsewhere."""
     for width, train, steps in (16384, 16, 4), (256, 8000, 4):
         line = f"sweep --widths {width} --data.train {train} --training.steps {steps} --seeds 1"
-        config = ntklab.SweepConfig(training={"steps": steps})
-        estimate = sum(memory.sweep_need(config, memory.Sizes(8, train, 128, width, steps))[:2])
+        plan = Plan(ntklab.MLP(), ntklab.Training(steps), width, TaskSizes(train, 128, 8))
+        estimate = sum(memory.sweep_peak(plan, is_sphere=True)[:2])
         earlier = (
             f"; baseline {cost(time_ntklab(line, options.baseline))}" if options.baseline else ""
         )

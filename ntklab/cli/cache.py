@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import platformdirs
 
-MOST_BYTES = 20_000_000  # JAX lists the whole folder for each program that it adds, so it is small
+MOST_BYTES = 10_000_000  # JAX lists the whole folder for each program that it adds, so it is small
 
 
 def keep_compiled_programs() -> None:
