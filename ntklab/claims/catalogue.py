@@ -27,6 +27,11 @@ class Expectation:
     caveat: str = ""
     """Why the exponent says nothing here, whatever it is."""
 
+    @property
+    def highest(self) -> float:
+        """The highest exponent that the theory allows: `slowest` if there is one."""
+        return self.expected if self.slowest is None else self.slowest
+
     def sentence(self, axis: str) -> str:
         """The claim in plain words."""
         if self.expected == 0:

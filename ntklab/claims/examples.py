@@ -42,11 +42,8 @@ def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
     index = int(np.argmax(reached))
     needed = int(sizes[index])
     if index and np.isnan(errors[index - 1]):
-        return SampleSize(
-            None,
-            f"The fewest examples that reach an error of {error:g} cannot be told: below "
-            f"{needed:,}, which are enough, {too_varied}.",
-        )
+        unknown = f"The fewest examples that reach an error of {error:g} cannot be told"
+        return SampleSize(None, f"{unknown}: below {needed:,}, which are enough, {too_varied}.")
     if index:  # on the power law between the two sizes
         logs = np.log(np.maximum(errors[[index, index - 1]], 1e-300))
         between = np.exp(np.interp(np.log(error), logs, np.log(sizes[[index, index - 1]])))

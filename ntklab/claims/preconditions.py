@@ -31,9 +31,7 @@ def failed_preconditions(run: xr.Dataset) -> list[str]:
     axis, reasons = axis_of(run), []
     sizes = run[axis].values
     if missing := int((~run.finished).sum()):
-        reasons.append(
-            f"The run is incomplete: {missing} cells are missing. Run its command again."
-        )
+        reasons.append(f"The run is incomplete: {missing} cells are missing. Repeat its command.")
     if (seeds := run.sizes["seed"]) < FEWEST_SEEDS:
         reasons.append(f"Too few seeds: {seeds}. Use at least {FEWEST_SEEDS}, and better 8.")
     if len(sizes) < FEWEST_SIZES or sizes.max() < LEAST_SPAN * sizes.min():
@@ -43,10 +41,10 @@ def failed_preconditions(run: xr.Dataset) -> list[str]:
         )
     if diverged := int(run.diverged.sum()):
         or_else = "" if run.diverged.any("seed").all() else f" Or leave out those {axis}s."
-        reasons.append(
-            f"{diverged} of {run.diverged.size} seeds diverged ({places_of(run.diverged, axis)}). "
-            f"{why_diverged(run, run.diverged)}{or_else}"
+        count = (
+            f"{diverged} of {run.diverged.size} seeds diverged ({places_of(run.diverged, axis)})"
         )
+        reasons.append(f"{count}. {why_diverged(run, run.diverged)}{or_else}")
     left = (final(run, "train_loss") / run.train_loss.isel(step=0)).to_pandas().median(axis=1)
     if left.max() > HARDLY_TRAINED:
         reasons.append(

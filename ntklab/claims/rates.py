@@ -77,10 +77,9 @@ def _best_by_size(
 ) -> list[float | None]:
     """The rate with the lowest median loss at each size, as in `BestRates.best`."""
     medians = np.nan_to_num(np.median(losses, axis=2), nan=np.inf)
-    return [
-        float(rates[row.argmin()]) if row.min() < np.inf and np.sum(row == 0) < 2 else None
-        for row in medians
-    ]
+    has_best = (medians.min(axis=1) < np.inf) & (np.sum(medians == 0, axis=1) < 2)
+    lowest = rates[medians.argmin(axis=1)].tolist()
+    return [rate if is_best else None for rate, is_best in zip(lowest, has_best, strict=True)]
 
 
 def _are_close(best: list[float | None]) -> bool | None:
@@ -139,14 +138,10 @@ def best_rates(run: xr.Dataset) -> tuple[BestRates, ...]:
     for at in all_settings(run, others):
         table = losses.sel(at).transpose(axis, key, "seed").values
         best, (transfers, ending) = _best_by_size(table, rates), _transfer(table, rates, axis)
-        pairs = "; ".join(
-            f"{_in_words(row, rates, rate)} at {size:g}"
-            for size, row, rate in zip(sizes, table, best, strict=True)
-        )
+        by_size = zip(sizes, table, best, strict=True)
+        pairs = "; ".join(f"{_in_words(row, rates, b)} at {size:g}" for size, row, b in by_size)
         opening = f"With {setting_words(at)}, the" if at else "The"
-        statement = (
-            f"{opening} best {key} by {axis}, by the median over seeds of the final training loss, "
-            f"is {pairs}. {ending}"
-        )
+        method = "by the median over seeds of the final training loss"
+        statement = f"{opening} best {key} by {axis}, {method}, is {pairs}. {ending}"
         results.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement))
     return tuple(results)

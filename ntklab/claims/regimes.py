@@ -30,8 +30,9 @@ class Largest:
         """These sizes in words. It begins with "But" if they cut against the `verdict`."""
         against, gap = verdict == ("not lazy" if self.near_twin else "lazy"), ""
         if self.linear_gap is not None:
-            gap = f", and the gap to the linear twin is {self.linear_gap:.2g} "
-            gap += f"({_percent(self.relative_gap or 0)} of the function's change)"
+            gap = f", and the gap to the linear twin is {self.linear_gap:.2g}"
+        if self.relative_gap is not None:
+            gap += f" ({_percent(self.relative_gap)} of the function's change)"
         return (
             f"{'But at' if against else 'At'} {self.axis} {self.size:g} the kernel moves by "
             f"{_percent(self.kernel_drift)}{gap}: that network is "

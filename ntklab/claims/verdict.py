@@ -1,4 +1,7 @@
-"""Is this network lazy? The rule is fixed here, and stated in docs/verify.md."""
+"""Is this network lazy? The rule is fixed here, and stated in docs/verify.md.
+
+A network's twins are its linearization and its infinite-width limit, trained beside it.
+"""
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
@@ -28,8 +31,9 @@ from ntklab.variables import DRIFTS
 Answer = Literal["lazy", "not lazy", "inconclusive"]
 Status = Literal["supported", "refuted", "inconclusive"]
 
-DIVIDE = -0.25  # halfway between muP's exponent, 0, and the slowest lazy one, -1/2
-TOLERANCE, MARGIN = 0.15, 0.25  # for a claim's exponent, and for its interval
+LAZY_BELOW = -0.25  # halfway between muP's exponent, 0, and the slowest lazy one, -1/2
+TOLERANCE = 0.15  # how far a claim's exponent may lie from what is expected
+MARGIN = 0.25  # how far its interval may reach
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Claim:
     layer: int | None
     sentence: str
     kind: Literal["rate", "bound"]
+    """Whether the exponent should equal the `expected` one, or be at most that."""
     expected: float
     exponent: float | None
     interval: tuple[float, float] | None
@@ -112,7 +117,7 @@ def judge(expectation: Expectation, fit: PowerLaw | None) -> Status:
         return "inconclusive"
     low, high = fit.interval
     fastest = -np.inf if expectation.is_bound else expectation.expected
-    slowest = expectation.expected if expectation.slowest is None else expectation.slowest
+    slowest = expectation.highest
     if low > slowest + TOLERANCE or high < fastest - TOLERANCE:
         return "refuted"
     close = fastest - TOLERANCE <= fit.exponent <= slowest + TOLERANCE
@@ -122,10 +127,10 @@ def judge(expectation: Expectation, fit: PowerLaw | None) -> Status:
 
 def _claims(run: xr.Dataset, is_blocked: bool) -> tuple[Claim, ...]:
     """Fit and judge each expectation. If a precondition failed, all are inconclusive."""
-    claims, is_one = [], are_one_network(run)
+    claims, seeds_are_alike = [], are_one_network(run)
     for expectation in expectations(run):
         fit = fit_variable(run, expectation.name, expectation.layer)
-        is_judged = not (is_blocked or is_one or expectation.caveat)
+        is_judged = not (is_blocked or seeds_are_alike or expectation.caveat)
         claims.append(
             Claim(
                 name=expectation.name,
@@ -134,38 +139,43 @@ def _claims(run: xr.Dataset, is_blocked: bool) -> tuple[Claim, ...]:
                 kind="bound" if expectation.is_bound else "rate",
                 expected=expectation.expected,
                 exponent=fit.exponent if fit else None,
-                interval=fit.interval if fit and not is_one else None,
+                interval=fit.interval if fit and not seeds_are_alike else None,
                 status=judge(expectation, fit) if is_judged else "inconclusive",
                 fit=fit,
-                slowest=max(expectation.expected, expectation.slowest or -np.inf),
+                slowest=max(expectation.expected, expectation.highest),
             )
         )
     return tuple(claims)
+
+
+def _law_in_words(claim: Claim, axis: str) -> str:
+    if claim.exponent is None:
+        return f"{claim.name} could not be fitted"
+    low, high = claim.interval or (-np.inf, np.inf)
+    return f"{claim.name} goes as {axis}^{claim.exponent:z.2f} [{low:z.2f}, {high:z.2f}]"
 
 
 def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
     """The verdict and its reason, from the exponents of the features' and the kernel's drift."""
     decisive = [claim for claim in claims if claim.name in DRIFTS]
     intervals = [claim.interval or (-np.inf, np.inf) for claim in decisive]
-    falls, stays = [high < DIVIDE for _, high in intervals], [low > DIVIDE for low, _ in intervals]
-    measured = " and ".join(
-        f"{claim.name} goes as {axis}^{claim.exponent or 0:z.2f} [{low:z.2f}, {high:z.2f}]"
-        for claim, (low, high) in zip(decisive, intervals, strict=True)
+    falls, stays = (
+        [high < LAZY_BELOW for _, high in intervals],
+        [low > LAZY_BELOW for low, _ in intervals],
     )
+    measured = " and ".join(_law_in_words(claim, axis) for claim in decisive)
     if all(falls):
         subject = "The features and the kernel freeze" if decisive[1:] else "The kernel freezes"
         return "lazy", f"{subject} as the {axis} grows: {measured}."
     if any(stays) and not any(falls):
-        reason = f"The features' movement does not die away as the {axis} grows: {measured}."
-        return "not lazy", reason
-    return "inconclusive", (
-        f"The evidence does not fall on one side of {DIVIDE}: {measured}. "
-        f"Add seeds, and larger {axis}s."
-    )
+        subject = "The features' movement" if decisive[1:] else "The kernel's drift"
+        return "not lazy", f"{subject} does not die away as the {axis} grows: {measured}."
+    unclear = f"The evidence does not fall on one side of {LAZY_BELOW}: {measured}."
+    return "inconclusive", f"{unclear} Add seeds, and larger {axis}s."
 
 
-def _beyond_twins(
-    run: xr.Dataset, claims: tuple[Claim, ...], twins: str
+def _where_twins_diverge(
+    run: xr.Dataset, claims: tuple[Claim, ...], twins_sentence: str
 ) -> tuple[Answer, list[str]]:
     """The verdict where all networks converge, but most twins at the largest size diverge."""
     is_catapult = "linear_diverged" in run and run.linear_diverged[-1].mean() > 0.5
@@ -176,25 +186,25 @@ def _beyond_twins(
             "they can do only by changing their kernel.",
             reason,
         ]
-    return "inconclusive", [twins]
+    return "inconclusive", [twins_sentence]
 
 
 def _of_sweep(run: xr.Dataset) -> Verdict:
     """The verdict on a plain sweep, or on one setting of a grid."""
     config, blocked, largest = config_of(run), failed_preconditions(run), at_largest(run)
-    twins, twins_last = diverged_twins(run)
-    claims, answer = _claims(run, bool(blocked) or twins_last), cast(Answer, "inconclusive")
+    twins_sentence, twins_diverge_last = diverged_twins(run)
+    claims, answer = _claims(run, bool(blocked) or twins_diverge_last), cast(Answer, "inconclusive")
     if blocked:
-        reasons = [*blocked, twins] if twins_last else blocked
-    elif twins_last:
-        answer, reasons = _beyond_twins(run, claims, twins)
+        reasons = [*blocked, twins_sentence] if twins_diverge_last else blocked
+    elif twins_diverge_last:
+        answer, reasons = _where_twins_diverge(run, claims, twins_sentence)
     elif is_constant(run, "kernel_drift"):
         answer = "lazy"
         reasons = ["The kernel does not move at all: the model is linear in what trains."]
         claims = tuple(claim for claim in claims if claim.name != "linear_gap")
     else:
         answer, reason = _direction(claims, axis_of(run))
-        reasons = list(filter(None, [reason, twins]))
+        reasons = list(filter(None, [reason, twins_sentence]))
     if largest:
         reasons.append(largest.sentence(answer))
     if config.training.shrinks and answer != "lazy" and config.training.is_sgd:
@@ -210,8 +220,9 @@ def verify(run: Run) -> Verdict:
     """Judge a stored sweep, given as its folder or its dataset. Nothing is trained.
 
     It is lazy if feature movement and kernel drift both fall faster than size^(-1/4), by their
-    whole intervals. It is not lazy if one of them clearly does not, and neither clearly does. Each
-    setting of a grid is judged by itself, and the grid has their verdict if they agree.
+    whole intervals. It is not lazy if at least one of those intervals lies wholly above -1/4, and
+    neither lies wholly below. Each setting of a grid is judged by itself, and the grid has their
+    verdict if they agree.
     """
     run = as_sweep(run)
     if not grid_dims(run):
@@ -220,10 +231,7 @@ def verify(run: Run) -> Verdict:
     counts = Counter(part.verdict for part in parts)
     tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
     rates = best_rates(run)
-    reasons = (
-        f"Of the grid's {len(parts)} settings: {tally}.",
-        *(each.statement for each in rates),
-    )
-    reasons += tuple(map(str, format_notes(run)))
+    opening, notes = f"Of the grid's {len(parts)} settings: {tally}.", map(str, format_notes(run))
+    reasons = opening, *(each.statement for each in rates), *notes
     answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
     return Verdict(answer, reasons, (), slices=parts, rates=rates)

@@ -46,10 +46,8 @@ def width_needed(run: xr.Dataset | str | os.PathLike[str], tolerance: float) -> 
     width, low, high = np.exp(np.clip([log_width, *(bounds or ())], 0, 700)).tolist()
     least, most = run.width.values[[0, -1]]
     extrapolated = not least <= width <= most
-    statement = (
-        f"The gap to the limit falls to {tolerance:g} at about width {_rounded(width)} "
-        f"(95% interval {_rounded(low)} to {_rounded(high)})."
-    )
+    answer = f"about width {_rounded(width)} (95% interval {_rounded(low)} to {_rounded(high)})"
+    statement = f"The gap to the limit falls to {tolerance:g} at {answer}."
     if extrapolated:
         statement += f" This is an extrapolation: the sweep ran widths {least} to {most}."
     return WidthNeeded(tolerance, statement, width, (low, high), extrapolated)

@@ -315,6 +315,5 @@ def check(*, device: str = "auto") -> int:
     return 0 if agree else 1
 
 
-COMMANDS: dict[str, Any] = {
-    c.__name__: c for c in (sweep, verify, curve, predict, figures, plot, check)
-}
+_FUNCTIONS: tuple[Any, ...] = sweep, verify, curve, predict, figures, plot, check
+COMMANDS = {function.__name__: function for function in _FUNCTIONS}

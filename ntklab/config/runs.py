@@ -20,6 +20,7 @@ SECTIONS: dict[str, Any] = {"model": MLP, "data": Data, "training": Training, "s
 OPEN_TABLES = ("model.options.", "slurm.options.", "grid.")  # the user names the keys in these
 MOST_REPEATS, MOST_CELLS, WIDEST = 10_000, 100_000, 10**9
 check_width = partial(checks.whole, most=WIDEST)
+_check_samples = partial(checks.whole, most=10**7)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,9 +212,7 @@ class CurveConfig(RunConfig):
     command = "curve"
     growable = ("samples", "widths", "trials")
 
-    samples: tuple[int, ...] = key(
-        (10, 20, 40, 80, 160, 320), checks.axis(partial(checks.whole, most=10**7))
-    )
+    samples: tuple[int, ...] = key((10, 20, 40, 80, 160, 320), checks.axis(_check_samples))
     trials: int = key(10, checks.whole, most=MOST_REPEATS)
     widths: tuple[int, ...] = key((1024,), checks.axis(check_width, least=0))
     ridge: float = key(0.0, checks.non_negative)

@@ -11,7 +11,8 @@ from jaxtyping import Float
 from ntklab import checks
 from ntklab.checks import Refusal
 
-# Patterns for the words that surely mark a missing value, and for those that may.
+# Patterns for the words that surely mark a missing value, and for those that may. The first
+# begins with the empty word, and ends with MySQL's \N, punctuation, and Excel's error codes.
 MISSING = r"|n\.?/?a\.?|#n/?[avd]|<na>|nan|null|\\n|\?|-+|\.|#[a-z/0]+[!?]"
 PERHAPS_MISSING = r"none|nil|missing|unknown|undefined|\(blank\)"
 
@@ -27,28 +28,31 @@ class Targets(NamedTuple):
 
 
 def marks_of_missing(words: Collection[str], pattern: str = MISSING) -> list[str]:
-    """Those of these words that stand for a missing value. A minus beside a plus does not."""
+    """Those of these words that stand for a missing value.
+
+    If "+" is among them, "-" is a class.
+    """
     is_mark, signs = re.compile(pattern, re.IGNORECASE).fullmatch, "+" in words
     return [word for word in words if is_mark(word) and not (signs and word == "-")]
 
 
-def _normalized(y: np.ndarray, what: str) -> np.ndarray:
+def _normalized(y: np.ndarray, name_of_y: str) -> np.ndarray:
     """Text labels with one kind of space and of accent, so that look-alikes are equal."""
     distinct, index = np.unique(y, return_inverse=True)
     try:
         words = [w.decode() if isinstance(w, bytes) else w for w in distinct.tolist()]
     except UnicodeDecodeError:
-        raise Refusal(f"{what} holds bytes that are not UTF-8; decode them first") from None
+        raise Refusal(f"{name_of_y} holds bytes that are not UTF-8; decode them first") from None
     return np.array([" ".join(unicodedata.normalize("NFC", w).split()) for w in words])[index]
 
 
 def _check_spellings(
-    labels: np.ndarray, what: str, where: Callable[[int], str] | None
+    labels: np.ndarray, name_of_y: str, cell_of: Callable[[int], str] | None
 ) -> list[str]:
     """Look for classes that are misspelt or that mark missing labels, and return the doubts.
 
-    Two spellings of one word are refused in a table, since people type those. Arguments as for
-    `encode`.
+    Labels that differ only in capitals or punctuation are refused in a table, where they are likely
+    to be typing errors. In an array they get a note. Arguments as for `encode`.
     """
     notes, spellings = [], dict[str, str]()
     distinct, firsts = np.unique(labels, return_index=True)
@@ -61,24 +65,25 @@ def _check_spellings(
                 f"{label!r} differs from the label {earlier!r} only in capitals, punctuation or "
                 "the width of its letters"
             )
-            if where:
-                raise Refusal(f"{where(first)}: {problem}; spell each class one way")
-            notes.append(f"In {what}, {problem}. They are two classes.")
+            if cell_of:
+                raise Refusal(f"{cell_of(first)}: {problem}; spell each class one way")
+            notes.append(f"In {name_of_y}, {problem}. They are two classes.")
         elif label in missing:
             raise Refusal(
-                f"{what} holds {label!r} at index {first}, which marks a missing value; remove "
+                f"{name_of_y} holds {label!r} at index {first}, which marks a missing value; "
+                "remove "
                 "those rows, or rename the class"
             )
         elif label in doubtful:
             notes.append(
-                f"In {what}, {label!r} is taken as a class (rows: {np.sum(labels == label)}). "
+                f"In {name_of_y}, {label!r} is taken as a class (rows: {np.sum(labels == label)}). "
                 "If it means that the label is missing, remove those rows."
             )
     return notes
 
 
 def encode(
-    y: np.ndarray, what: str, as_classes: bool, where: Callable[[int], str] | None = None
+    y: np.ndarray, name_of_y: str, as_classes: bool, cell_of: Callable[[int], str] | None = None
 ) -> Targets:
     """Turn labels into a matrix of targets. Classes become one-hot rows.
 
@@ -87,21 +92,27 @@ def encode(
         what: What messages call them.
         as_classes: Whether numbers are classes too. Text and truth values always are.
         where: For a table: gives the row and column of the label with an index.
+            For arrays it is None.
     """
     if y.dtype == object:  # as pandas hands over a column of text
         not_text = [i for i, each in enumerate(y.ravel()) if not isinstance(each, str | bytes)]
         if not_text:
             raise Refusal(
-                f"{what} holds {y.ravel()[not_text[0]]!r} at index {not_text[0]}; the labels must "
+                f"{name_of_y} holds {y.ravel()[not_text[0]]!r} at index {not_text[0]}; the labels "
+                "must "
                 "be all text, or an array of numbers"
             )
         y = np.array(y.tolist())
     is_text = y.dtype.kind in "US"
-    values = _normalized(y, what).reshape(len(y), -1) if is_text else checks.labels(what, y, len(y))
+    values = (
+        _normalized(y, name_of_y).reshape(len(y), -1)
+        if is_text
+        else checks.labels(name_of_y, y, len(y))
+    )
     if (values == values[0]).all():
         raise Refusal(
-            f"{what} is the same in every row, so there is nothing to learn"
-            + ("; check data.target_column" if where else "")
+            f"{name_of_y} is the same in every row, so there is nothing to learn"
+            + ("; check data.target_column" if cell_of else "")
         )
     if not (as_classes or is_text or y.dtype == bool):
         count = len(np.unique(values))
@@ -111,12 +122,12 @@ def encode(
         return Targets(values, (), f"regression{hint}", [])
     if values.shape[1] > 1:
         if is_text or not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
-            raise Refusal(f"{what} must be one column of classes, or one-hot rows")
+            raise Refusal(f"{name_of_y} must be one column of classes, or one-hot rows")
         values = values.argmax(axis=1)[:, None]
     distinct, index, counts = np.unique(values[:, 0], return_inverse=True, return_counts=True)
     if len(distinct) > max(len(y) // 2, 2):
         raise Refusal(
-            f"{what} has {len(distinct)} different values in {len(y)} rows "
+            f"{name_of_y} has {len(distinct)} different values in {len(y)} rows "
             f"({checks.listed(distinct, 3)}), too many for classes; check data.target_column and "
             "data.classes"
         )
@@ -124,14 +135,18 @@ def encode(
     sizes = checks.listed(f"{name}: {count}" for name, count in zip(classes, counts, strict=True))
     one_hot = np.zeros((len(y), len(classes)))
     one_hot[np.arange(len(y)), index] = 1
-    notes = _check_spellings(values[:, 0], what, where) if is_text else []
+    notes = _check_spellings(values[:, 0], name_of_y, cell_of) if is_text else []
     return Targets(one_hot, classes, f"classification into {len(classes)} classes ({sizes})", notes)
 
 
 def with_noise(
     y: Float[np.ndarray, "P C"], rng: np.random.Generator, noise_var: float, flip: float
 ) -> Float[np.ndarray, "P C"]:
-    """Add Gaussian noise to each entry, or move each class to any other with the chance `flip`."""
+    """The labels with one of two kinds of noise. `Data` refuses to have both.
+
+    Either each entry gets Gaussian noise of variance `noise_var`; or, with the chance `flip`, an
+    example's class is replaced by another, which is chosen uniformly.
+    """
     if not flip:
         return y + noise_var**0.5 * rng.standard_normal(y.shape) if noise_var else y
     classes = y.shape[1]
@@ -146,4 +161,4 @@ def noise_moments(
     if not flip:
         return y, noise_var * y.shape[1]
     mean = (1 - flip) * y + flip * (1 - y) / (y.shape[1] - 1)
-    return mean, float(1 - mean[0] @ mean[0])
+    return mean, float(1 - mean[0] @ mean[0])  # a one-hot row has |y|² = 1, and all rows vary alike

@@ -62,9 +62,8 @@ def read_examples(data: Data, given: GivenData | None = None) -> Examples:
     if data.flip and not examples.classes:
         raise Refusal("data.flip needs classes; for a regression target, use data.noise_var")
     if examples.repeats and not examples.own_test:
-        text = (
-            f" {examples.repeats} rows repeat another's features, and stay on its side of a split."
-        )
+        repeats = examples.repeats
+        text = f" {repeats} rows repeat another's features, and stay on its side of a split."
         examples = replace(examples, description=examples.description + text)
     return examples
 

@@ -28,6 +28,8 @@ def read_table(path: Path, data: Data) -> Sheet:
     """
     try:
         text = path.read_text(data.encoding or "utf-8-sig")
+        if "\0" in text:  # as when UTF-16 is read as another encoding
+            raise UnicodeError
     except UnicodeError:
         raise Refusal(
             f"{path} is not {data.encoding or 'UTF-8'} text; save it as CSV UTF-8, or set "
@@ -72,7 +74,7 @@ def _usual_separator(lines: list[str], data: Data) -> str:
     """Tab, semicolon or comma, whichever most of these lines hold; and otherwise "space"."""
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines[:50]]
     counts = {s: sum(SEPARATORS.get(s, s) in line for line in unquoted) for s in ("tab", ";", ",")}
-    if data.decimal == "," and unquoted == lines[:50]:
+    if data.decimal == "," and '"' not in "".join(lines[:50]):
         counts[","] = 0  # a comma could separate only numbers that are quoted
     best, rows = max(counts, key=counts.__getitem__), [line.strip() for line in lines]
     tabs_vary = len({row.count("\t") for row in rows}) > 1 and " " not in "".join(rows)

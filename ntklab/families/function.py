@@ -98,7 +98,7 @@ class FunctionNetwork(Network):
     ) -> None:
         self.name, self.functions, self.dtype, self.like_mlp = name, functions, spec.dtype, like_mlp
         x = jax.ShapeDtypeStruct((3, *spec.input_shape), spec.dtype)
-        with vetting.explained(name):
+        with vetting.as_refusals(name):
             self._shapes = jax.eval_shape(self.init, jax.eval_shape(jax.random.key, 0), x)
             vetting.check_apply(name, functions.apply)
             vetting.check_output(name, jax.eval_shape(self._apply, self.shapes, x), 3, spec.outputs)
@@ -185,7 +185,7 @@ class FunctionNetwork(Network):
             )
         start = self.start([jax.random.key(0)], x, None)
         weights = [leaf[0] for leaf in jax.device_get(jax.tree.leaves(start))]
-        vetting.check_separate(self.name, self.apply, weights, x)
+        vetting.check_examples_independent(self.name, self.apply, weights, x)
 
     @cached_property
     def limit(self) -> Limit | None:  # type: ignore[override]

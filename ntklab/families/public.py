@@ -21,7 +21,7 @@ from ntklab.families.network import NetworkSpec
 from ntklab.families.registry import network_of
 from ntklab.kernels import inputs
 from ntklab.kernels.empirical import Factor, TangentKernel, full_kernel, mean_kernel
-from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, seed_of
+from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, select_seed
 from ntklab.kernels.tracing import Backward
 from ntklab.model.architecture import Architecture, check_model, kernel_width
 from ntklab.model.mlp import MLP
@@ -193,8 +193,8 @@ def _kernel_of_function(f: Callable[..., Any], params: Any, x: Any, full: bool) 
         vetting.check_real("net", output)
         return output.reshape(len(x), -1)
 
-    with vetting.explained("net"):
-        vetting.check_separate("net", of_weights, arrays, x)
+    with vetting.as_refusals("net"):
+        vetting.check_examples_independent("net", of_weights, arrays, x)
         backward = Backward(of_weights, arrays, x, tree.is_weight)
 
     @jax.jit
@@ -250,8 +250,8 @@ def empirical_ntk(
         rows, columns = inputs.cast((rows, columns), jax.dtypes.canonicalize_dtype(dtype))
         with full_precision():
             tangent = kernel_of(net, params, rows, full)
-            left = seed_of(tangent.factors_at(rows), 0)
-            right = left if x2 is None else seed_of(tangent.factors_at(columns), 0)
+            left = select_seed(tangent.factors_at(rows), 0)
+            right = left if x2 is None else select_seed(tangent.factors_at(columns), 0)
             return full_kernel(left, right) if full else mean_kernel(left, right, tangent.outputs)  # type: ignore[return-value]
     rows, most = inputs.cast(rows, dtype), math.inf
     columns = rows if x2 is None else inputs.cast(columns, dtype)

@@ -20,33 +20,35 @@ from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.jax_tools import is_traced
 from ntklab.kernels.tracing import coarsest_epsilon, uses
 
-MIXES = (
+TRIAL_BATCH = 8  # a model is tried on so many examples
+# The refusals. Each takes the model's name.
+MIXES_EXAMPLES = (
     "{} mixes the examples of a batch, as batch statistics do, so it is not a function of one "
     "input and has no tangent kernel; use layer normalization, or fixed running averages"
 )
-RANDOM = (
+NEEDS_KEY = (
     "{} needs a random key to be applied, as dropout does, so it is not one fixed function; "
     "switch the randomness off (deterministic=True, inference mode), or remove it"
 )
-MASKS = (
+DRAWS_MASKS = (
     "{} draws random numbers by an example's place in the batch, as dropout does even with a fixed "
     "key, so it is not a function of one input; switch the randomness off (deterministic=True, "
     "inference mode), or remove it"
 )
-# How Flax, Equinox and stax complain of what ntklab does not give them.
-COMPLAINTS = {
-    r"InvalidRngError|requires (a key|apply_fun to be called with a PRNG)|rngs? argument": RANDOM,
-    r"ModifyScopeVariableError|BatchNorm.*missing.*state": MIXES,
+# What Flax, Equinox and stax raise if they get no random key, or no state for batch statistics.
+LIBRARY_ERRORS = {
+    r"InvalidRngError|requires (a key|apply_fun to be called with a PRNG)|rngs? arg": NEEDS_KEY,
+    r"ModifyScopeVariableError|BatchNorm.*missing.*state": MIXES_EXAMPLES,
 }
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def as_refusals(name: str) -> Iterator[None]:
     """Turn a library's complaint about dropout or batch statistics into a refusal."""
     try:
         yield
     except Exception as error:
-        for pattern, message in COMPLAINTS.items():
+        for pattern, message in LIBRARY_ERRORS.items():
             if re.search(pattern, f"{type(error).__name__}: {error}"):
                 raise Refusal(message.format(name)) from error
         raise
@@ -58,8 +60,8 @@ def check_apply(name: str, apply: Callable[..., Any]) -> None:
         inspect.signature(apply).bind("params", "x")
     except TypeError as error:
         if re.search("key|rng", str(error).rpartition(":")[2]):
-            raise Refusal(RANDOM.format(name)) from None
-        raise Refusal(f"{name}'s apply must take (params, x), but it is {error}") from None
+            raise Refusal(NEEDS_KEY.format(name)) from None
+        raise Refusal(f"{name}'s apply cannot be called with (params, x): {error}") from None
 
 
 def check_real(name: str, output: Any) -> None:
@@ -85,7 +87,7 @@ def check_output(name: str, output: Any, examples: int, outputs: int) -> None:
 def _stand_in(array: Any, rng: np.random.Generator, signed: bool) -> Any:
     """`array`; or, if it is being traced, typical values of its shape and type.
 
-    They are all positive unless `signed`.
+    They are all positive unless `signed`, and are scaled to keep the activations near 1.
     """
     if not is_traced(array):
         return array
@@ -100,13 +102,16 @@ def _stand_in(array: Any, rng: np.random.Generator, signed: bool) -> Any:
     return np.asarray(rng.uniform(0.5, 1.5, shape) / fan_in, dtype)
 
 
-def _varied_batch(x: Any, rng: np.random.Generator, signed: bool) -> Shaped[np.ndarray, "8 ..."]:
-    """Eight inputs like those in x. They differ, even if x has only one or is being traced."""
-    shape, is_float = (8, *x.shape[1:]), jnp.issubdtype(x.dtype, jnp.floating)
+def _varied_batch(x: Any, rng: np.random.Generator, signed: bool) -> Shaped[np.ndarray, "B ..."]:
+    """TRIAL_BATCH inputs like those in x. They differ, even if x has one or is being traced.
+
+    Made-up inputs that are not `signed` lie between 0 and 1, where most functions are defined.
+    """
+    shape, is_float = (TRIAL_BATCH, *x.shape[1:]), jnp.issubdtype(x.dtype, jnp.floating)
     if is_traced(x):
         drawn = rng.standard_normal(shape) if signed else rng.uniform(0.1, 0.9, shape)
         return (drawn if is_float else rng.integers(0, 2, shape)).astype(x.dtype)
-    batch = np.resize(np.asarray(x)[:8], shape)
+    batch = np.resize(np.asarray(x)[:TRIAL_BATCH], shape)
     if not (batch == batch[0]).all():
         return batch
     if is_float:
@@ -114,26 +119,29 @@ def _varied_batch(x: Any, rng: np.random.Generator, signed: bool) -> Shaped[np.n
     return rng.choice(np.r_[0, 1, batch[0].ravel()], shape).astype(x.dtype)
 
 
-def _nudged(array: Any, rng: np.random.Generator) -> Any:
-    """`array`, or small numbers in its place if it is all zeros."""
+def _nudged(array: Any, rng: np.random.Generator, signed: bool) -> Any:
+    """`array`, or small numbers in its place if it is all zeros; positive unless `signed`."""
     if not jnp.issubdtype(array.dtype, jnp.floating) or np.any(np.asarray(array)):
         return array
-    return np.asarray(0.1 * rng.standard_normal(array.shape), array.dtype)
+    small = 0.1 * rng.standard_normal(array.shape)
+    return np.asarray(small if signed else abs(small), array.dtype)
 
 
-def check_separate(
+def check_examples_independent(
     name: str, f: Callable[[Any, Array], Array], weights: list[Array], x: Shaped[Any, "P ..."]
 ) -> None:
     """Refuse `f` unless each example's output is finite, and the same alone as among others.
 
-    It is tried away from `weights` too, since a layer that starts at zero can hide the mixing.
-    Under `jax.jit`, `grad` or `vmap` it is tried at once, on stand-ins for what is being traced.
+    Weights that are all zero get small values for this check, since they could hide the mixing.
+    Inside `jax.jit`, `grad` or `vmap` the check runs during tracing, with random arrays in the
+    place of the traced ones.
     """
 
     def together_and_alone(weights: list[Array], batch: Array) -> tuple[Array, Array]:
         return f(weights, batch), jax.vmap(lambda one: f(weights, one[None])[0])(batch)
 
-    rng, shape = np.random.default_rng(0), jax.ShapeDtypeStruct((8, *x.shape[1:]), x.dtype)
+    rng = np.random.default_rng(0)
+    shape = jax.ShapeDtypeStruct((TRIAL_BATCH, *x.shape[1:]), x.dtype)
     with jax.default_matmul_precision("highest"):
         program = jax.make_jaxpr(together_and_alone)(weights, shape)
     is_known = not is_traced(program.consts, weights, x)
@@ -143,13 +151,14 @@ def check_separate(
         return core.jaxpr_as_fun(core.ClosedJaxpr(program.jaxpr, constants))(*weights, batch)
 
     with jax.core.eval_context():
-        few = inputs.block(x, 0, 8)
-        if is_known and not np.isfinite(run(program.consts, weights, few)[0]).all():
-            raise Refusal(f"{name} gives outputs that are not finite, before any training")
+        if is_known:
+            first, _ = run(program.consts, weights, inputs.block(x, 0, TRIAL_BATCH))
+            if not np.isfinite(first).all():
+                raise Refusal(f"{name} gives outputs that are not finite, before any training")
         for signed in True, False:  # a function may take only positive numbers
             constants = [_stand_in(array, rng, signed) for array in program.consts]
             arrays = [_stand_in(array, rng, signed) for array in weights]
-            arrays = [_nudged(array, rng) for array in arrays] if signed else arrays
+            arrays = [_nudged(array, rng, signed) for array in arrays]
             outputs = run(constants, arrays, _varied_batch(x, rng, signed))
             together, alone = (np.asarray(output, float) for output in outputs)
             if np.isfinite(together).all():
@@ -159,6 +168,9 @@ def check_separate(
                 f"{name} is not finite at the trial values with which ntklab checks that it treats "
                 "each example by itself; call this outside jax.jit, with two or more inputs"
             )
+    # Rounding may cost half the digits of the least precise floats in use. A NaN fails too.
     allowed = coarsest_epsilon(program.jaxpr) ** 0.5 * abs(together).max()
     if not abs(alone - together).max() <= allowed:
-        raise Refusal((MASKS if uses(program.jaxpr, "random_bits") else MIXES).format(name))
+        raise Refusal(
+            (DRAWS_MASKS if uses(program.jaxpr, "random_bits") else MIXES_EXAMPLES).format(name)
+        )

@@ -12,16 +12,23 @@ from ntklab.theory.contour import Dynamics
 from ntklab.theory.descent import RESOLUTION
 
 LOSS_FLOOR = 1e-5  # a training loss is followed down to this share of its first value
-DENSE = 400  # up to so many rows, all of a kernel's eigenvectors are cheaper than Lanczos iteration
+MOST_ROWS_FOR_EIGH = 400  # a larger kernel is cheaper to treat by Lanczos iteration
+FIRST_KRYLOV_SIZE = 48  # the first Krylov space that is tried; each further one is twice as large
 
 
 class Fit(NamedTuple):
-    """The errors of one fit, at each of some steps."""
+    """The errors of one fit, at each of t steps.
+
+    There are P training and T test points. A finite network's kernel couples its outputs, so it has
+    K = outputs rows for each point, and the labels are one column. At infinite width K = 1, and
+    there is a column for each output. `Trial.train` and `Trial.test` are those kernel matrices.
+    """
 
     test_error: Float[np.ndarray, " t"]
     test_variance: Float[np.ndarray, " t"]
     """The variance of that test error, which comes from the choice of the test points."""
     train_loss: Float[np.ndarray, " t"]
+    """The squared residual, summed over the outputs and averaged over the examples."""
     coefficients: Float[np.ndarray, "t P*K columns"]
     """a, in f(x) = k(x)ᵀ a."""
 
@@ -34,24 +41,26 @@ def _scored(trial: Trial, predictions: Float[np.ndarray, "t T*K columns"]) -> tu
 
 
 def at_the_end(trial: Trial, ridge: float) -> Fit:
-    """The fit of kernel regression with this ridge. Only its test error is filled in."""
+    """The fit of kernel regression with this ridge. Its loss and its coefficients are NaN."""
     prediction = regress(trial.train, trial.y, trial.test, ridge).prediction
-    return Fit(*_scored(trial, prediction[None]), np.zeros(1), np.zeros((1, *trial.y.shape)))
+    unknown = np.full((1, *trial.y.shape), np.nan)
+    return Fit(*_scored(trial, prediction[None]), np.full(1, np.nan), unknown)
 
 
 def _ritz_modes(trial: Trial) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ever better eigenvalues and eigenvectors of the kernel, as far as the labels reach them.
+    """Yield more and more accurate eigenvalues and eigenvectors of the training kernel.
 
-    A small kernel gives them all at once. A large one gives those of growing Krylov spaces of the
-    labels, by Lanczos iteration: one of dimension k is exact for k steps of descent.
+    A small kernel, or labels of several columns, give the exact ones at once. Otherwise they come
+    from growing Krylov spaces of the labels, by Lanczos iteration. A space of dimension k is exact
+    for k steps of descent.
     """
     kernel, size = trial.train, len(trial.train)
-    if size <= DENSE or trial.y.shape[1] > 1 or not trial.y.any():
+    if size <= MOST_ROWS_FOR_EIGH or trial.y.shape[1] > 1 or not trial.y.any():
         yield np.linalg.eigh(kernel.astype(float))
         return
     basis = np.empty((size, size))  # untouched rows take no memory
     diagonal, off_diagonal = list[float](), list[float]()
-    basis[0], due = trial.y[:, 0] / np.linalg.norm(trial.y), 48
+    basis[0], next_yield = trial.y[:, 0] / np.linalg.norm(trial.y), FIRST_KRYLOV_SIZE
     for count in range(1, size + 1):
         known = basis[:count]
         new = (kernel @ known[-1].astype(kernel.dtype)).astype(float)
@@ -60,21 +69,30 @@ def _ritz_modes(trial: Trial) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             new -= (part @ new) @ part
         length = float(np.linalg.norm(new))
         is_last = count == size or length <= 1e-10 * max(diagonal)
-        if is_last or count == due:
+        if is_last or count == next_yield:
             values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(off_diagonal, -1))
             yield values, known.T @ vectors
-            due *= 2
+            next_yield *= 2
         if is_last:
             return
         off_diagonal.append(length)
         basis[count] = new / length
 
 
+def _agree(one: Fit, other: Fit, first_loss: float) -> bool:
+    """Whether two fits have nearly the same errors. `first_loss` is the loss at step 0."""
+    in_test = np.allclose(one.test_error, other.test_error, rtol=0.02, atol=RESOLUTION * first_loss)
+    in_loss = np.allclose(one.train_loss, other.train_loss, rtol=0.1, atol=LOSS_FLOOR * first_loss)
+    return in_test and in_loss
+
+
 def after_steps(trial: Trial, steps: np.ndarray, rate: Rate, momentum: float) -> Fit | None:
     """The fit of full-batch descent on half the sum of squares. None if it diverges.
 
-    A mode of the kernel with the eigenvalue μ has the share q_t(μ) of its residual left, so
-    a = Σ (1 - q_t(μ)) / μ · v vᵀ y over the modes v.
+    After t steps, the residual along an eigenvector v with the eigenvalue μ has been multiplied by
+    q_t(μ), which is (1 - η μ)^t without momentum. So a = Σ_v (1 - q_t(μ)) / μ · v vᵀ y.
+
+    `rate` is a function, which gives the step η from the trial and its top eigenvalue.
     """
     fit, count = None, len(trial.task.x)
     first_loss = np.sum(trial.y**2) / count
@@ -90,10 +108,6 @@ def after_steps(trial: Trial, steps: np.ndarray, rate: Rate, momentum: float) ->
         train_loss = residual**2 @ (parts**2).sum(axis=1) / count
         before = fit
         fit = Fit(*_scored(trial, predictions.swapaxes(1, 2)), train_loss, coefficients)
-        if (
-            before
-            and np.allclose(before.test_error, fit.test_error, 0.02, RESOLUTION * first_loss)
-            and np.allclose(before.train_loss, fit.train_loss, 0.1, LOSS_FLOOR * first_loss)
-        ):
+        if before and _agree(before, fit, first_loss):
             break  # more modes would change nothing
     return fit

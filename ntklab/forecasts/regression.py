@@ -24,6 +24,13 @@ Formula = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, " P"]]
 """The error at each number of examples; NaN where the formula does not apply."""
 
 
+class CheckedErrors(NamedTuple):
+    """The error at some numbers of examples, and where it is the formula's."""
+
+    error: Float[np.ndarray, " P"]
+    holds: Bool[np.ndarray, " P"]
+
+
 class CheckedCurve(NamedTuple):
     """A formula, and its checked values at some sizes."""
 
@@ -35,13 +42,13 @@ class CheckedCurve(NamedTuple):
     trusted: float
     """Up to how many examples the formula stands beyond the last size, if it holds there."""
 
-    def at(self, samples: np.ndarray) -> tuple[Float[np.ndarray, " P"], Bool[np.ndarray, " P"]]:
+    def at(self, samples: np.ndarray) -> CheckedErrors:
         """The error at any sizes, and where it is the formula's.
 
         It is the formula's if that holds at the simulated sizes on both sides. Otherwise it lies on
         the power law between their values.
         """
-        last = len(self.sizes) - 1
+        samples, last = samples.astype(float), len(self.sizes) - 1
         below = np.clip(np.searchsorted(self.sizes, samples, side="right") - 1, 0, last)
         above = np.minimum(np.searchsorted(self.sizes, samples), last)
         is_inside = samples <= self.sizes[last]
@@ -53,7 +60,7 @@ class CheckedCurve(NamedTuple):
         values = np.where(is_inside, between, np.nan)
         if holds.any():
             values[holds] = self.formula(samples[holds])
-        return values, holds
+        return CheckedErrors(values, holds)
 
 
 class RegressionForecaster(Forecaster):

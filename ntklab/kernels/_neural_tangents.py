@@ -20,13 +20,13 @@ import jax
 PACKAGE = "neural_tangents"
 
 
-_QUIET = threading.RLock()
+_GLOBALS_LOCK = threading.RLock()
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide the package's warnings. Threads take turns, since the filters are global."""
-    with _QUIET, warnings.catch_warnings():
+    """Hide all warnings. This takes a lock, since their filters and `sys.modules` are global."""
+    with _GLOBALS_LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
@@ -38,7 +38,10 @@ def _withdraw() -> dict[str, ModuleType]:
 
 
 def load(submodule: str) -> ModuleType:
-    """Return `neural_tangents.stax` or `neural_tangents.predict`."""
+    """Return `neural_tangents.stax` or `neural_tangents.predict`.
+
+    Each is imported by itself, so the two do not share their classes.
+    """
     with quietly():
         return _load(submodule)
 
@@ -46,7 +49,9 @@ def load(submodule: str) -> ModuleType:
 @cache
 def _load(submodule: str) -> ModuleType:
     with ExitStack() as undo:
-        undo.callback(sys.modules.update, _withdraw())
+        # On exit, in reverse order: take out our copies of the modules, and put back the user's.
+        already_imported = _withdraw()
+        undo.callback(sys.modules.update, already_imported)
         undo.callback(_withdraw)
         moved = [(jax, "ShapedArray", jax.core.ShapedArray), (jax.random, "KeyArray", jax.Array)]
         for module, name, value in moved:

@@ -96,12 +96,12 @@ def by_seed(
     if algebra_on_device():
         with float64():
             results = jax.device_get(_compiled(function, tuple(options.items()))(*stacked))
-        return [seed_of(results, seed) for seed in seeds]
+        return [select_seed(results, seed) for seed in seeds]
     arrays, cast = jax.tree.map(np.asarray, stacked), partial(np.asarray, dtype=on_host)
-    return [function(*jax.tree.map(cast, seed_of(arrays, seed)), **options) for seed in seeds]
+    return [function(*jax.tree.map(cast, select_seed(arrays, seed)), **options) for seed in seeds]
 
 
-def seed_of(stacked: Any, seed: int) -> Any:
+def select_seed(stacked: Any, seed: int) -> Any:
     """One seed's part of a tree whose arrays have a leading axis of seeds."""
     return jax.tree.map(lambda leaf: leaf[seed], stacked)
 

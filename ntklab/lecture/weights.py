@@ -61,7 +61,7 @@ def _limits(net: MLP, width: int) -> dict[Any, Any]:
 
 
 def _loss_and_change(moment: Moment, seed: int) -> dict[str, Any]:
-    moved, size = moment.squares[:, seed].sum(axis=1)
+    moved, size = moment.squared_change[seed].sum(), moment.squared_start[seed].sum()
     loss = squared_error(moment.values["network"][seed], Y)
     return {"train_loss": loss, "weight_change": np.sqrt(moved / size)}
 

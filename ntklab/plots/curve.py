@@ -17,6 +17,7 @@ from ntklab.plots.words import title_of
 from ntklab.results.datasets import ROUNDED_ERROR, Run, mean_and_error, opened
 
 SAMPLES = "Training examples P"
+DEGREES_SHOWN = 13  # of a spectrum on the sphere, or more if the run measured more
 ERROR_BARS = "Points: mean over trials. Bars: one standard error."
 
 
@@ -32,10 +33,12 @@ def _learner_name(width: float) -> str:
     return "Kernel regression" if np.isinf(width) else f"Network, m = {width:.0f}"
 
 
-def trial_means(axes: Axes, values: xr.DataArray, least: float = 0, **keywords: Any) -> None:
-    """Draw the means over trials that are more than `least` standard errors above zero."""
+def trial_means(
+    axes: Axes, values: xr.DataArray, standard_errors: float = 0, **keywords: Any
+) -> None:
+    """Draw the means over trials that are more than so many `standard_errors` above zero."""
     mean, error = (part.fillna(0) for part in mean_and_error(values))
-    shown = mean.where(mean > least * error)
+    shown = mean.where(mean > standard_errors * error)
     samples = values.samples.values
     style.points(axes, samples, shown, error.values, size=0.8, fillstyle="none", **keywords)
 
@@ -50,7 +53,8 @@ def _theory(axes: Axes, run: xr.Dataset) -> None:
     if (holds := run.fine_formula_holds.values).any():
         line(np.where(holds, error, np.nan), label="Theory")
     if np.isfinite(error[~holds]).any():
-        label = "Theory, not\nconfirmed" if "degree" in run.dims else "Theory, by\nsimulation"
+        on_sphere = "degree" in run.dims  # there the dotted line is still the formula
+        label = "Theory, not\nconfirmed" if on_sphere else "Theory, by\nsimulation"
         line(error, ":", label=label)
 
 
@@ -58,14 +62,16 @@ def learning_curve(run: Run, ax: Ax = None) -> Figure:
     """The theory beside kernel regression and the trained networks."""
     run = _curve_with(run, "theory_error")
     note = ERROR_BARS if run.sizes["trial"] > 1 else "One trial."
-    if late := int((run.finished & ~run.converged).sum()):
-        note += f" {late} networks diverged or had not converged."
+    if unconverged := int((run.finished & ~run.converged).sum()):
+        note += f" {unconverged} networks diverged or had not converged."
     with panels(ax, 1, title_of(run), note) as (axes,):
         if "fine_theory_error" in run:
             _theory(axes, run)
         for index, width in enumerate(run.width.values[::-1]):
             series, part = style.series(index), run.sel(width=width)
-            label = _learner_name(width) + (" (none)" if part.test_error.isnull().all() else "")
+            label = _learner_name(width) + (
+                " (no results)" if part.test_error.isnull().all() else ""
+            )
             trial_means(axes, part.test_error, label=label, **series)
             if "width_theory_error" in run and part.width_theory_error.notnull().any():
                 dashed = partial(style.line, axes, thickness=0.5, linestyle="--", marker="_")
@@ -76,18 +82,22 @@ def learning_curve(run: Run, ax: Ax = None) -> Figure:
 
 
 def error_by_degree(run: Run, ax: Ax = None) -> Figure:
-    """The error measured in each degree that ever holds 2% of it, for each learner."""
+    """Draw the test error by harmonic degree, with a panel for each learner.
+
+    It shows the degrees that hold at least 2% of the predicted error at some number of examples.
+    """
     run = _curve_with(run, "theory_error_in_degree")
     share = (run.theory_error_in_degree / run.theory_error).fillna(0)
     widths, degrees = run.width.values[::-1], run.degree.values[share.max("samples").values >= 0.02]
-    note = f"Lines: theory at infinite width. {ERROR_BARS} Points within two of zero are not shown."
+    hidden = "Points less than two standard errors above zero are not shown."
+    note = f"Lines: theory at infinite width. {ERROR_BARS} {hidden}"
     with panels(ax, len(widths), title_of(run), note, sharey=True) as drawn:
         for axes, width in zip(drawn, widths, strict=False):
             for index, k in enumerate(degrees):
                 series, theory = style.series(index), run.fine_theory_error_in_degree.sel(degree=k)
                 style.line(axes, run.fine_samples, theory.where(theory > 0), color=series["color"])
                 errors = run.error_in_degree.sel(width=width, degree=k)
-                trial_means(axes, errors, least=2, label=f"k = {k}", **series)
+                trial_means(axes, errors, standard_errors=2, label=f"k = {k}", **series)
             axes.set_title(_learner_name(width))
         for axes in drawn:
             is_left = axes.get_subplotspec().is_first_col()  # type: ignore[union-attr]
@@ -96,10 +106,13 @@ def error_by_degree(run: Run, ax: Ax = None) -> Figure:
 
 
 def spectrum(run: Run, ax: Ax = None) -> Figure:
-    """The kernel's eigenvalues, and how much of the target lies in the leading ones."""
+    """The kernel's eigenvalues, and how much of the target lies in the leading ones.
+
+    The run's dimension `level` counts distinct eigenvalues: degrees on the sphere, or else modes.
+    """
     run = _curve_with(run, "log_eigenvalue")
     on_sphere = "degree" in run.dims
-    shown = run.isel(level=slice(max(13, run.sizes["degree"]))) if on_sphere else run
+    shown = run.isel(level=slice(max(DEGREES_SHOWN, run.sizes["degree"]))) if on_sphere else run
     level, marker = (shown.level.values, "o") if on_sphere else (shown.level.values + 1, "")
     values = np.exp(shown.log_eigenvalue.values)
     with panels(ax, 2, title_of(run)) as drawn:
@@ -121,9 +134,7 @@ def spectrum(run: Run, ax: Ax = None) -> Figure:
 
 def curve_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw this learning curve, by the name of their file."""
-    needs = {
-        learning_curve: "theory_error",
-        error_by_degree: "theory_error_in_degree",
-        spectrum: "log_eigenvalue",
-    }
-    return {function.__name__: function for function, name in needs.items() if name in run}
+    functions = [learning_curve]
+    functions += [error_by_degree] if "theory_error_in_degree" in run else []
+    functions += [spectrum] if "log_eigenvalue" in run else []
+    return {function.__name__: function for function in functions}

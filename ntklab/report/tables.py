@@ -122,7 +122,7 @@ def fitted(claim: Claim) -> str:
 def allowed(claim: Claim) -> str:
     """The exponents that bear a claim out, such as `-0.65 to -0.35`."""
     low = claim.expected - claim.tolerance
-    high = (claim.slowest or claim.expected) + claim.tolerance
+    high = (claim.expected if claim.slowest is None else claim.slowest) + claim.tolerance
     return f"≤ {high:z.2f}" if claim.kind == "bound" else f"{low:z.2f} to {high:z.2f}"
 
 

@@ -51,9 +51,7 @@ def _on_formula(run: xr.Dataset) -> Iterator[Note]:
         return
     fails, is_blank = ~run.formula_holds, run.theory_error.isnull()
     is_reached, kind, replaced = run.samples <= run.most_simulated, "formula_off", fails & ~is_blank
-    wording = (
-        "The formula is off at {sizes}, so there the theory is a simulation of kernel regression."
-    )
+    wording = "The formula is off at {sizes}, so the theory is a simulation of kernel regression."
     if on_sphere:
         kind, replaced = "unconfirmed", fails & is_reached
         wording = "A simulation does not confirm the theory's formula at {sizes}."
@@ -80,9 +78,7 @@ def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
     if np.inf in run.width:
         regression = run.test_error.sel(width=np.inf, drop=True)
         if gaps := _departures(part.test_error, regression, PAIRED):
-            wording = (
-                "Width {width:.0f} departs from kernel regression on the same examples: {gaps}."
-            )
+            wording = "Width {width:.0f} departs from kernel regression on the same data: {gaps}."
             yield note("departs", wording, width=width, gaps=gaps)
     if "kernel_drift" not in run or config_of(run).model.scaling.learns_features:
         return

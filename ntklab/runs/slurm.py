@@ -159,11 +159,10 @@ class Queue:
             groups = [group for group in self.waiting if group.on_host == on_host]
             where = replace(placement, device="cpu", devices_per_cell=1) if on_host else placement
             parameters = _parameters(placement.slurm, 0 if on_host else placement.slurm.gpus)
+            parameters |= {"job_name": self.name, "array_parallelism": at_once}
             for first in range(0, len(groups), size):
                 part, executor = groups[first : first + size], submitit.SlurmExecutor(self.logs)
-                executor.update_parameters(
-                    job_name=self.name, array_parallelism=at_once, **parameters
-                )
+                executor.update_parameters(**parameters)
                 try:
                     with executor.batch():
                         jobs = [executor.submit(run_task, g, self.folder, where) for g in part]

@@ -13,25 +13,39 @@ from ntklab.theory.sample_size import MOST_SAMPLES
 from ntklab.theory.spectrum import Spectrum
 from ntklab.variables import NamedArrays
 
+LINE_POINTS = 120  # of the theory's line in a plot
+SEARCHED_SIZES = 150  # on a data set, `--target-error` chooses among so many numbers of examples
 SPHERE_POOL = 1000  # the points of a sphere on which a formula measures a network's kernel
 
 
 def last_measured_degree(config: CurveConfig) -> int:
-    """The last degree in which a curve on the sphere measures the error."""
+    """The last degree in which a curve on the sphere measures the error.
+
+    It is 6, or two beyond the target's last degree if that is more.
+    """
     return max(6, len(config.data.powers) + 1)
 
 
 def formula_points(population: Population) -> Draw:
-    """The examples on which a curve's formula measures a kernel. Errors are in their unit."""
+    """The examples on which a curve's formula measures a kernel.
+
+    Each training set standardizes its own target. Errors are converted to this draw's `unit`.
+    """
     if population.is_sphere:
         return population.pool(SPHERE_POOL, THEORY)
     return population.pool(MOST_POOLED)
 
 
-def _sizes(config: CurveConfig) -> dict[str, np.ndarray]:
-    """The numbers of examples in the config and on the plot's line, by their variables' prefix."""
+def _sizes_by_prefix(config: CurveConfig) -> dict[str, np.ndarray]:
+    """The measured numbers of examples, under "", and a dense set for the plot, under "fine_".
+
+    Those keys begin the names of the variables at these sizes.
+    """
     samples = np.array(config.samples)
-    return {"": samples, "fine_": np.unique(np.geomspace(samples[0], samples[-1], 120).round())}
+    return {
+        "": samples,
+        "fine_": np.unique(np.geomspace(samples[0], samples[-1], LINE_POINTS).round()),
+    }
 
 
 def _spectrum_arrays(spectrum: Spectrum, power: np.ndarray) -> NamedArrays:
@@ -49,7 +63,9 @@ def _checked_arrays(
 ) -> NamedArrays:
     """Where the formula holds; and the errors at the `searched` sizes, for `--target-error`.
 
-    `checked` and `strict` are the two results of `RegressionForecaster.checked_curves`.
+    `checked` accepts the formula within 10% of a simulation. `strict` asks for closer agreement,
+    because a small change in the error is a large one in the size that reaches it. Its values are
+    stored as `expected_*`.
     """
     errors, holds = strict.at(searched)
     arrays: NamedArrays = {
@@ -58,16 +74,20 @@ def _checked_arrays(
         "expected_formula_holds": (("expected_samples",), holds),
         "most_simulated": ((), checked.sizes[-1]),
     }
-    for prefix, samples in _sizes(config).items():
+    for prefix, samples in _sizes_by_prefix(config).items():
         arrays[f"{prefix}samples"] = (f"{prefix}samples",), samples
-        arrays[f"{prefix}formula_holds"] = (f"{prefix}samples",), checked.at(samples * 1.0)[1]
+        arrays[f"{prefix}formula_holds"] = (f"{prefix}samples",), checked.at(samples).holds
     return arrays
 
 
 def _on_sphere(
     config: CurveConfig, forecaster: RegressionForecaster
 ) -> tuple[NamedArrays, list[Note]]:
-    """The formula for the kernel's spectrum. It is not corrected, since a curve puts it to test."""
+    """The theory on the sphere, from the kernel's exact spectrum.
+
+    The formula is stored even where a simulation disagrees, since the experiment is there to test
+    it.
+    """
     data, (spectrum, initial) = config.data, formulas.spectra_of(forecaster.learner)
     top, levels = last_measured_degree(config), spectrum.max_degree + 1
     power = np.pad(data.powers, (0, max(levels, top + 1) - len(data.powers)))
@@ -80,15 +100,14 @@ def _on_sphere(
     # as the formula can be trusted.
     trusted = min(formulas.gaussian_range(data.dim), MOST_SAMPLES)
     far = np.exp(np.arange(np.log(2000), np.log(max(trusted, 1)), 0.01)).round()
-    if len(far):
+    if len(far):  # drop the sizes from the first at which degrees beyond the spectrum are learned
         far = far[~np.logical_or.accumulate(tail_is_learned(spectrum, far, curve_at(far).kappa))]
-    checked, strict = forecaster.checked_curves(
-        lambda p: curve_at(p).error, config.samples, trusted
-    )
+    asked = config.samples
+    checked, strict = forecaster.checked_curves(lambda p: curve_at(p).error, asked, trusted)
     near = np.arange(1, max(checked.sizes[-1], min(trusted, 2000)) + 1)
     arrays = _checked_arrays(config, checked, strict, np.unique(np.r_[near, far]))
 
-    curves = {prefix: curve_at(samples) for prefix, samples in _sizes(config).items()}
+    curves = {prefix: curve_at(samples) for prefix, samples in _sizes_by_prefix(config).items()}
     for prefix, curve in curves.items():
         dims = (f"{prefix}samples", "degree")
         arrays[f"{prefix}theory_error"] = dims[:1], curve.error
@@ -100,15 +119,18 @@ def _on_sphere(
     return arrays | _spectrum_arrays(spectrum, power[:levels]), notes
 
 
-def _on_rows(config: CurveConfig, forecaster: RegressionForecaster) -> NamedArrays:
-    """The formula for the rows' Gram matrix if a simulation agrees, and else the simulation."""
-    checked, strict = forecaster.checked_curves(forecaster.pool_formula, config.samples, 0)
-    searched = np.unique(np.geomspace(1, checked.sizes[-1], 150).round())
+def _on_data_set(config: CurveConfig, forecaster: RegressionForecaster) -> NamedArrays:
+    """The theory on a finite data set, from the spectrum of its Gram matrix.
+
+    Where a simulation of kernel regression disagrees with the formula, the simulation is stored.
+    """
+    checked, strict = forecaster.checked_curves(forecaster.pool_formula, config.samples, trusted=0)
+    searched = np.unique(np.geomspace(1, checked.sizes[-1], SEARCHED_SIZES).round())
     modes = forecaster.pool.modes
     arrays = _checked_arrays(config, checked, strict, searched)
-    for prefix, samples in _sizes(config).items():
-        arrays[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples * 1.0)[0]
-    if modes.noise:
+    for prefix, samples in _sizes_by_prefix(config).items():
+        arrays[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples).error
+    if modes.noise:  # the label noise enters the formula through these; see `theory.pool.Modes`
         overlap = np.zeros(len(modes.power)) if modes.overlap is None else modes.overlap
         arrays["flip_overlap"] = ("level",), overlap
         arrays["label_variance"] = (), np.array(modes.noise)
@@ -123,4 +145,4 @@ def theory_at_infinite_width(
     forecaster = RegressionForecaster(learner, formula_points(learner.population))
     if learner.population.is_sphere:
         return _on_sphere(config, forecaster)
-    return _on_rows(config, forecaster), []
+    return _on_data_set(config, forecaster), []

@@ -12,7 +12,7 @@ import numpy as np
 from ntklab.config import Data, SweepConfig, Training
 from ntklab.data.sources import load_task
 from ntklab.families.public import empirical_ntk
-from ntklab.kernels.jax_tools import seed_of
+from ntklab.kernels.jax_tools import select_seed
 from ntklab.model.mlp import MLP
 from ntklab.runs.devices import find_devices
 from ntklab.studies import driver
@@ -58,7 +58,7 @@ def speeds(device: Any, width: int | None = None) -> list[Speed]:
     task = load_task(Data(dim=dim, train=(batch := width // 8)))
     with jax.default_device(chosen), numerics(training):
         descent = Descent(Setup.of(net, task, training, width, is_compared=False), [(0, width, 0)])
-        params, segments = seed_of(descent.start, 0), descent.run()
+        params, segments = select_seed(descent.start, 0), descent.run()
 
         def train() -> None:
             until = descent.step + steps

@@ -125,9 +125,7 @@ def check_fits(
     """
     if (peak := peak_of(plan, is_sphere)).fits(hardware):
         return
-    remedy = _remedy(
-        plan, lambda other: peak_of(other, is_sphere).fits(hardware), train_key, is_sphere
-    )
+    remedy = _remedy(plan, lambda p: peak_of(p, is_sphere).fits(hardware), train_key, is_sphere)
     needed, available, where = peak.on(hardware), hardware.memory, hardware.description
     if needed <= available:
         needed, available, where = peak.host, hardware.host_memory, "the host"

@@ -152,9 +152,7 @@ def resume(config: RunConfig, folder: RunFolder) -> Resumed:
         earlier = earlier.with_values({"training": lengthened})
     if differences := "; ".join(_differences(config, earlier)):
         if config.can_train_further and steps > earlier.training.steps:
-            differences += (
-                ". Only a run with keep_state, and one number of steps, can be trained further"
-            )
+            differences += ". Training further needs keep_state, and one number of steps"
         raise _different_config(stored, folder, differences)
 
     config = replace(config, keep_state=config.keep_state or stored.get("keep_state", False))

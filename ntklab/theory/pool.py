@@ -152,7 +152,7 @@ class Pool:
 
     @cached_property
     def groups(self) -> Int[np.ndarray, " M"]:
-        return splits.groups_in(self.gram)
+        return splits.duplicate_groups(self.gram)
 
     def measured(self, samples: int, gain: splits.Gain) -> tuple[np.ndarray, np.ndarray]:
         """The error of the fit itself on random splits, and its standard error."""

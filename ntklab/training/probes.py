@@ -49,7 +49,7 @@ def scores(moment: Moment, seed: int) -> dict[str, Any]:
 
 def movement(moment: Moment, seed: int) -> dict[str, Any]:
     """How far the weights, the hidden layers and the kernel have moved."""
-    (squares, size), descent = moment.squares[:, seed], moment.descent
+    squares, size, descent = moment.squared_change[seed], moment.squared_start[seed], moment.descent
     results = {
         "weight_change": np.sqrt(squares.sum() / size.sum()),
         "layer_weight_change": np.sqrt(squares / np.where(size > 0, size, np.nan)),

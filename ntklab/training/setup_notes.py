@@ -63,17 +63,16 @@ def _warnings(setup: Setup) -> Iterator[Note]:
         yield warning("input_scale", wording, size=size)
 
 
-def setup_notes(setup: Setup) -> list[Note]:
+def setup_notes(setup: Setup) -> Iterator[Note]:
     """The warnings on a setup; and a note for each variable of a sweep that it cannot give."""
-    notes = list(_warnings(setup))
+    yield from _warnings(setup)
     if setup.is_compared and (reason := setup.why_no_limit_twin):
         missing = "limit twin" if setup.network.limit else "limit twin, and no kernel_error"
         wording = "There is no {missing}: {reason}."
-        notes.append(note("no_limit_twin", wording, missing=missing, reason=reason))
+        yield note("no_limit_twin", wording, missing=missing, reason=reason)
     if setup.is_compared and not setup.network.has_preactivations:
         wording = (
             "There is no feature_change or coordinate check, because ntklab knows the hidden "
             "layers only of an MLP. The verdict rests on kernel_drift."
         )
-        notes.append(note("no_features", wording))
-    return notes
+        yield note("no_features", wording)

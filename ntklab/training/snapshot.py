@@ -15,7 +15,7 @@ from ntklab.data.task import Task
 from ntklab.families.network import Network, Params, add_change
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import seed_of
+from ntklab.kernels.jax_tools import select_seed
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change
@@ -23,12 +23,12 @@ from ntklab.training.setup import Setup, numerics
 
 # Each is one compiled program, where JAX would otherwise compile one for every array.
 _one_seed = brief_jit()(lambda stacked, seed: jax.tree.map(lambda leaf: leaf[seed][None], stacked))
-_weights = brief_jit()(lambda start, change: seed_of(add_change(start, change), 0))
+_weights = brief_jit()(lambda start, change: select_seed(add_change(start, change), 0))
 
 
 @brief_jit(measure.numbers_of_pass)
 def _hidden(network: Network, start: Params, change: Change, x: Inputs) -> list[jax.Array]:
-    return network.preactivations(seed_of(add_change(start, change), 0), x)[:-1]
+    return network.preactivations(select_seed(add_change(start, change), 0), x)[:-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Fitted:
         return jax.tree.map(partial(np.asarray, dtype=float), result)
 
     def predict(self, x: ArrayLike) -> Float[np.ndarray, "T C"]:
-        """α (f(x; w) - f(x; w₀)), or α f(x; w) if it is not centred."""
+        """α (f(x; w) - f(x; w₀)), or α f(x; w) without `training.center`. α is `setup.scale`."""
         values = self._measured(measure.outputs, x, self.change)
         if self.setup.training.center:
             zero = jax.tree.map(np.zeros_like, self.change)
@@ -76,9 +76,10 @@ class Fitted:
 
 
 class Moment:
-    """All seeds of a descent at one checkpoint, for the built-in probes.
+    """The networks that train together, at one moment of their training: at a checkpoint.
 
     Each property is measured when a probe first asks for it, and then serves every probe and seed.
+    A `seed` is an index into these networks.
     """
 
     def __init__(self, descent: Descent) -> None:
@@ -91,19 +92,30 @@ class Moment:
 
     @cached_property
     def values(self) -> dict[str, Float[np.ndarray, "seeds N C"]]:
-        """The values of the "network" and of each twin, at every point."""
+        """The predictions on the training and then the test inputs, by who makes them.
+
+        The keys are "network", and those of its twins: "linear" for its linearization, and "limit"
+        for the kernel learner at infinite width.
+        """
         twins = {name: np.asarray(r.values, float) for name, r in self.descent.runners.items()}
         return twins | {"network": self.descent.model(self.measurement.output)}
 
     @cached_property
-    def squares(self) -> Float[np.ndarray, "2 seeds layer"]:
-        """|w - w₀|² and |w₀|² of each layer."""
-        now = self.measurement
-        return np.array(jax.device_get([now.squared_change, now.squared_start]), float)
+    def squared_change(self) -> Float[np.ndarray, "seeds layer"]:
+        """|w - w₀|² of each layer."""
+        return np.asarray(self.measurement.squared_change, float)
+
+    @cached_property
+    def squared_start(self) -> Float[np.ndarray, "seeds layer"]:
+        """|w₀|² of each layer."""
+        return np.asarray(self.measurement.squared_start, float)
 
     @cached_property
     def hidden_change(self) -> Float[np.ndarray, "seeds layer 2"] | None:
-        """The mean squares of z - z₀ and of z₀, if the hidden pre-activations z are known."""
+        """The mean square of z - z₀, and that of z₀, along the last axis.
+
+        z are a hidden layer's pre-activations. It is None if the family does not give them.
+        """
         now = self.measurement
         return measure.hidden_change(now, self.descent.first) if now.hidden else None
 
@@ -133,24 +145,34 @@ class Snapshot:
 
     A probe is a function of this. It returns a number, an array, or a dict of those, and each
     becomes a variable of the run with the dimension `step`. The arrays of `task` and `kernel` are
-    read-only, since training goes on using them; change a `.copy()`.
+    read-only, since training goes on using them; change a `.copy()`. A snapshot serves only
+    during the probe's call.
 
     >>> import ntklab
     >>> def trace(snapshot):
     ...     return snapshot.kernel.trace()
     >>> training = ntklab.Training(steps=10, checkpoints=(5,), probes=(trace,))
     >>> task = ntklab.load_task(ntklab.Data())
-    >>> ntklab.train(ntklab.MLP(), task, 32, training).history.trace.shape
+    >>> ntklab.train(ntklab.MLP(), task, 32, training).history.trace.shape  # steps 0, 5, 10
     (3,)
     """
 
     def __init__(self, moment: Moment, seed: int) -> None:
-        self._moment, self._seed = moment, seed
+        self._taken_from, self._seed = moment, seed
         self.step: int = moment.descent.step
         self.width: int = moment.setup.width
         self.task: Task = copy(moment.setup.task)
         for name in "x", "y", "x_test", "y_test":
             object.__setattr__(self.task, name, _read_only(getattr(self.task, name)))
+
+    @property
+    def _moment(self) -> Moment:
+        if self._taken_from.descent.step != self.step:
+            raise Refusal(
+                f"training has moved on from this snapshot of step {self.step}; keep its params or "
+                "its kernel during the probe's call, and not the snapshot"
+            )
+        return self._taken_from
 
     @cached_property
     def _fitted(self) -> Fitted:
@@ -170,7 +192,7 @@ class Snapshot:
     def kernel(self) -> Float[np.ndarray, "P P"]:
         """The empirical NTK of the trained layers on the training set, averaged over the outputs.
 
-        As in training, muP's factor 1/width is left out of it.
+        Under muP it is `empirical_ntk` times the width, since training puts muP's factor into α.
         """
         return _read_only(self._moment.kernel[self._seed])
 

@@ -71,7 +71,7 @@ def train(
     setup = Setup.of(net, task, training, checks.whole("width", width))
     seeds = [(checks.seed("base_seed", base_seed), setup.width, checks.seed("seed", seed))]
     setup.check()
-    notes = setup_notes(setup)
+    notes = list(setup_notes(setup))
     for each in notes:
         if each.is_warning:
             checks.warn(each.text)

@@ -152,3 +152,15 @@ def test_a_probe_cannot_change_what_it_is_shown(array):
 
     with pytest.raises(ValueError, match="read-only"):
         ntklab.train(MLP(1), TASK, 8, replace(SMALL.training, probes=(centred,)))
+
+
+def test_a_snapshot_that_is_kept_does_not_give_a_later_steps_weights():
+    kept = []
+
+    def keeper(now):
+        kept.append(now)
+        return 0.0
+
+    ntklab.train(MLP(1), TASK, 8, replace(SMALL.training, probes=(keeper,)))
+    with pytest.raises(ntklab.Refusal, match="moved on from this snapshot of step 0"):
+        print(kept[0].params)

@@ -148,3 +148,12 @@ def test_a_function_that_has_changed_is_traced_again():
 def test_a_function_that_mixes_examples_is_refused():
     with pytest.raises(ntklab.Refusal, match="mixes the examples"):
         ntklab.empirical_ntk(lambda w, x: (x - x.mean(0)[None]) @ w, np.ones((3, 1)), normal(4, 3))
+
+
+def test_zero_weights_do_not_hide_mixing_in_a_function_of_positive_numbers():
+    def f(w, x):
+        return jnp.sqrt(w["a"]) * (x - x.mean(axis=0)) @ w["b"]
+
+    params = {"a": np.zeros((1, 20), np.float32), "b": np.zeros((20, 1), np.float32)}
+    with pytest.raises(ntklab.Refusal, match="mixes the examples"):
+        ntklab.empirical_ntk(f, params, normal(4, 20))
