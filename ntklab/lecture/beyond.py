@@ -33,7 +33,7 @@ def _at_one_width(config: SweepConfig) -> xr.Dataset:
 
 
 def lazy_to_rich(options: FigureOptions) -> pd.DataFrame:
-    """The drift by α and width, and the α at which it passes CROSSOVER."""
+    """The kernel drift by output scale α and width, and the α at which it passes CROSSOVER."""
     run = run_once(_config("lazy_to_rich", options))
     columns = {name: typical_final(run, name) for name in ("kernel_drift", "feature_change")}
     table, crossovers = xr.Dataset(columns).to_dataframe().reset_index().dropna(), {}
@@ -72,7 +72,7 @@ def draw_lazy_to_rich(table: pd.DataFrame) -> Figure:
 
 
 def catapult(options: FigureOptions) -> pd.DataFrame:
-    """Seed 0's loss at every step, and how the top eigenvalue changed."""
+    """Seed 0's loss at every step, and the kernel's top eigenvalue, last over first."""
     run = _at_one_width(_config("catapult", options))
     regime, run = regimes(run).isel(width=0), run.isel(width=0, seed=0)
     top = run.kernel_eigenvalue.sel(rank=1)
@@ -126,7 +126,11 @@ def draw_edge_of_stability(table: pd.DataFrame) -> Figure:
 
 
 def rate_transfer(options: FigureOptions) -> pd.DataFrame:
-    """The median loss with its interval, the rates that may be best, and whether they transfer."""
+    """The median final loss by learning rate and width, with its confidence interval.
+
+    `may_be_best` marks the rates whose interval overlaps the lowest median's. `transfers` says
+    whether the best rate carries over from width to width.
+    """
     run = run_once(_config("rate_transfer", options, (32, 512)))
     losses = comparable_finals(run, "train_loss").transpose(..., "learning_rate", "seed")
     place = losses.isel(seed=0, drop=True)

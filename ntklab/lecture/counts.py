@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from ntklab.lecture.tools import FigureOptions
 from ntklab.plots import style
 
+# The number of parameters, by the number of layers.
 RESNETS = {18: 11.174e6, 34: 21.282e6, 50: 23.521e6, 101: 42.513e6, 152: 58.157e6}
 IMAGENET_IMAGES, SYNAPSES, SECONDS_OF_LIFE = 1.2e6, 1e14, 1e9
 

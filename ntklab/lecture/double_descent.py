@@ -25,7 +25,7 @@ FEATURES = (5, 10, 20, 35, 50, 70, 85, 94, 100, 106, 115, 140, 200, 400, 1000, 3
 
 
 def random_features(options: FigureOptions) -> pd.DataFrame:
-    """Minimum-norm fits on the first N hidden units of an untrained network."""
+    """The test error of minimum-norm fits on an untrained network's first `features` units."""
     net, data = MLP(depth=1, b_std=0.0), Data(dim=10, train=EXAMPLES, test=500, noise_var=0.05)
     draws = []
     for seed in range(options.seeds_or(60, 8)):
@@ -54,7 +54,7 @@ def draw_random_features(table: pd.DataFrame) -> Figure:
 
 
 def trained_networks(options: FigureOptions) -> Parts:
-    """Depth-1 networks on 400 digits, of which 15% are given a wrong label."""
+    """The error rates by width of depth-1 networks trained on 400 digits, 15% mislabelled."""
     task, rng = load_task(Data("digits", train=400, test=1000)), np.random.default_rng(0)
     digits = task.y.argmax(axis=1)
     digits[:60] = (digits[:60] + rng.integers(1, 10, 60)) % 10  # the rows are already shuffled

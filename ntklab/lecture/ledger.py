@@ -1,4 +1,4 @@
-"""What ntklab has put into a folder of figures, so that it replaces and trusts nothing else."""
+"""Record the files that ntklab wrote in a folder of figures; only those are reused or replaced."""
 
 import json
 import threading
@@ -17,7 +17,7 @@ class Ledger:
     """The file `figures.json` in a folder of figures.
 
     For each figure it holds the options `quick`, `widths` and `seeds`, and under `files` the
-    SHA-256 of each of its files. With `overwrite`, a damaged one is begun again.
+    SHA-256 of each of its files. With `overwrite`, a damaged figures.json is started afresh.
     """
 
     def __init__(self, folder: Path, overwrite: bool) -> None:
@@ -58,7 +58,7 @@ class Ledger:
                 raise Refusal(f"{path} {what} in {self.path.name}; nothing was changed. {REMEDY}")
 
     def write(self, name: str, path: Path, fill: Callable[[Path], object], **options: Any) -> None:
-        """Have `fill` write one of a figure's files, and enter it, with any new `options`."""
+        """Have `fill` write one of a figure's files, and record its hash and any `options`."""
         write_atomically(path, fill)
         with self.lock:
             entry = self.entries.get(name, {"quick": False}) | options

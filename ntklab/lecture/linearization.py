@@ -77,7 +77,7 @@ def draw_descents(table: pd.DataFrame) -> Figure:
 
 
 def fits(options: FigureOptions) -> pd.DataFrame:
-    """A network, its twins and kernel regression on six points of a sine."""
+    """Predictions of networks, their twins and kernel regression, fit to six points of a sine."""
     net = MLP(depth=2, activation="erf", b_std=0.5)
     task = Task(X[:, None], np.sin(2 * X), GRID[:, None], np.sin(2 * GRID))
     rows = analytic_ntk(net, task.points, task.x)
@@ -94,7 +94,8 @@ def fits(options: FigureOptions) -> pd.DataFrame:
 def draw_fits(table: pd.DataFrame, step: float | None = None) -> Figure:
     """Network, linearization and kernel regression merge (also a GIF).
 
-    It shows the end of training; or `step`, where the limit is drawn as it then stands.
+    By default it shows the end of training. Given a `step`, it shows that step, with the
+    infinite-width twin in place of kernel regression.
     """
     title, limit, name = "", "kernel_regression", "Kernel regression"
     if step is not None:

@@ -30,7 +30,7 @@ from ntklab.runs.progress import Progress, Unfinished
 
 
 def _laid_out_alike(frames: Iterable[Figure]) -> Iterator[Figure]:
-    """Each frame takes the layout that the first got when it was drawn. So nothing jitters."""
+    """Yield the frames, each with the layout of the first, so the animation does not jitter."""
     yield (first := next(frames := iter(frames)))
     for figure in frames:
         figure.set_layout_engine(None)
@@ -59,7 +59,7 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> None:
 def _compute(
     entry: Entry, options: FigureOptions, progress: Progress, stop: threading.Event
 ) -> pd.DataFrame:
-    """A figure's table. A slow one comes in parts, between which it can be stopped."""
+    """Compute a figure's table. A slow figure yields parts, and `stop` is checked after each."""
     parts, tables = entry.compute(options), []
     for table, share in [(parts, 1.0)] if isinstance(parts, pd.DataFrame) else parts:
         if stop.is_set():
@@ -71,7 +71,7 @@ def _compute(
 
 @contextmanager
 def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
-    """Two threads that compute while this one draws, and the event that stops them."""
+    """Yield a pool of two threads that compute while this one draws, and an event to stop them."""
     pool, stop = ThreadPoolExecutor(2), threading.Event()
     with sharing_blas():
         try:
@@ -82,7 +82,7 @@ def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
 
 
 def _pictures(name: str, ledger: Ledger, formats: Sequence[str], is_new: bool) -> list[Path]:
-    """The pictures to draw. New numbers redraw every format that is there, so none is stale."""
+    """The picture files to draw. If the table `is_new`, formats drawn earlier are redrawn too."""
     drawn = [f for f in FORMATS if is_new and f"{name}.{f}" in ledger.files(name)]
     suffixes = [*formats, *(f for f in drawn if (ledger.folder / f"{name}.{f}").exists())]
     suffixes += ["gif"] if FIGURES[name].frames else []
@@ -150,8 +150,8 @@ def make_figures(
         overwrite: Replace files that ntklab did not write or that were edited, and full figures
             with rough ones. With `redraw`, draw an edited CSV file as it is.
         progress: Told of each figure as it is done.
-        widths: In place of a figure's own. One that shows a single width takes the largest.
-        seeds: In place of a figure's own number of seeds, trials or draws.
+        widths: Replace each figure's default widths. A figure of one width takes the largest.
+        seeds: Replaces each figure's default number of seeds, trials or draws.
         style: paper, slides, dark, or a .mplstyle file.
         dpi: The resolution of PNG files.
     """
@@ -172,7 +172,7 @@ def make_figures(
     pictures = {name: _pictures(name, ledger, formats, name in stale) for name in chosen}
     for name in () if checks.flag("overwrite", overwrite) else chosen:
         table = folder / f"{name}.csv"
-        if not redraw or table.name in ledger.files(name):  # a table that was handed in is drawn
+        if not redraw or table.name in ledger.files(name):  # redraw accepts an unlisted CSV
             ledger.check_are_ours(name, [table])
         _check_nothing_is_lost(ledger, name, pictures[name], quick and name in stale)
     with styled(style, dpi):

@@ -17,14 +17,17 @@ from ntklab.theory.curves import learning_curve
 from ntklab.theory.large_d import large_d_curve
 
 NET, DIM, WIDTH = MLP(depth=1, w_std=1.5, b_std=0.0), 30, 10_000
-# Sample counts, and trials of the network at each: large ones are slower, and scatter less.
+# Numbers of examples, and the network's trials at each. Large sets are slower, and scatter less.
 PLAN = {(5, 10, 20, 50, 100): 12, (200, 500): 3, (1000,): 2}
 QUICK_PLAN = {(20, 100): 3}
 RATIO = "Eₖ(P) / Eₖ(0)"
 
 
 def mode_errors(options: FigureOptions) -> Parts:
-    """Three separate targets, each of power 1 in a single degree. Width ∞ is kernel regression."""
+    """Learning curves for three targets, each of power 1 in a single harmonic degree.
+
+    Width ∞ is kernel regression. The rows without a width hold the theory's line.
+    """
     spectrum, fine, degrees = sphere_spectrum(NET, DIM), np.geomspace(5, 1000, 100), (1, 2, 4)
     for degree in degrees:
         powers = tuple(np.eye(degree + 1)[degree])
@@ -69,7 +72,11 @@ def draw_mode_errors(table: pd.DataFrame) -> Figure:
 
 
 def stages(options: FigureOptions) -> pd.DataFrame:
-    """The theory for degrees 1 to 3, with α = P / N(d, 2). Dimension ∞ is the limit of stage 2."""
+    """The predicted share of the error that is left in degrees 1 to 3, at several dimensions d.
+
+    `alpha` is P / N(d, 2), where N(d, 2) is the number of harmonics of degree 2; it is not the
+    output scale. Dimension ∞ is the limit d → ∞ at fixed `alpha`.
+    """
     parts, alpha = [], np.geomspace(1e-4, 1e5, 361)
     for dim in (10, 30, 100, 1000, np.inf):
         spectrum = sphere_spectrum(MLP(depth=3, b_std=0.0), int(min(dim, 10**7)), 30)

@@ -21,7 +21,11 @@ def _labels(seed: int) -> np.ndarray:
 
 
 def _fit(degree: int, y: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-    """Least squares in Legendre polynomials. The test error is against fresh noisy labels."""
+    """Fit the labels `y` by least squares in Legendre polynomials up to `degree`.
+
+    Return the fit's values on GRID, and its training and test errors by name. The test error is
+    the one expected against fresh noisy labels.
+    """
     basis = gegenbauer(3, degree, np.r_[X, GRID])
     rows = basis.T @ basis[:, : len(X)]
     on_x, on_grid = np.split(regress(rows[: len(X)], y, rows, 0.0).prediction, [len(X)])

@@ -1,4 +1,4 @@
-"""The theory over trained networks: in time, by width, under label noise, and as an ensemble."""
+"""The theory beside trained networks: in time, by width, under label noise, and as an ensemble."""
 
 import numpy as np
 import pandas as pd
@@ -108,7 +108,7 @@ def draw_curves_by_width(table: pd.DataFrame) -> Figure:
 
 
 def overfitting(options: FigureOptions) -> pd.DataFrame:
-    """Readouts on 100 digits with flipped labels: one barely wide enough, and one far wider."""
+    """Train only the readout on 100 digits, 20% mislabelled, at widths near P and far above."""
     config = SweepConfig(
         widths=(120, 1024),
         seeds=3,

@@ -1,4 +1,4 @@
-"""Lazy beside muP: the weights' movement does not tell them apart, and the features' does."""
+"""Lazy beside muP: the features' movement tells them apart, and the weights' does not."""
 
 import pandas as pd
 from matplotlib.figure import Figure

@@ -15,7 +15,10 @@ DIM = 10
 
 
 def harmonics(options: FigureOptions) -> pd.DataFrame:
-    """The visible half of the sphere, at the screen positions (u, v), seen from a little above."""
+    """The spherical harmonics of degrees 0 to 3, on the visible half of a sphere in d = 3.
+
+    (u, v) is the position on the screen. The sphere is seen from a little above.
+    """
     side = np.linspace(-1, 1, 31 if options.quick else 51)
     u, v = (grid.ravel() for grid in np.meshgrid(side, side))
     toward = np.sqrt(np.maximum(1 - u**2 - v**2, 0))
@@ -54,8 +57,9 @@ def draw_harmonics(table: pd.DataFrame) -> Figure:
 
 
 def depths(options: FigureOptions) -> pd.DataFrame:
-    """Each degree's share λₖ N(d, k) of the trace, at several depths.
+    """Each degree's share λₖ N(d, k) of the NTK's trace, at several depths.
 
+    λₖ is the eigenvalue of degree k, and N(d, k) the number of its harmonics in d = DIM dimensions.
     At radius sqrt(d / 2) each layer has unit variance, so that K(x, x) = depth + 1.
     """
     parts = []

@@ -43,7 +43,7 @@ class FigureOptions:
     def sized(
         self, config: SweepConfig, widths: tuple[int, ...] = (), seeds: int = 1
     ) -> SweepConfig:
-        """`config` with the lecturer's widths and seeds; or with these, for a rough version."""
+        """`config` with the lecturer's widths and seeds, or else, if `quick`, the arguments."""
         widths, seeds = self.widths_or(config.widths, widths), self.seeds_or(config.seeds, seeds)
         return replace(config, widths=widths, seeds=seeds)
 

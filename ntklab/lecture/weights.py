@@ -28,7 +28,8 @@ WIDTHS = (10, 100, 1000)
 STEPS = (0, 1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 300, 500, 1000)
 CORNER = 30  # so many rows and columns of a matrix are shown
 TITLES = {"pytorch": "PyTorch's default initialization", "ntk": "NTK parameterization"}
-# Over two points, the mean squared error equals our cost, half the sum. So the step carries over.
+# Over two points, the mean squared error equals ntklab's cost, half the sum of squared errors. So
+# a learning rate for one is the same for the other.
 LEARNING_RATE = 1e-3
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -101,12 +102,12 @@ def _draw_histories(table: pd.DataFrame, column: str, label: str) -> Figure:
 
 
 def draw_loss(table: pd.DataFrame) -> Figure:
-    """The loss at those widths, in two parameterizations."""
+    """The training loss by width, in two parameterizations."""
     return _draw_histories(table, "train_loss", "Training loss")
 
 
 def draw_change(table: pd.DataFrame) -> Figure:
-    """The weights' relative change at those widths."""
+    """The weights' relative change by width."""
     figure = _draw_histories(table, "weight_change", WEIGHT_CHANGE)
     style.log_scale(figure.axes[0], "y")
     return figure

@@ -24,7 +24,7 @@ Labelled = list[tuple[str, xr.Dataset]]
 
 
 def compare_sweeps(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
-    """A panel for each variable in `names`, with every sweep's final values against the size."""
+    """A panel for each variable in `names`, with each sweep's final values by width or scale."""
     for name in (name for name in names if not any(name in run for _, run in runs)):
         raise Refusal(f"none of these runs has a variable {name}")
     with panels(ax, len(names), "", SPREAD) as drawn:
@@ -39,7 +39,7 @@ def compare_sweeps(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
 
 
 def compare_curves(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
-    """The test error of every learner in every curve. It takes no other variables' `names`."""
+    """Draw the test error at every width of every learning curve. `names` is ignored."""
     learners = [(label, run, width) for label, run in runs for width in run.width.values]
     with panels(ax, 1, "") as (axes,):
         for index, (label, run, width) in enumerate(learners):
@@ -57,6 +57,7 @@ def compare(
     """Several sweeps' final values, or several learning curves, on one plot.
 
     `runs` is a list, or a dict by the labels to show. Each setting of a grid counts as a run.
+    `names` are the variables to draw for sweeps, one in each panel.
     """
     given: Any = [runs] if isinstance(runs, xr.Dataset | str) else runs
     parts, seen = [], Counter[str]()

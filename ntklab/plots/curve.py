@@ -17,7 +17,7 @@ from ntklab.plots.words import title_of
 from ntklab.results.datasets import ROUNDED_ERROR, Run, mean_and_error, opened
 
 SAMPLES = "Training examples P"
-DEGREES_SHOWN = 13  # of a spectrum on the sphere, or more if the run measured more
+DEGREES_SHOWN = 13  # the degrees in a plot of a sphere's spectrum, unless the run measured more
 ERROR_BARS = "Points: mean over trials. Bars: one standard error."
 
 
@@ -82,7 +82,7 @@ def learning_curve(run: Run, ax: Ax = None) -> Figure:
 
 
 def error_by_degree(run: Run, ax: Ax = None) -> Figure:
-    """Draw the test error by harmonic degree, with a panel for each learner.
+    """Draw the test error by harmonic degree, with a panel for each width, ∞ included.
 
     It shows the degrees that hold at least 2% of the predicted error at some number of examples.
     """

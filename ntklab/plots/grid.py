@@ -24,7 +24,7 @@ from ntklab.results.datasets import Run, all_settings, axis_of, grid_dims, media
 from ntklab.variables import RICH, label_of
 
 MOST_PANELS = 12
-MOST_NAMED = 8  # in a longer row of the map, each cell has a letter in place of a word
+MOST_NAMED = 8  # a regime map with more columns than this names each regime by a letter
 LETTERS = "L: lazy, R: rich, C: catapult, D: diverged, M: missing."
 
 
@@ -36,7 +36,7 @@ def _a_grid(run: Run) -> xr.Dataset:
 
 
 def _main_dim(run: xr.Dataset) -> str:
-    """The grid's main axis: the rate if it is varied, or else the longest, preferring numbers."""
+    """The grid's main axis: the learning rate if varied, or else the longest, numeric first."""
     return max(grid_dims(run), key=lambda d: (d in RATES, run[d].dtype.kind in "if", run.sizes[d]))
 
 
@@ -103,7 +103,7 @@ def regime_map(run: Run, ax: Ax = None) -> Figure:
 def with_intervals(
     axes: Axes, x: np.ndarray, medians: Sequence[Any], ringed: np.ndarray, colour: Any, label: str
 ) -> None:
-    """Draw medians with their intervals, as `median_interval` gives them, and ring some of them."""
+    """Draw `medians`, a triple (median, low, high), as points with bars. Circle those `ringed`."""
     median, low, high = medians
     median = np.where(median > 0, median, np.nan)
     bars = [median - np.where(low > 0, low, median / 1e3), high - median]
@@ -113,7 +113,7 @@ def with_intervals(
 
 
 def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
-    """A variable's final value along a grid's main axis, such as the rate, for each width."""
+    """A variable's final value along a grid's main axis, such as the learning rate, by width."""
     along, axis = _main_dim(run := _a_grid(run)), axis_of(run)
     settings, note = _panel_settings(run, [dim for dim in grid_dims(run) if dim != along])
     values = comparable_finals(run, checks.choice("name", name, list(map(str, run.data_vars))))

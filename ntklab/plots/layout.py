@@ -18,8 +18,8 @@ Ax = Axes | Sequence[Axes] | None
 def panels(ax: Ax, count: int, title: str, note: str = "", **grid: Any) -> Iterator[list[Axes]]:
     """The axes for a plot of `count` panels. Their legends are added when the block ends.
 
-    If the user gave `ax`, these are the first of those, and may be fewer than `count`. Otherwise
-    they are a new figure's, which gets the `title` above it and the `note` below it.
+    If the user gave `ax`, yield up to `count` of those axes, so possibly fewer. Otherwise yield
+    the axes of a new figure, which gets the `title` above it and the `note` below it.
     """
     if ax is not None:
         given = list(np.ravel(np.array(ax, object)))[:count]
@@ -44,7 +44,7 @@ def panels(ax: Ax, count: int, title: str, note: str = "", **grid: Any) -> Itera
 
 
 def _texts(figure: Figure) -> Iterator[Text]:
-    """Its titles, labels, legends and notes."""
+    """A figure's titles, labels, legends and notes."""
     yield from figure.texts
     for axes in figure.axes:
         yield from (axes.title, axes.xaxis.label, axes.yaxis.label, *axes.texts)
@@ -63,5 +63,5 @@ def _keep_as_text(figure: Figure, theirs: Collection[str] = ()) -> None:
 
 
 def figure_of(axes: Sequence[Axes]) -> Figure:
-    """The whole figure that these are in."""
+    """The top-level figure that holds these axes."""
     return axes[0].get_figure(root=True)  # type: ignore[return-value]

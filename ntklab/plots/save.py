@@ -62,8 +62,8 @@ def writers_of(
 ) -> list[Callable[[], object]]:
     """A function to write each file of a finished run. They can be called in any order.
 
-    Its plots are PNG, and also in any format that is already there: a PDF drawn earlier must not
-    outlive its numbers.
+    Its plots are PNG, and also in any format that is already there: a PDF drawn earlier would
+    otherwise go on showing old numbers.
     """
     names = list(plots_of(run))
     drawn_before = [f for f in FORMATS if any((folder / f"{name}.{f}").exists() for name in names)]

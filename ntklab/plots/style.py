@@ -37,7 +37,7 @@ def _read(path: Path) -> dict[Any, Any]:
 
 
 def style_settings(style: Style = None, dpi: float | None = None) -> dict[Any, Any]:
-    """The rcParams of a style. ntklab's own stand in only for those that the user has not set."""
+    """The rcParams of a style. base.mplstyle fills in only those that the user has not changed."""
     base = _read(FOLDER / "base.mplstyle")
     chosen = {key: v for key, v in base.items() if mpl.rcParams[key] == mpl.rcParamsDefault[key]}
     if style is not None:
@@ -55,7 +55,7 @@ def style_settings(style: Style = None, dpi: float | None = None) -> dict[Any, A
 
 @contextmanager
 def styled(style: Style = None, dpi: float | None = None) -> Iterator[None]:
-    """Draw and save inside this for ntklab's look: paper, slides, dark, or a .mplstyle file."""
+    """Apply ntklab's look within the block. `style` is paper, slides, dark or a .mplstyle file."""
     with mpl.rc_context(style_settings(style, dpi)):
         yield
 
@@ -107,13 +107,13 @@ def footnote(figure: Figure, text: str) -> None:
 
 
 def say_why_empty(axes: Axes, why: str) -> None:
-    """Say why a panel is empty."""
+    """Write the reason `why` across an empty panel, and remove its ticks."""
     axes.text(0.5, 0.5, textwrap.fill(why, 26), ha="center", va="center", transform=axes.transAxes)
     axes.set(xticks=[], yticks=[])
 
 
 def legend(figure: Figure, columns: int = 0, title: str | None = None) -> None:
-    """One legend for all axes, clear of the data: on the right, or below in so many columns."""
+    """One legend for all axes, clear of the data: on the right, or below if `columns` is set."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -180,7 +180,10 @@ def points(
 
 
 def geometric_mean(values: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
-    """The geometric mean over seeds, and error bars of one standard deviation of the logarithm."""
+    """The geometric mean over seeds, and error bars of one standard deviation of the logarithm.
+
+    The bars' lengths are stacked as (below, above). Values that are not positive are left out.
+    """
     logs = np.log(np.where(values.values > 0, values.values, np.nan))
     mean, deviation = moments(logs, values.dims.index("seed"))
     centre, factor = np.exp(mean), np.exp(np.nan_to_num(deviation))

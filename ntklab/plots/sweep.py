@@ -40,7 +40,7 @@ MOST_LAYERS = 12
 
 
 def _one_sweep(run: Run) -> xr.Dataset:
-    """Open a run, and refuse it unless it is a plain sweep or one setting of a grid."""
+    """Open a run, and refuse it unless it is a sweep without a grid, or one setting of a grid."""
     if "seed" not in (run := opened(run)).coords:
         raise Refusal(f"this plot needs a sweep, and this run is a {kind_of(run).noun}")
     if dims := grid_dims(run):
@@ -80,8 +80,9 @@ def _why_empty(run: xr.Dataset, name: str) -> str:
 def _stability_limit(axes: Axes, run: xr.Dataset) -> None:
     """Draw the sharpness from which descent diverges, 2 (1 + β) P / (η B).
 
-    P / B enters because a step sums over B examples, and the Hessian over all P. There is no line
-    if η changes with the step, or differs from network to network.
+    β is the momentum, η the learning rate and B the batch size. P / B enters because a step sums
+    over B examples, and the Hessian over all P. There is no line if η changes with the step, or
+    differs from network to network.
     """
     training, share, rates = config_of(run).training, batch_share(run), run.learning_rate
     rate = float(rates.max())
@@ -163,7 +164,10 @@ def size_axes(axes: Axes, sizes: np.ndarray) -> None:
 
 
 def with_fit(axes: Axes, run: xr.Dataset, name: str, layer: int | None = None) -> None:
-    """`against_size`, with the fitted power law, and that of lazy training from its first point."""
+    """Draw a variable's final values against the width or the scale, with a fitted power law.
+
+    Any power law that lazy training predicts is dashed, and starts at the fit's first point.
+    """
     if not against_size(axes, run, name, layer):
         style.say_why_empty(axes, _why_empty(run, name))
         return
@@ -189,7 +193,7 @@ def claim_plot(run: xr.Dataset, claim: Claim) -> Figure:
 
 
 def _by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
-    """Draw each layer's final value against the size. The legend calls the last layer `last`."""
+    """Draw each layer's final value by width or scale. The legend calls the last layer `last`."""
     layers, has_any = run.layer.values.tolist(), False
     places = np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round().astype(int)
     shown = [layers[place] for place in places]
@@ -219,7 +223,7 @@ def _chosen(run: xr.Dataset, names: Any, usual: Sequence[str], needs_steps: bool
 
 
 def over_time(run: Run, ax: Ax = None, names: str | Sequence[str] | None = None) -> Figure:
-    """The kernel's drift, the gaps and the accuracy against the step; or any variables `names`."""
+    """Draw the variables `names` by step; by default kernel drift, gaps to twins and accuracy."""
     chosen = _chosen(run := _one_sweep(run), names, IN_TIME, needs_steps=True)
     has_theory = any(f"theory_{name}" in run for name in chosen)
     more = " The theory is a mean over training sets." if has_theory else ""
@@ -281,7 +285,7 @@ def coordinate_check(run: Run, ax: Ax = None) -> Figure:
 
 
 def scaling(run: Run, ax: Ax = None, names: str | Sequence[str] | None = None) -> Figure:
-    """Final values against the width or the scale, with their power laws; or those of `names`."""
+    """Draw final values by width or scale, with fitted power laws. `names` picks the variables."""
     chosen = _chosen(run := _one_sweep(run), names, SCALED, needs_steps=False)
     with _panels(run, ax, len(chosen)) as drawn:
         for axes, name in zip(drawn, chosen, strict=False):

@@ -75,7 +75,7 @@ def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
 
 
 def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None) -> str:
-    """The page, with its pictures inside it."""
+    """The report's HTML, with its pictures embedded. `tolerance` is as in `write_report`."""
     kind = kind_of(run)
     verdict = kind.load("verdict")(run) if kind.verdict else None
     page: dict[str, Any] = {key: run.attrs[key] for key in ("kind", "data_hash", "missing")}
@@ -115,7 +115,7 @@ def write_report(
 
     With a `tolerance`, the page also gives the width at which a sweep's gap to the limit falls to
     it, or the number of examples at which a learning curve's error does. The folder remembers the
-    last one.
+    last tolerance, which is used when none is given.
     """
     folder = RunFolder(path)
     return report_on(folder.assemble()[0], folder, tolerance, style)

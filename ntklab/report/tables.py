@@ -31,7 +31,7 @@ class Table:
     rows: list[list[str]]
 
     def parts(self, letters: int = 72) -> list["Table"]:
-        """Split it into tables of about so many `letters` across. Each has the first column."""
+        """Split the table into parts about `letters` characters wide, plus the first column."""
         columns = list(zip(self.header, *self.rows, strict=True))
         groups, used = list[list[int]](), letters
         for index, column in enumerate(columns[1:], start=1):
@@ -127,7 +127,7 @@ def allowed(claim: Claim) -> str:
 
 
 def _slices_table(verdict: Verdict) -> Table:
-    """Each setting of a grid, with its verdict and the size of its changes."""
+    """Each setting of a grid, with its verdict, kernel drift and gap to the linear twin."""
     rows = []
     for part in verdict.slices:
         slope = next((fitted(c) for c in part.claims if c.name == "kernel_drift"), "-")

@@ -13,7 +13,7 @@ from ntklab.variables import NEAR_DRIFT
 
 NOTABLE_GAP = 0.1  # a smaller relative gap gets no note
 FALSE_ALARMS = 0.02  # the chance of a note on kernel regression without a true gap, over all sizes
-PAIRED = 0.05  # the level of the test at each size for a network, which always has some gap
+PAIRED = 0.05  # the significance level of the t-tests for a network, which always has some gap
 
 
 def gap_words(ratio: float) -> str:
@@ -22,7 +22,11 @@ def gap_words(ratio: float) -> str:
 
 
 def _departures(errors: xr.DataArray, reference: xr.DataArray, level: float) -> str:
-    """The sizes at which `errors` are far from `reference`, by t-tests at this level, in words."""
+    """List the gaps between `errors` and `reference` as text, such as `+12% at 50 samples`.
+
+    A gap is listed if it exceeds NOTABLE_GAP, and a two-sided t-test over the trials finds it at
+    the significance `level`. The text is empty if there is none.
+    """
     from scipy.special import stdtrit
 
     gap, deviation, count = mean_and_spread(errors - reference, "trial")
@@ -36,7 +40,7 @@ def _departures(errors: xr.DataArray, reference: xr.DataArray, level: float) -> 
 
 
 def _on_formula(run: xr.Dataset) -> Iterator[Note]:
-    """Where a simulation did not bear the formula out, and what stands in its place."""
+    """Notes on where no simulation confirmed the theory's formula, and what is stored there."""
     if "width_theory_simulated" in run and (simulated := run.width_theory_simulated).any():
         widths, sizes = places_of(simulated, "width"), places_of(simulated, "samples")
         wording = (
@@ -66,7 +70,7 @@ def _on_formula(run: xr.Dataset) -> Iterator[Note]:
 
 
 def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
-    """Whether the networks of this width converged, match kernel regression, and stay lazy."""
+    """Notes if this width's networks did not converge, miss their prediction, or are not lazy."""
     part = run.sel(width=width, drop=True)
     if (late := part.finished & ~part.converged & ~part.diverged).any():
         wording = (

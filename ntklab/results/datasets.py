@@ -25,7 +25,7 @@ Run = xr.Dataset | str | os.PathLike[str]
 
 
 def opened(run: Run) -> xr.Dataset:
-    """The dataset of a run that is given as that, or as its folder."""
+    """Return a run's dataset, opening it first if `run` is a folder."""
     return run if isinstance(run, xr.Dataset) else open_run(run)
 
 
@@ -68,7 +68,8 @@ def trimmed(run: xr.Dataset) -> xr.Dataset:
     if not (run.finished & ~run.diverged).any():  # then nothing shows what this setting has
         return run
     blank = [str(n) for n, v in run.data_vars.items() if v.dtype.kind == "f" and v.isnull().all()]
-    # A twin's variables may be blank because it diverged, and the step because it is the user's.
+    # A twin's variables may be blank because it diverged, and `learning_rate` because the
+    # user's optimizer sets its own.
     kept = [f"{twin}_" for twin in TWINS if np.any(run.get(f"{twin}_diverged", False))]
     unused = [n for n in blank if n != "learning_rate" and not n.startswith(tuple(kept))]
     run = run.drop_vars(unused)
@@ -83,7 +84,7 @@ def all_settings(run: xr.Dataset, dims: Sequence[str]) -> list[Setting]:
 
 
 def slices(run: xr.Dataset) -> Iterator[tuple[Setting, xr.Dataset]]:
-    """Each setting of the grid, with its plain sweep. Without a grid there is one."""
+    """Yield (setting, the run at that setting) over the grid. Without a grid, yield ({}, run)."""
     for setting in all_settings(run, grid_dims(run)):
         yield setting, trimmed(run.sel(setting))
 
@@ -110,9 +111,9 @@ def final(run: xr.Dataset, name: str, layer: int | str | None = None) -> xr.Data
 def by_setting(
     run: xr.Dataset, name: str, values_of: Callable[[xr.Dataset], xr.DataArray] | None = None
 ) -> xr.DataArray:
-    """A variable at each setting's own last step, by the grid, the size and the seed.
+    """A variable at each setting's own last step, by the grid, width (or scale) and seed.
 
-    `values_of` gives them for one setting, in place of `final`.
+    If given, `values_of` computes one setting's values from its dataset, in place of `final`.
     """
     dims, rows = (*grid_dims(run), axis_of(run), "seed"), []
     for _, part in slices(run):
@@ -125,7 +126,7 @@ def by_setting(
 
 
 def median_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The median along the last axis, and the two ends of its interval.
+    """Return (median, low, high): the median along the last axis, and its confidence interval.
 
     The ends are the k-th lowest and the k-th highest value, which hold the true median with a
     chance of 95% for any distribution. With fewer than nine values they are the lowest and the
@@ -133,7 +134,7 @@ def median_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
     """
     count, ordered = values.shape[-1], np.sort(values, axis=-1)
     below = itertools.accumulate(math.comb(count, k) for k in range(count // 2))
-    # Each end may miss with a chance of 1 in 40.
+    # Each end may miss the true median with a chance of 1 in 40, which is half of 5%.
     skipped = max(sum(40 * ways <= 2**count for ways in below) - 1, 0)
     return np.median(values, axis=-1), ordered[..., skipped], ordered[..., -1 - skipped]
 

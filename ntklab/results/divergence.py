@@ -13,7 +13,7 @@ SUBJECTS = {"diverged": "networks"} | {f"{twin}_diverged": f"{twin} twins" for t
 
 
 def batch_share(run: xr.Dataset) -> float:
-    """B / P, the share of the training set in a batch. NaN if the run does not record P."""
+    """The batch size over the number P of training examples. NaN if the run does not record P."""
     config = config_of(run)
     if not config.training.batch_size:
         return 1.0
@@ -51,7 +51,8 @@ def why_diverged(run: xr.Dataset, flags: xr.DataArray, of_twins: bool = False) -
 def divergence_notes(run: xr.Dataset, why: Callable[[xr.DataArray, bool], str]) -> list[Note]:
     """A note for the networks of one setting, and for each kind of twin, if any diverged.
 
-    `why(flags, of_twins)` gives the cause and the remedy.
+    `why(flags, of_twins)` gives the cause and the remedy as text. `flags` marks the cells that
+    diverged, and `of_twins` says whether it was their twins that did.
     """
     notes, finished = [], int(run.finished.sum())
     for name, subject in SUBJECTS.items():

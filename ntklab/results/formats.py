@@ -18,7 +18,7 @@ UNCHECKED = note(
 
 
 def format_notes(run: xr.Dataset) -> list[Note]:
-    """A note if the run has format 1's rates for muP, and one if it was stored with a leak."""
+    """Notes if the run has format 1's wrong learning rates for muP, or leaked its test rows."""
     config, notes = config_of(run), []
     is_adaptive_mup = config.model.scaling.learns_features and not config.training.is_sgd
     if is_adaptive_mup and run.attrs.get("first_format", 1) == 1:

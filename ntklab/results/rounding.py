@@ -1,4 +1,4 @@
-"""Where the numbers of a stored sweep are down at the level of rounding."""
+"""Find the values in a stored sweep that are as small as floating-point rounding error."""
 
 import numpy as np
 import xarray as xr
@@ -17,7 +17,7 @@ def _epsilon(run: xr.Dataset) -> float:
 
 
 def output_level(run: xr.Dataset) -> xr.DataArray:
-    """The RMS difference of outputs that rounding could account for, by size and seed.
+    """The RMS difference of outputs that rounding could account for, for each cell.
 
     It is the run's variable `rounding`, or more under reduced precision. For a run that lacks that
     variable, the network's initial output is taken to be of size 1.
@@ -33,13 +33,16 @@ def output_level(run: xr.Dataset) -> xr.DataArray:
 
 
 def is_blank(run: xr.Dataset, name: str) -> xr.DataArray:
-    """In which cells a variable's last value was blanked for rounding, and not for divergence."""
+    """In which cells a variable's last value is NaN because of rounding, and not of divergence."""
     twin = run.get(f"{name.removesuffix('_gap')}_diverged", np.False_)
     return final(run, name).isnull() & run.finished & ~run.diverged & ~twin
 
 
 def is_rounding(run: xr.Dataset, name: str) -> xr.DataArray:
-    """At which sizes most seeds' last value of a variable is at rounding level, or was blanked."""
+    """At which widths or scales a variable ends at rounding level in at least half the seeds.
+
+    A value that was set to NaN for rounding counts too. Only DRIFTS and GAPS are ever flagged.
+    """
     values = final(run, name)
     if name not in DRIFTS + GAPS or (values == 0).all():
         return xr.zeros_like(run.finished.any("seed"))

@@ -20,7 +20,7 @@ from ntklab.results.datasets import (
 
 
 def summarize_curve(run: xr.Dataset) -> pd.DataFrame:
-    """A row for each learner and each number of examples."""
+    """A row for each width (∞ is kernel regression) and each number of examples."""
     mean, error = mean_and_error(run.test_error)
     columns = {"theory_error": run.theory_error, "test_error": mean, "test_error_sem": error}
     resolved = mean.where(mean > ROUNDED_ERROR)
@@ -39,7 +39,7 @@ def summarize_curve(run: xr.Dataset) -> pd.DataFrame:
 
 
 def _of_setting(run: xr.Dataset, setting: Setting) -> pd.DataFrame:
-    """A row for each size: means and deviations at the last step, and counts of the flags."""
+    """A row for each width or scale: last-step means and deviations over seeds, and flag counts."""
     axis, end = axis_of(run), run.isel(step=-1, drop=True)
     columns: dict[str, Any] = {**setting, axis: run[axis].values}
     columns["seeds"] = (run.finished.values & ~run.diverged.values).sum(axis=1)
@@ -67,5 +67,9 @@ def summarize_sweep(run: xr.Dataset) -> pd.DataFrame:
 
 
 def summarize(run: Run) -> pd.DataFrame:
-    """A row for each setting and size of a sweep, or each learner and size of a curve."""
+    """Summarize a run as a table of means over its seeds or trials.
+
+    A sweep has a row for each setting and each width or scale. A learning curve has a row for each
+    width and number of examples, where width ∞ is kernel regression.
+    """
     return kind_of(run := opened(run)).load("summary")(run)

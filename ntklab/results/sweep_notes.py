@@ -20,7 +20,7 @@ def is_rich(run: xr.Dataset) -> xr.DataArray:
 
 
 def _on_rounding(run: xr.Dataset) -> Iterator[Note]:
-    """Which values of one setting are blank, because rounding could have decided them."""
+    """A note on the values of one setting that are NaN because rounding could have decided them."""
     names = [name for name in ("train_loss", "test_error", *DRIFTS, *GAPS) if name in run]
     blanks = {name: rounding.is_blank(run, name) for name in names}
     if places := [f"{n} at {places_of(at, axis_of(run))}" for n, at in blanks.items() if at.any()]:

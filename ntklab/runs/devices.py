@@ -27,13 +27,13 @@ class Hardware:
     """What each worker has to work with.
 
     Attributes:
-        description: Its kind of device, for messages and for the record.
+        description: Its kind of device, for messages and for run.json.
         memory: The memory of one device, in bytes; infinite where it cannot be known in advance.
         platform: "cpu", "gpu" or "tpu".
         workers: How many workers there are.
         host_memory: The worker's share of the host's memory, in bytes.
         devices: How many devices each worker has.
-        is_elsewhere: Whether this process must leave the GPUs alone, since others compute.
+        is_elsewhere: Whether other processes compute the cells, so that this one must open no GPU.
     """
 
     description: str
@@ -50,7 +50,7 @@ class Hardware:
 
 
 class Survey(NamedTuple):
-    """The devices that JAX finds: their platform, their model, how many, and the memory of one."""
+    """The devices that JAX finds: their platform, model (`kind`), number, and the bytes of one."""
 
     platform: str
     kind: str
@@ -59,7 +59,7 @@ class Survey(NamedTuple):
 
 
 def find_devices(kind: str, least: int = 1) -> list[Any]:
-    """At least so many of JAX's devices of this kind; "auto" gives the best kind that there is."""
+    """JAX's devices of a kind ("auto": its default). Refuse if there are fewer than `least`."""
     if least > max(jax.config.values["jax_num_cpu_devices"], 1):
         with suppress(RuntimeError):  # once JAX has started, the CPU cannot be split
             jax.config.update("jax_num_cpu_devices", least)
@@ -98,7 +98,7 @@ def in_new_process(environment: dict[str, str], function: Callable[..., T], *arg
 
 
 def survey(kind: str, least: int) -> Survey:
-    """Start JAX, and look at its devices."""
+    """Start JAX, and describe the devices that `find_devices` returns."""
     first, *others = find_devices(kind, least)
     memory = (first.memory_stats() or {}).get("bytes_limit", float("inf"))
     return Survey(first.platform, first.device_kind, 1 + len(others), memory)
@@ -126,7 +126,7 @@ def host_memory() -> float:
 
 
 def find_hardware(placement: Placement) -> Hardware:
-    """Look at the machine, or at what the Slurm tasks will ask for."""
+    """Describe each worker's hardware: this machine's, or what the Slurm tasks will ask for."""
     per_cell, has_gpus = placement.devices_per_cell, has_gpu_plugin()
     if placement.executor == "slurm":
         slurm = placement.slurm
@@ -156,6 +156,6 @@ def find_hardware(placement: Placement) -> Hardware:
 
 
 def environment(hardware: Hardware) -> dict[str, str]:
-    """The device and the library versions, for the record."""
+    """The device and the library versions, as run.json stores them."""
     versions = {name: metadata.version(name) for name in LIBRARIES}
     return {"device": hardware.description, "python": platform.python_version(), **versions}

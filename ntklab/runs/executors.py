@@ -32,7 +32,7 @@ from ntklab.runs.group import (
 )
 from ntklab.runs.progress import Progress, Terminated, Unfinished
 
-SMALL_GROUP = 0.75e9  # a group is small up to so many bytes, which include the process's own
+SMALL_GROUP = 0.75e9  # the most peak bytes, the process's included, of a second thread's group
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Work:
 
 
 def execute(work: Work, groups: list[Group]) -> None:
-    """Compute the groups, the costliest first, so that no worker is left with a long one."""
+    """Compute the groups, the costliest first, so that no worker ends alone on a long group."""
     groups, hardware = sorted(groups, key=lambda group: -group.work), work.hardware
     cells = sum(len(group.cells) for group in groups)
     work.progress.begin(cells, sum(group.work for group in groups))
@@ -65,12 +65,12 @@ def execute(work: Work, groups: list[Group]) -> None:
 
 
 def sharing_blas() -> AbstractContextManager[Any]:
-    """Give BLAS half the cores. Two threads that each want all make it several times slower."""
+    """Give BLAS half the cores. Two threads that each use all cores are several times slower."""
     return threadpool_limits(max((os.cpu_count() or 1) // 2, 1), "blas")
 
 
 def _in_this_process(work: Work, groups: list[Group]) -> None:
-    """Work from the costly end, while a second thread takes small groups from the other.
+    """Compute the groups from the costliest down, while a second thread takes the cheapest ones.
 
     A small group's time goes on compiling, which leaves the device and most cores idle. Without
     the second thread, the default sweep takes 17% longer on two cores.
@@ -113,7 +113,7 @@ def _in_this_process(work: Work, groups: list[Group]) -> None:
         compute(True)
         helper.result()
     except Terminated:
-        wait([helper])  # it stores its own cell
+        wait([helper])  # let the second thread save the cell that it is training
         raise
     finally:
         stop.set()
@@ -121,7 +121,7 @@ def _in_this_process(work: Work, groups: list[Group]) -> None:
 
 
 def worker_environments(hardware: Hardware) -> list[dict[str, str]]:
-    """For each worker, the variables that show it its own of the visible GPUs, or none."""
+    """Each worker's environment variables, which give it its own GPUs, or only the CPU."""
     if not hardware.accelerated:
         return [{"JAX_PLATFORMS": "cpu"}] * hardware.workers
     visible, each = os.environ.get("CUDA_VISIBLE_DEVICES"), hardware.devices

@@ -1,6 +1,6 @@
 """The run folder. docs/run-format.md describes it.
 
-The cells are the record. Everything else that holds results is rebuilt from them.
+The cells' files are the primary data. Every other file of results is rebuilt from them.
 """
 
 import errno
@@ -62,8 +62,8 @@ class RunFolder:
 
     Attributes:
         run_id: The run's hash. Every cell holds it too, so that no other run's cell counts.
-        state_id: The same for saved states. Unlike `run_id`, it stays when a run is trained
-            further.
+        state_id: The hash that every saved training state holds. Unlike `run_id`, it stays the
+            same when a run is trained further.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -73,7 +73,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self, say: Callable[[str], None]) -> Iterator[None]:
-        """Become the folder's one writer. If another process is that now, `say` so, and wait."""
+        """Become the folder's one writer. If another process has the lock, `say` so and wait."""
         self.check_is_ours()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock", fallback_to_soft=False)
@@ -131,7 +131,7 @@ class RunFolder:
         return self.path / "cells" / f"{cell_name(cell)}.npz"
 
     def write_cell(self, cell: Cell, arrays: NamedArrays) -> None:
-        """Store a cell. Names that begin with an underscore are about it, and are no variables."""
+        """Store a cell's arrays. Names that begin with an underscore are metadata."""
         stamp: NamedArrays = {"_run_id": ((), np.array(self.run_id))}
         files.save_named_arrays(self.cell_path(cell), arrays | stamp)
 
@@ -202,8 +202,8 @@ def open_run(path: str | os.PathLike[str]) -> "xr.Dataset":
     """The results in a run folder.
 
     An incomplete run opens too, with a warning. Its missing cells are NaN, are False in
-    `finished`, and are named in the attribute `missing`. A run that an earlier release stored with
-    a leak opens with a warning too, which is in the attribute `leak`.
+    `finished`, and are named in the attribute `missing`. A run from an earlier release in which
+    test rows may have reached training opens with a warning too, which is in the attribute `leak`.
     """
     run, missing = RunFolder(path).assemble()
     if run.attrs["leak"]:

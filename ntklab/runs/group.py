@@ -27,7 +27,7 @@ class Job(Protocol):
     """Something that computes cells, and can be pickled."""
 
     def compute(self, cells: list[Cell], saver: Any) -> list[NamedArrays]:
-        """The cells' variables. It hands its progress to a `FolderStateSaver`."""
+        """Compute each cell's variables. `saver`, a `FolderStateSaver`, gets progress and state."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Group:
     work: float
     memory: float
     on_host: bool = False
-    """Whether an accelerator would be wasted on it."""
+    """Whether the group needs only the CPU, so that its Slurm task asks for no GPU."""
 
 
 @contextmanager
 def stopping_on_signals(*signals: int) -> Iterator[None]:
-    """Inside this, these signals end the work at the next point where it can be stored."""
+    """Within the block, these signals end the work at the next point where it can be stored."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {s: signal.signal(s, lambda n, _: RECEIVED.append(n)) for s in signals if is_main}
     try:
@@ -103,7 +103,8 @@ def compute_group(
 ) -> None:
     """Compute a group's cells, each from where it was left, and store them.
 
-    This is all that a worker does. `on_share` is called with each share of the work that is done.
+    This is all that a worker does. `on_share` is called with each further fraction of the group's
+    work that is done.
     """
     stop_if_signalled()
     device = find_devices(placement.device, placement.devices_per_cell)[0]

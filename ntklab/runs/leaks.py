@@ -1,4 +1,7 @@
-"""Runs of formats 1 and 2 in which test rows may have reached training. They still open."""
+"""Detect a leak in runs of formats 1 and 2: test rows that may have reached training.
+
+Such runs still open, with a warning.
+"""
 
 from ntklab.config.stored import Manifest
 

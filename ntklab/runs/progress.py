@@ -26,7 +26,7 @@ class Progress:
             self.say(f"Note: {note}")
 
     def begin(self, cells: int, work: float) -> None:
-        """Called when so many `cells` are about to be computed, with their estimated `work`."""
+        """Called before computing, with the number of `cells` and their estimated total `work`."""
 
     def advance(self, cells: int, work: float) -> None:
-        """Called when so many more `cells`, and so much more of the `work`, are done."""
+        """Called with the `cells` and the `work` (in the unit of `begin`) that were just done."""

@@ -181,7 +181,7 @@ class Queue:
         return tasks
 
     def compute(self, job: Job, placement: Placement, at_once: int) -> None:
-        """Submit a task for each group that is left, and wait."""
+        """Submit a task for each group that is left, and wait. At most `at_once` run together."""
         import cloudpickle
 
         self.logs.mkdir(exist_ok=True)

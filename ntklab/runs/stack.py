@@ -29,7 +29,7 @@ def _places(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 
 def _theory_notes(cells: list[NamedArrays]) -> list[str]:
-    """The cells' notes on their theory. Earlier releases stored them as prose, behind the width."""
+    """The cells' notes on their theory. Earlier releases stored prose that began with the width."""
     stored = [str(cell["_theory_notes"][1]) for cell in cells if "_theory_notes" in cell]
     prose = [f"At width {text}" for cell in cells if "_notes" in cell for text in cell["_notes"][1]]
     notes = [Note(**record) for text in stored for record in json.loads(text)]
@@ -57,7 +57,7 @@ def stacked(
         for name, (dims, array) in cell.items():
             if name in coords or name in axes or name.startswith("_"):
                 continue
-            is_shared = name in VARIABLES and VARIABLES[name].shared  # then it lacks the last axis
+            is_shared = name in VARIABLES and VARIABLES[name].shared  # no seed or trial axis then
             kept, lengths = len(axes) - is_shared, dict(zip(dims, array.shape, strict=True))
             if name not in arrays:
                 sizes = [len(coords[d]) if d in coords else n for d, n in lengths.items()]

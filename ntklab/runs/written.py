@@ -17,7 +17,7 @@ LIST = ".written"
 
 
 def _line(path: Path, contents: Path) -> str:
-    """The line in the list for the file `path`, if it holds what the file `contents` does."""
+    """A line of `.written`: the hash of the file `contents`, and the name of the file `path`."""
     return f"{digest(contents)}  {path.name}\n"
 
 
@@ -48,7 +48,7 @@ def _enter(path: Path, contents: Path) -> None:
 def set_aside(path: Path) -> None:
     """Move a user's file into `kept/`, so that `path` can be written or removed.
 
-    A run of an earlier format lists nothing, so all its files are kept so, without a warning.
+    A run of an earlier format has no `.written`, so any file of it is moved, without a warning.
     """
     if not is_users_file(path):
         return
@@ -70,6 +70,6 @@ def write_listed(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_result(path: Path, write: Callable[[Path], object]) -> None:
-    """`write_listed`, for a file in a run's folder. A user's file there is first set aside."""
+    """Write a file in a run's folder with `write_listed`. A user's file first moves to `kept/`."""
     set_aside(path)
     write_listed(path, write)

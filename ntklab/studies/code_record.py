@@ -38,7 +38,7 @@ def _versions() -> str:
 def _program_hash(function: Callable[..., Any], *shapes: Any) -> str | None:
     """The hash of the program that JAX lowers a function to, for arguments of these shapes.
 
-    It is None if the program calls back into Python, since its text then does not say what it does.
+    Return None if the program calls back into Python, since its text then omits what it computes.
     """
     text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cpu",)).as_text()
     return None if "callback" in text else hashlib.sha256(text.encode()).hexdigest()
@@ -88,9 +88,10 @@ class CodeRecord:
     """The user's code in one run.
 
     Attributes:
-        files: For each reference, the hash of its file and of each user's module that it imports.
-            For code from Python, the versions under which its program was made; or, if it has no
-            program that could be compared, a random number.
+        files: For code named as file.py:name, the hash of its file and of each user's module that
+            it imports. For an object passed from Python, the versions under which JAX made its
+            program; or, if it has no program that could be compared, a random string, which no
+            later record matches.
         programs: The hash of the model and of the optimizer at each setting and width, and of the
             schedule's values.
         shorter: The hash of the schedule up to each earlier checkpoint. If a stored run is being
@@ -103,7 +104,7 @@ class CodeRecord:
 
     @classmethod
     def of(cls, setups: Iterable[tuple[str, Setup]]) -> "CodeRecord":
-        """Record the code of a run, given each of its setups with the words for its setting."""
+        """Record a run's code, from pairs of a grid setting as text ("" if none) and a setup."""
         record, names = cls(), dict[Code, str]()
         of_model, of_schedule, of_optimizer = cache(_model_hash), cache(_schedule_hashes), {}
         for setting, setup in setups:
@@ -128,7 +129,7 @@ class CodeRecord:
         return record
 
     def _add_files(self, code: Code, is_probe: bool) -> str:
-        """Add the code's entries to `files`. Return its name there, numbered if that was taken."""
+        """Add the code's entries to `files`. Return its key, numbered if already in use."""
         name, number = references.short_name(code), 1
         while name in self.files:
             name = f"{references.short_name(code)} ({(number := number + 1)})"

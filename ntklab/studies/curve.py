@@ -38,7 +38,7 @@ from ntklab.training.setup import Setup
 from ntklab.training.setup_notes import setup_notes
 from ntklab.variables import NamedArrays
 
-GROUP_WORK = 2e10  # cells are grouped up to so many operations, so that a task has enough to do
+GROUP_WORK = 2e10  # the most operations in a group of several cells; small cells share a worker
 
 
 def _check_suits_a_curve(config: CurveConfig) -> None:
@@ -68,10 +68,11 @@ class Curve(Study):
 
     Attributes:
         population: What the trials draw their examples from.
-        facts: What the run says of those examples, and the unit of its errors.
+        facts: A description of those examples, notes on them, and the `unit` of the target in
+            which all errors are stored.
         notes: What the user should know about the data and the training.
         why_no_limit: Why there are no cells of kernel regression, if there are none.
-        costs: The work and the memory of a cell, by its width and its number of examples.
+        costs: A cell's estimated (operations, peak bytes), by (width, number of examples).
     """
 
     kind = "curve"
@@ -132,7 +133,7 @@ class Curve(Study):
         return memory.regression_peak if math.isinf(width) else memory.curve_peak
 
     def _cost(self, samples: int, width: float) -> tuple[float, float]:
-        """An entry of `costs`."""
+        """Estimate one cell's (operations, peak bytes). Width ∞ is kernel regression."""
         plan = self._plan(samples, width)
         peak = self._peak_of(width)(plan, self.population.is_sphere)
         work = 1e9 + samples**3 / 3 + 1e4 * samples * (samples + plan.sizes.test)
@@ -185,7 +186,7 @@ class Curve(Study):
         return Common(arrays, notes)
 
     def _theory_at(self, width: int, samples: int) -> dict[str, Any]:
-        """The theory for networks of this width."""
+        """The predicted test error at convergence for this width, and whether it is simulated."""
         if (forecaster := self.forecasters.get(width)) is None:
             learner = KernelLearner(self._any_setup(1, width), self.population, is_exact=True)
             forecaster = forecaster_for(learner.setup)(learner, formula_points(self.population))
@@ -197,7 +198,11 @@ class Curve(Study):
     def _regress(self, setup: Setup, trial: int) -> tuple[Ending, bool]:
         """Kernel regression, f₀ + kᵀ(K + ridge)⁻¹(y - f₀), with f₀ drawn from the NNGP.
 
-        Also return whether K was ill-conditioned.
+        K is the analytic NTK of the training inputs, k that between them and a new input, and y
+        the labels. f₀ is zero for centred networks and under muP.
+
+        Returns:
+            The fit, in the form of a finished training; and whether K was ill-conditioned.
         """
         task, samples, limit = setup.task, setup.examples, setup.network.limit
         assert limit is not None

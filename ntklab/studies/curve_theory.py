@@ -13,7 +13,7 @@ from ntklab.theory.sample_size import MOST_SAMPLES
 from ntklab.theory.spectrum import Spectrum
 from ntklab.variables import NamedArrays
 
-LINE_POINTS = 120  # of the theory's line in a plot
+LINE_POINTS = 120  # the most numbers of examples at which a plot's theory line is computed
 SEARCHED_SIZES = 150  # on a data set, `--target-error` chooses among so many numbers of examples
 SPHERE_POOL = 1000  # the points of a sphere on which a formula measures a network's kernel
 
@@ -29,7 +29,8 @@ def last_measured_degree(config: CurveConfig) -> int:
 def formula_points(population: Population) -> Draw:
     """The examples on which a curve's formula measures a kernel.
 
-    Each training set standardizes its own target. Errors are converted to this draw's `unit`.
+    Each training set divides its labels by its own `Draw.unit`. The theory's errors are converted
+    to the `unit` of the draw that is returned here.
     """
     if population.is_sphere:
         return population.pool(SPHERE_POOL, THEORY)
@@ -61,11 +62,12 @@ def _spectrum_arrays(spectrum: Spectrum, power: np.ndarray) -> NamedArrays:
 def _checked_arrays(
     config: CurveConfig, checked: CheckedCurve, strict: CheckedCurve, searched: np.ndarray
 ) -> NamedArrays:
-    """Where the formula holds; and the errors at the `searched` sizes, for `--target-error`.
+    """The variables that say where the formula holds, and the errors for `--target-error`.
 
-    `checked` accepts the formula within 10% of a simulation. `strict` asks for closer agreement,
-    because a small change in the error is a large one in the size that reaches it. Its values are
-    stored as `expected_*`.
+    `searched` holds the numbers of examples among which `--target-error` chooses. `checked` accepts
+    the formula within 10% of a simulation. `strict` asks for closer agreement, because a small
+    change in the error is a large one in the number of examples that reaches it. The values of
+    `strict` are stored as `expected_*`.
     """
     errors, holds = strict.at(searched)
     arrays: NamedArrays = {
@@ -86,7 +88,7 @@ def _on_sphere(
     """The theory on the sphere, from the kernel's exact spectrum.
 
     The formula is stored even where a simulation disagrees, since the experiment is there to test
-    it.
+    it. Return the variables, and warnings on where the formula is out of its range.
     """
     data, (spectrum, initial) = config.data, formulas.spectra_of(forecaster.learner)
     top, levels = last_measured_degree(config), spectrum.max_degree + 1
@@ -130,7 +132,7 @@ def _on_data_set(config: CurveConfig, forecaster: RegressionForecaster) -> Named
     arrays = _checked_arrays(config, checked, strict, searched)
     for prefix, samples in _sizes_by_prefix(config).items():
         arrays[f"{prefix}theory_error"] = (f"{prefix}samples",), checked.at(samples).error
-    if modes.noise:  # the label noise enters the formula through these; see `theory.pool.Modes`
+    if modes.noise:  # store the formula's terms for label noise; see `theory.pool.Modes`
         overlap = np.zeros(len(modes.power)) if modes.overlap is None else modes.overlap
         arrays["flip_overlap"] = ("level",), overlap
         arrays["label_variance"] = (), np.array(modes.noise)

@@ -38,7 +38,7 @@ def _prepare(
 ) -> T:
     """Call a function that prepares a run, on the run's device if this process computes the cells.
 
-    If others compute them, it is called on the CPU. JAX opens every GPU when it starts, so where
+    If workers compute them, it is called on the CPU. JAX opens every GPU when it starts, so where
     there are GPUs that happens in a separate process, which cannot see them.
     """
     computes_here = config.executor == "local" and hardware.workers == 1
@@ -66,7 +66,7 @@ def _introduce(study: Study, hardware: Hardware, progress: Progress) -> None:
 def dry_run(
     config: RunConfig, out: str | None, progress: Progress
 ) -> Iterator[tuple[Cell, float, bool]]:
-    """Each cell of a run, with its peak memory in bytes, and whether `out` already holds it."""
+    """Yield (cell, estimated peak bytes, whether `out` holds it) for each cell, computing none."""
     folder = None if out is None else RunFolder(out)
     resumed = Resumed(config) if folder is None else resume(config, folder)
     hardware = devices.find_hardware(config)
@@ -129,7 +129,7 @@ def _say_what_is_stored(
 def completed(
     config: RunConfig, out: str | os.PathLike[str], given: GivenData | None, progress: Progress
 ) -> Iterator[RunFolder]:
-    """Compute the cells that the folder `out` lacks. Inside this, it is whole and still locked."""
+    """Compute the cells that the folder `out` lacks, and yield the folder, complete and locked."""
     config = replace(config, data=with_given(config.data, given))
     if config.executor == "slurm":
         slurm.check_slurm()
@@ -138,7 +138,7 @@ def completed(
     folder = RunFolder(out)
     planned, hardware = resume(config, folder), devices.find_hardware(config)
 
-    # Whatever can be refused is refused here, before anything is written.
+    # Check the config, the data and the memory here, before anything is written.
     study = _open_study(planned, given, hardware)
     _introduce(study, hardware, progress)
     check_same_inputs(planned, study, folder)
@@ -176,7 +176,7 @@ def completed(
 
 
 def run_without_folder(config: RunConfig, progress: Progress | None = None) -> "xr.Dataset":
-    """The results of a run whose folder is not kept."""
+    """Compute a run in a temporary folder, and return its dataset."""
     with (
         tempfile.TemporaryDirectory() as out,
         completed(config, out, None, progress or Progress()) as folder,

@@ -23,12 +23,17 @@ from ntklab.training.setup import Setup, numerics
 CONFIG = SweepConfig(
     widths=(64, 512), seeds=2, model=MLP(activation="erf"), training=Training(steps=50), workers=1
 )
-# float32 rounding stays well inside this, and products at reduced precision do not.
+# Tolerances on a difference from the CPU. float32 rounding stays well inside them, and matrix
+# products at reduced precision do not.
 RELATIVE, ABSOLUTE = 1e-4, 5e-6
 
 
 def compare_with_cpu(device: Any, config: SweepConfig = CONFIG) -> dict[str, float]:
-    """Each variable's largest difference between the devices, where 1 is the most allowed."""
+    """Run `config` on `device` and CONFIG on the CPU, and compare their float variables.
+
+    Return each variable's largest difference, divided by the tolerance ABSOLUTE + RELATIVE · |the
+    CPU's value|. So a result above 1 is a failure.
+    """
     on_device = driver.run_without_folder(replace(config, device=device))
     on_cpu = driver.run_without_folder(replace(CONFIG, device="cpu"))
     floats = {str(name): v.values for name, v in on_cpu.data_vars.items() if v.dtype.kind == "f"}
@@ -37,7 +42,7 @@ def compare_with_cpu(device: Any, config: SweepConfig = CONFIG) -> dict[str, flo
 
 
 class Speed(NamedTuple):
-    """Some work, its shortest time, and its operations a second."""
+    """A timing: what `work` was done, its shortest time, and its `rate` in operations a second."""
 
     work: str
     seconds: float
@@ -45,13 +50,13 @@ class Speed(NamedTuple):
 
 
 def _timed(work: str, flops: float, call: Callable[[], object], count: int = 1) -> Speed:
-    """Time a call that does some `work` of so many operations, `count` times over."""
+    """Time one piece of `work` of `flops` operations. Each `call` does `count` such pieces."""
     seconds = min(timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=4)) / count
     return Speed(work, seconds, flops / seconds)
 
 
 def speeds(device: Any, width: int | None = None) -> list[Speed]:
-    """One large matrix product, a training step and the empirical NTK, all in float32."""
+    """Time a large matrix product, a training step and the empirical NTK, all in float32."""
     chosen, net, dim, steps = find_devices(device)[0], MLP(), 16, 4
     width = width or (2048 if chosen.platform == "cpu" else 16384)
     training = Training(steps=100, checkpoints=tuple(range(0, 100, steps)), learning_rate=1e-4)
@@ -67,7 +72,7 @@ def speeds(device: Any, width: int | None = None) -> list[Speed]:
 
         network, square = descent.setup.network, partial(jax.jit(lambda w: w @ w), params[1].w)
         pairs = sum(2 * (shape.fan_in + shape.fan_out) for shape in network.factor_shapes(False))
-        kernel_flops = 2 * batch * network.layout.flops + 0.75 * batch**2 * pairs  # it is symmetric
+        kernel_flops = 2 * batch * network.layout.flops + 0.75 * batch**2 * pairs  # K is symmetric
         step_flops = network.layout.step_flops(batch)
         kernel = partial(empirical_ntk, net, params, task.x)
         return [

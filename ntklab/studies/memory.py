@@ -1,4 +1,4 @@
-"""A cell's peak memory, added up from its plan; and the refusal of what cannot fit."""
+"""Estimate a cell's peak memory from its plan, and refuse a cell that cannot fit."""
 
 import math
 from collections.abc import Callable
@@ -18,14 +18,14 @@ PROCESS = 0.5e9  # the bytes of Python, JAX and the compiled programs
 
 
 class Peak(NamedTuple):
-    """The bytes in use at a cell's peak. The fields are those of `Allocation`."""
+    """A cell's peak bytes: on each device, on the host, and extra on each device if it is a TPU."""
 
     device: float
     host: float
     on_tpu: float
 
     def on(self, hardware: Hardware) -> float:
-        """How much of `hardware.memory` it takes. A CPU's devices share the host's."""
+        """The bytes of `hardware.memory` that the cell takes. CPU devices use the host's memory."""
         if not hardware.accelerated:
             return self.host + hardware.devices * self.device
         return self.device + (self.on_tpu if hardware.platform == "tpu" else 0)
@@ -35,7 +35,7 @@ class Peak(NamedTuple):
 
 
 def _peak(arrays: list[Allocation], sizes: TaskSizes, is_sphere: bool) -> Peak:
-    """The sum of the arrays. Drawing a sphere's examples comes first, and may need more."""
+    """Add up the arrays' bytes. Drawing a sphere's examples, earlier, may set the host's peak."""
     _, device, host, on_tpu = zip(*arrays, strict=True)
     drawing = 8 * (sizes.train + sizes.test) * (7 * POLES + 3 * sizes.dim) if is_sphere else 0
     return Peak(sum(device), PROCESS + max(sum(host), drawing), sum(on_tpu))
@@ -100,7 +100,8 @@ def _remedy(plan: Plan, fits: Callable[[Plan], bool], train_key: str, is_sphere:
     remedy = "Lower the numbers of examples, features, steps and cells, or use a larger machine"
     best = 0.0
     for size, (key, now) in sizes.items():
-        # Other models take time to trace, and may refuse odd widths. So those are only halved.
+        # A model that is not cheap to size takes time to trace, and may refuse odd widths. So its
+        # width is only halved until it fits.
         only_halves, low, high = size == "width" and not is_cheap, 0, now
         while high - low > 1 and not (only_halves and low):
             middle = (low + high) // 2

@@ -27,7 +27,7 @@ from ntklab.studies.sweep import Sweep
 from ntklab.training.plan import Plan
 
 POOL = 750  # the points on which a formula measures a kernel, and the most examples that are tried
-MOST_OTHER_ROWS = 2600  # the most rows, P · C, of a network's kernel at sizes besides the config's
+MOST_OTHER_ROWS = 2600  # the most rows, P · C, of a kernel of several outputs, unless P is `train`
 
 
 class Prediction:
@@ -83,19 +83,22 @@ class Prediction:
         return self.forecaster_class(learner, self.points, setup.training.learning_rate, self.cache)
 
     def sizes(self) -> list[int]:
-        """The config's number of examples, and others around it."""
+        """The numbers of examples to predict at: the config's, and log-spaced others around it."""
         train = self.train
         sizes = np.geomspace(min(train, max(train // 8, 10)), self.most, 7).round().astype(int)
         return np.unique(np.r_[train, sizes[abs(np.log(sizes / train)) > 0.2]]).tolist()
 
     def most_for(self, forecaster: Forecaster) -> int:
-        """The largest size that is tried at a forecaster's width."""
+        """The largest number of examples that is tried at a forecaster's width."""
         if (coupled := forecaster.learner.coupled) == 1:
             return self.most
         return max(min(self.most, MOST_OTHER_ROWS // coupled), self.train)
 
     def by_size(self, forecaster: Forecaster, steps: np.ndarray) -> Iterator[tuple[int, Forecast]]:
-        """One width's forecast at each size. All are blank if the config's own run is not lazy."""
+        """Yield (number of examples, forecast) at one width, for each of `sizes`.
+
+        Every forecast is NaN if the network is not lazy at the config's own number of examples.
+        """
         doubt = forecaster.laziness(self.train, self.config.training.steps)
         most = self.most_for(forecaster)
         for samples in self.sizes():
@@ -118,7 +121,7 @@ def _dataset(
     def array(name: str) -> np.ndarray:
         return np.array([[getattr(f, name) for f in row.values()] for row in forecasts.values()])
 
-    # Of each kind of note, the one for the config's own size comes first, and so gives the figures.
+    # Of each kind of note, the one at the config's P comes first, so its numbers are quoted.
     notes = [
         each.at({"width": width})
         for samples in sorted(prediction.sizes(), key=lambda size: size != prediction.train)
@@ -169,9 +172,9 @@ def predict(
 
     Args:
         config: The sweep.
-        target_error: Also find how many examples and steps each width needs to reach this.
+        target_error: Also find how many examples and steps each width needs for this test error.
         data: Arrays (x, y), or a `Task`, in place of `config.data.source`.
-        progress: Hears of each width and size as it is done.
+        progress: Its `advance` is called after each width and number of examples.
 
     Returns:
         `test_error`, `train_loss` and `simulated` by width, samples and step, where width ∞ is the

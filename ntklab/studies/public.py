@@ -64,6 +64,6 @@ def curve(
 ) -> xr.Dataset:
     """Measure a learning curve beside its theory, store it in the folder `out`, and return it.
 
-    It resumes, and takes its other arguments, as `sweep` does.
+    Cells that `out` already holds are not computed again. The other arguments are as for `sweep`.
     """
     return _study(checks.instance("config", config, CurveConfig), out, data, progress, style, dpi)

@@ -1,4 +1,4 @@
-"""Whether a config may go on in a folder that holds a run, and what the run then consists of."""
+"""Decide whether a config may resume the run in a folder, and which cells the run then has."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ class Resumed(NamedTuple):
 
     Attributes:
         config: The config, grown to cover every cell that the folder holds.
-        stored: The folder's manifest, if there is anything to go on from.
+        stored: The folder's run.json; None unless the folder holds a cell or a saved state.
         is_longer: Whether the stored cells are to be trained for more steps.
         checkpoints: For a run that is or was trained further: its earlier checkpoints, and then the
             config's later ones.
@@ -46,7 +46,7 @@ class Resumed(NamedTuple):
 
     @property
     def effective(self) -> RunConfig:
-        """The config that the cells are computed with, which has those `checkpoints`."""
+        """The config that the cells are computed with: `config`, with any `checkpoints` put in."""
         checkpoints = self.checkpoints or self.config.training.checkpoints
         return self.config.with_values({"training": {"checkpoints": checkpoints}})
 
@@ -127,13 +127,13 @@ def _different_config(stored: Manifest, folder: RunFolder, difference: str) -> R
 
 
 def resume(config: RunConfig, folder: RunFolder) -> Resumed:
-    """Reconcile a config with a folder. One that differs in more than its cells is refused."""
+    """Reconcile a config with the run in a folder. Refuse it if stored results would change."""
     folder.check_is_ours()
     stored = folder.read_manifest() if folder.manifest_path.exists() else {}
     if config.grid:
         stored_grid = stored.get("config", {}).get("grid", {})
         config = config.with_values({"grid": paths.grid_without_home(config.grid, stored_grid)})
-    if not (stored and (begun := folder.begun(stored))):  # nothing would be lost
+    if not (stored and (begun := folder.begun(stored))):  # no cell is stored, so start afresh
         return Resumed(config)
     if leak := leak_in_curve(stored):
         raise Refusal(f"{folder.path} takes no new cells, though it still opens. {leak}")
@@ -141,7 +141,8 @@ def resume(config: RunConfig, folder: RunFolder) -> Resumed:
         raise _different_config(stored, folder, f"it is a {stored['kind']}")
 
     steps = config.training.steps
-    # A longer run can be given up for the shorter one that it continued, until a cell has ended.
+    # "shorter" is the manifest from before the run was extended to more steps. Asking for fewer
+    # steps goes back to it, unless a cell has already finished the extended run.
     while "shorter" in stored and steps < stored["config"]["training"]["steps"]:
         if any(map(folder.read_cell, begun)):
             break
@@ -199,7 +200,7 @@ def identity(resumed: Resumed, study: Study) -> Manifest:
     kept = "run_id", "state_id", "shorter"
     entries = {key: value for key, value in stored.items() if key in kept}
     entries["first_format"] = first_format(stored)
-    if resumed.is_longer:  # the finished cells no longer count, and their saved states do
+    if resumed.is_longer:  # a new run_id voids the finished cells; state_id keeps their states
         entries = {"state_id": stored["run_id"]} | entries | {"shorter": stored}
         entries["run_id"] = _digest(stored["run_id"], config.training.steps)
     return entries | ({"checkpoints": resumed.checkpoints} if resumed.checkpoints else {})

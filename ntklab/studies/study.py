@@ -23,13 +23,14 @@ class Common(NamedTuple):
 class Study(ABC):
     """Base class for a config with its data and its code loaded.
 
-    Building one refuses whatever is wrong or cannot fit, before anything is written. It is pickled
-    for the workers, which call `compute`.
+    The constructor refuses a config that is wrong or does not fit in memory, before anything is
+    written. A study is pickled for the workers, which call `compute`.
 
     Attributes:
         kind: What the run stores as its kind. `config.kinds.kind_of` reads that.
         description: What the data is, and what was done to it.
-        data_hashes: The hash of the data, by the words for the grid's setting that it belongs to.
+        data_hashes: The hash of each data set, keyed by its grid setting as text ("" if the data
+            do not vary).
         data_forms: By the same keys: whether the data are classes or not, and images or not.
         code: The hashes of the user's code.
         loader: What loaded that code.
@@ -54,7 +55,7 @@ class Study(ABC):
 
     @abstractmethod
     def common(self) -> Common:
-        """Compute what belongs to no one cell."""
+        """Compute the variables and notes that belong to the whole run, and not to one cell."""
 
     @abstractmethod
     def compute(self, cells: list[Cell], saver: StateSaver) -> list[NamedArrays]:
@@ -62,6 +63,9 @@ class Study(ABC):
 
 
 def data_form(task: Task) -> str:
-    """What a task's numbers are taken for. The same numbers in another form are other data."""
+    """Say whether a task's labels are classes or a regression target, and any image shape.
+
+    A run is resumed only if this text is unchanged, even when the numbers are the same.
+    """
     labels = f"{len(task.classes)} classes" if task.classes else "a regression target"
     return labels + (f", and images of {task.image.shape}" if task.image else "")

@@ -55,7 +55,7 @@ class SweepData:
         population: What the task was drawn from.
         task: The examples that the cells train and test on.
         limits: The analytic kernel on the task; see `Setup.limits`.
-        theories: The theory lines that were computed for it, by all that decides them.
+        theories: The results of `_theory_line` on this task, by (model, width, training).
     """
 
     population: Population
@@ -82,7 +82,7 @@ class PlainSweep(NamedTuple):
         return Setup.of(config.model, data.task, training, width, **shared)
 
     def what_checks_see(self) -> Any:
-        """Two settings for which this is equal pass or fail `Setup.check` alike."""
+        """A key that is equal only for settings that pass or fail `Setup.check` alike."""
         training, rates = self.config.training, ("learning_rate", "relative_rate", "weight_decay")
         are_set: dict[str, Any] = {key: getattr(training, key) and 1.0 for key in rates}
         training = replace(training, momentum=0, output_scale=1, **are_set)
@@ -103,7 +103,7 @@ def _check_axes(config: SweepConfig, given: GivenData | None) -> None:
 def _forecaster(
     setup: Setup, population: Population, start: Params, step: float | None
 ) -> Forecaster:
-    """The forecaster of a cell. It measures the kernel on the task's points, or on 3 P."""
+    """A cell's forecaster. Its pool has N or 3 P points, whichever is more, up to MOST_POOLED."""
     size = min(max(setup.point_count, 3 * setup.examples), MOST_POOLED)
     learner = KernelLearner(setup, population, known_start=start)
     return forecaster_for(setup)(learner, population.pool(size), step)
@@ -119,7 +119,10 @@ def _why_no_theory(setup: Setup, population: Population) -> str | None:
 
 
 def _theory_line(population: Population, descent: Descent) -> NamedArrays:
-    """The theory at a descent's width and checkpoints. Its first network must be seed 0."""
+    """Predict the test error and training loss at a descent's width and checkpoints.
+
+    The descent's first network must be seed 0.
+    """
     setup, start = descent.setup, descent.start
     if len(descent.seeds) > 1:
         with numerics(setup.training):
@@ -143,10 +146,9 @@ class Sweep(Study):
     Attributes:
         axis: What is swept: "width" or "scale".
         grid: The grid's axes.
-        data: Each task, by the words for the part of a setting that decides it.
-        plains: The plain sweep at each setting, by the setting's coordinates.
-        costs: By those coordinates and the width: the work of a cell; and the memory of 1, 2, …
-            seeds, for as many as may train together.
+        data: Each task, keyed by the text of the grid coordinates that affect the data.
+        plains: The sweep at each single setting of the grid, by the setting's coordinates.
+        costs: The result of `_cost`, by those coordinates followed by the width.
     """
 
     def __init__(self, config: SweepConfig, given: GivenData | None, hardware: Hardware) -> None:
@@ -200,7 +202,10 @@ class Sweep(Study):
         return plain
 
     def _cost(self, plan: Plan, plain: PlainSweep) -> tuple[float, list[float]]:
-        """An entry of `costs`."""
+        """Estimate a cell's operations, and the peak bytes of 1, 2, … seeds that train together.
+
+        The length of that list is the most seeds that may train together.
+        """
         hardware, is_sphere = self.hardware, plain.data.population.is_sphere
         flops = plan.network.layout.step_flops(plan.batch)
         together = int(JOINT_STEP_FLOPS // (flops + 1)) if hardware.accelerated else 1
@@ -258,7 +263,7 @@ class Sweep(Study):
             saver.saved = ()
         seeds = [(config.base_seed, width, int(cell["seed"])) for cell in cells]
         outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
-        outcome.descent.end()  # before the theory measures at w₀
+        outcome.descent.end()  # free the trained weights before the theory measures at w₀
         results = [history(setup, record) for record in outcome.records]
         if cells[0]["seed"] == 0 and not _why_no_theory(setup, data.population):
             training = setup.training  # a centred network's theory is the same at any α
@@ -273,7 +278,7 @@ class Sweep(Study):
 def _is_on_the_way(state: SavedState, training: Training) -> bool:
     """Whether a saved state has just this training's checkpoints so far.
 
-    It may not, if it is left from a longer run that was given up.
+    A state that is left from an abandoned extension to more steps may have other checkpoints.
     """
     due, step = training.checkpoint_steps(), state["step"]
     return bool(step <= due[-1] and np.array_equal(state["steps"], due[due <= step]))
