@@ -20,7 +20,7 @@ class Expectation:
     """The variable in words, to begin a sentence."""
     expected: float
     is_bound: bool = False
-    """Whether falling faster than `expected` also bears it out."""
+    """Whether an exponent below `expected` also supports the expectation."""
     slowest: float | None = None
     """An exponent above `expected` that the theory also allows for this network."""
     layer: int | None = None
@@ -61,11 +61,12 @@ def expectations(run: xr.Dataset) -> list[Expectation]:
 
 
 def is_constant(run: xr.Dataset, name: str, layer: int | None = None) -> bool:
-    """Whether this change is exactly zero, as that of a frozen layer is."""
+    """Whether the variable `name` ends at exactly zero in all cells, as a frozen layer's does."""
     return bool((final(run, name, layer) == 0).all())
 
 
 def _by_layer(exponents: Sequence[float]) -> list[Expectation]:
+    """An expectation for each layer's relative change, from its exponent. The readout is last."""
     names = ["the first layer", *(f"layer {n}" for n in range(2, len(exponents))), "the readout"]
     return [
         Expectation("layer_weight_change", f"The relative change of {name}", exponent, layer=layer)
@@ -74,7 +75,7 @@ def _by_layer(exponents: Sequence[float]) -> list[Expectation]:
 
 
 def _of_dense_chain(run: xr.Dataset, model: Architecture) -> list[Expectation]:
-    """Against the width, for a model whose `layer_exponents` are known."""
+    """How the weights' and features' changes fall with the width, given `layer_exponents`."""
     exponents = model.traits.layer_exponents
     depth, weights = len(exponents) - 1, Expectation("weight_change", WEIGHTS, -1.0)
     if model.scaling.unit_weights:
@@ -90,6 +91,7 @@ def _of_dense_chain(run: xr.Dataset, model: Architecture) -> list[Expectation]:
 
 
 def _against_width(run: xr.Dataset) -> list[Expectation]:
+    """The expectations for a sweep over widths. Each number is an exponent of the width."""
     model = config_of(run).model
     weights = Expectation("weight_change", WEIGHTS, -0.5, is_bound=True)
     return [
@@ -102,6 +104,7 @@ def _against_width(run: xr.Dataset) -> list[Expectation]:
 
 
 def _against_scale(run: xr.Dataset) -> list[Expectation]:
+    """The expectations for a sweep over output scales. Each number is an exponent of the scale."""
     # A share 1/scale of the units at a kink switch, each changing the kernel by a fixed amount of
     # either sign, so their sum falls only as scale^(-1/2).
     traits = config_of(run).model.traits

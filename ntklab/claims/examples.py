@@ -44,7 +44,7 @@ def examples_needed(run: xr.Dataset, error: float) -> SampleSize:
     if index and np.isnan(errors[index - 1]):
         unknown = f"The fewest examples that reach an error of {error:g} cannot be told"
         return SampleSize(None, f"{unknown}: below {needed:,}, which are enough, {too_varied}.")
-    if index:  # on the power law between the two sizes
+    if index:  # interpolate along the power law between this size and the one before
         logs = np.log(np.maximum(errors[[index, index - 1]], 1e-300))
         between = np.exp(np.interp(np.log(error), logs, np.log(sizes[[index, index - 1]])))
         needed = min(math.ceil(between), needed)

@@ -8,12 +8,18 @@ from ntklab.results.datasets import axis_of, final, places_of
 from ntklab.results.divergence import why_diverged
 from ntklab.variables import DRIFTS, GAPS
 
+# A size is a width or an output scale. The span is the largest size divided by the smallest.
 FEWEST_SEEDS, FEWEST_SIZES, LEAST_SPAN = 3, 3, 4
-HARDLY_TRAINED = 0.9  # the share of the first loss that is left at the end
+HARDLY_TRAINED = 0.9  # a network hardly trained if more than this share of its first loss is left
 
 
 def diverged_twins(run: xr.Dataset) -> tuple[str, bool]:
-    """A sentence on the twins that diverged, if any; and whether that lasts to the largest size."""
+    """Describe the twins that diverged.
+
+    Returns:
+        A sentence, which is empty if no twin diverged; and whether a twin diverged for most seeds
+        at the largest width or scale.
+    """
     flags = [run[name] for name in ("linear_diverged", "limit_diverged") if name in run]
     if not any(flag.any() for flag in flags):
         return "", False

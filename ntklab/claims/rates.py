@@ -1,4 +1,7 @@
-"""Which rate of a grid is best at each width, and whether that rate transfers."""
+"""Which learning rate of a grid is best at each width or scale, and whether it transfers.
+
+The best rate transfers if it stays about the same at all widths or scales.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,10 +39,10 @@ class BestRates:
     best: tuple[float | None, ...]
     """The best rate at each size. A rate at which any seed diverged does not count.
 
-    It is None if no rate is left, or if several fit to rounding.
+    It is None if no rate is left, or if several rates bring the loss down to rounding level.
     """
     transfers: bool | None
-    """Whether they lie within a factor of 2; None if the grid cannot tell."""
+    """Whether the best rates lie within a factor of 2; None if the grid cannot tell."""
     statement: str
 
 
@@ -63,7 +66,7 @@ def comparable_finals(run: xr.Dataset, name: str) -> xr.DataArray:
 def contenders(values: Float[np.ndarray, "setting seed"]) -> Bool[np.ndarray, " setting"]:
     """Which settings may have the lowest value: their interval overlaps the lowest median's.
 
-    One with a NaN is out. A single seed gives no interval, so it rules nothing out.
+    A setting with a NaN is ruled out. A single seed gives no interval, so it rules nothing out.
     """
     is_whole = ~np.isnan(values).any(axis=1)
     if not is_whole.any() or values.shape[1] < 2:
@@ -117,7 +120,7 @@ def _transfer(
 
 
 def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: float | None) -> str:
-    """The best rate at one size, and any others that the seeds cannot tell from it."""
+    """The best rate at one size as text, with any rates whose loss is within the seeds' spread."""
     if best is None:
         return "none"
     rivals = [f"{rate:g}" for rate in rates[contenders(losses)] if rate != best]

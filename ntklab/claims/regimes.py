@@ -22,12 +22,12 @@ class Largest:
     kernel_drift: float
     linear_gap: float | None
     relative_gap: float | None
-    """The gap as a share of how far the function moved."""
+    """`linear_gap` as a share of how far the network's function moved in training."""
     near_twin: bool
     """Whether this network is itself close to linear, whatever the trend is."""
 
     def sentence(self, verdict: str) -> str:
-        """These sizes in words. It begins with "But" if they cut against the `verdict`."""
+        """The drift and the gap in a sentence. It begins with "But" if they oppose `verdict`."""
         against, gap = verdict == ("not lazy" if self.near_twin else "lazy"), ""
         if self.linear_gap is not None:
             gap = f", and the gap to the linear twin is {self.linear_gap:.2g}"
@@ -56,7 +56,8 @@ def at_largest(run: xr.Dataset) -> Largest | None:
         return None
     gap = relative = None
     if "linear_gap" in run:
-        # Format 1 lacks output_change. A function that fits has moved about as far as it was off.
+        # Runs stored in format 1 lack output_change. A function that fits has moved by about its
+        # initial RMS error, so that error takes its place.
         first_error = run.test_error.isel(step=0) ** 0.5
         moved = final(run, "output_change") if "output_change" in run else first_error
         gap, relative = mean(final(run, "linear_gap")), mean(final(run, "linear_gap") / moved)
@@ -66,7 +67,7 @@ def at_largest(run: xr.Dataset) -> Largest | None:
 
 
 def typical_final(run: xr.Dataset, name: str) -> xr.DataArray:
-    """The median over seeds at each setting's own last step, by the grid and the size."""
+    """A variable's median over seeds at each setting's own last step, by setting and size."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NaN if none has one
         return by_setting(run, name).median("seed")
 
@@ -74,7 +75,8 @@ def typical_final(run: xr.Dataset, name: str) -> xr.DataArray:
 def regimes(run: xr.Dataset) -> xr.DataArray:
     """What most seeds do, at each setting and size: lazy, rich, catapult, diverged or missing.
 
-    A catapult is a network that converges although its linear twin diverges.
+    Rich means that the median final `kernel_drift` is above RICH. A catapult is a network that
+    converges although its linear twin diverges.
     """
     count, drift = run.finished.sum("seed"), typical_final(run, "kernel_drift")
     regime = xr.where(drift > RICH, "rich", "lazy")

@@ -31,9 +31,11 @@ from ntklab.variables import DRIFTS
 Answer = Literal["lazy", "not lazy", "inconclusive"]
 Status = Literal["supported", "refuted", "inconclusive"]
 
-LAZY_BELOW = -0.25  # halfway between muP's exponent, 0, and the slowest lazy one, -1/2
+# A drift is lazy if its exponent against the width or the scale is below this. It is halfway
+# between muP's exponent, 0, and the slowest lazy one, -1/2.
+LAZY_BELOW = -0.25
 TOLERANCE = 0.15  # how far a claim's exponent may lie from what is expected
-MARGIN = 0.25  # how far its interval may reach
+MARGIN = 0.25  # how far the exponent's 95% interval may reach beyond what is expected
 
 
 @dataclass(frozen=True)

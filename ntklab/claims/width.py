@@ -13,7 +13,7 @@ from ntklab.results.datasets import grid_dims
 
 @dataclass(frozen=True)
 class WidthNeeded:
-    """The answer, as numbers and as a sentence."""
+    """The width at which `limit_gap` falls to `tolerance`, as numbers and as a sentence."""
 
     tolerance: float
     statement: str

@@ -1,4 +1,4 @@
-"""What the cells of a table's column mean: numbers, categories or labels. A bad cell is refused."""
+"""Read the cells of a table's column as numbers, categories or labels, and refuse a bad cell."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ntklab.data.labels import marks_of_missing
 
 DECIMAL_COMMA = r"[-+]?[\d.]*,\d[\d,.]*(?:e[-+]?\d+)?"
 NUMBER_LIKE = r"[-+−(<>$€£']*\s*[.,]?\d"  # how prices, dates and measurements begin
-MOST_CATEGORIES = 1000
+MOST_CATEGORIES = 1000  # the limit on the number of distinct values in a categorical column
 
 
 def holds_text(column: pd.Series) -> bool:
@@ -43,7 +43,7 @@ class Column(NamedTuple):
             raise Refusal(f"{self.place(row)}: {cell!r} {problem}{more}")
 
     def without_missing(self) -> pd.Series:
-        """The column, if no value is missing from it."""
+        """Return the column as it is, but refuse it if any value is missing."""
         missing = self.column.isna()
         if holds_text(self.column):
             missing |= self.column.isin(marks_of_missing(self.column.dropna().unique()))
@@ -104,8 +104,8 @@ class Column(NamedTuple):
 def _are_codes(parts: list[Column]) -> bool:
     """Whether the cells are codes, in which two spellings of one number are different categories.
 
-    1.1 and 1.10 are two, and so are 01 and 1. But 1 and 1.0 are one, since programs write whole
-    numbers both ways.
+    1.1 and 1.10 are two categories, and so are 01 and 1. But 1 and 1.0 are one category, since
+    programs write whole numbers both ways.
     """
     texts = [part.with_decimal_point().dropna().astype("str") for part in parts]
     written = pd.concat(texts).drop_duplicates()
@@ -139,7 +139,7 @@ def _one_hot(parts: list[Column]) -> tuple[np.ndarray, list[str]]:
 
 
 def features_in(parts: list[Column], data: Data) -> tuple[np.ndarray, list[str]]:
-    """The features that one column becomes, and their names. `parts` has it for each file."""
+    """The features that one column becomes, and their names. `parts` is the column in each file."""
     name = parts[0].column.name
     takes_all_text = "*" in data.categorical
     is_text = takes_all_text and are_numbers(parts[0].with_decimal_point()).mean() <= 0.5

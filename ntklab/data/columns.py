@@ -24,7 +24,7 @@ TOTAL = r"(?i:(?:grand |sub)?totals?|sums?|all|overall|mean|average|avg|median|s
 
 
 class Sheet(NamedTuple):
-    """Cells by row number and column number, and the names of the columns that have one."""
+    """A table: its source's name, its cells by row and column number, and any column names."""
 
     source: str
     cells: pd.DataFrame
@@ -53,7 +53,7 @@ def counts_rows(column: pd.Series) -> bool:
 
 
 def _could_be_ids(column: pd.Series, share: float = 1.0) -> bool:
-    """Whether the column holds words or whole numbers, and at least this `share` is distinct."""
+    """Whether the cells are words or whole numbers, and at least this `share` of them distinct."""
     text = holds_text(column)
     numbers = pd.to_numeric(column.str.replace(",", "."), errors="coerce") if text else column
     return not (numbers % 1 > 0).any() and column.nunique() >= share * len(column)
@@ -142,9 +142,10 @@ def _is_consecutive(column: pd.Series) -> bool:
 
 
 def _check_no_ids(sheet: Sheet, features: pd.DataFrame, data: Data) -> None:
-    """Refuse a feature that may be an ID. If the rows were sorted, it gives their labels away.
+    """Refuse a feature that may be an ID, which gives the labels away if the rows were sorted.
 
-    It may as well be a time, without which nothing can be learned. So the user has to choose.
+    The same column could be a time, without which nothing can be learned. So the user has to
+    choose, with `data.drop` or `data.keep`.
     """
     for name, column in features.items():
         if name in (*data.keep, *data.categorical):

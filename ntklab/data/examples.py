@@ -32,7 +32,7 @@ class RawRows(NamedTuple):
         keep_constant: Whether features that never vary are kept.
         left_out: Sentences for the description, on what the reader left out.
         notes: Doubts that the user should be warned of.
-        where: For a table: gives the row and column of the label with an index, for messages.
+        where: For a table: a function from a label's index to its file, row and column in words.
     """
 
     x: Any
@@ -63,7 +63,7 @@ class Examples:
 
     @property
     def pool(self) -> int:
-        """How many of the first rows may be trained on."""
+        """How many of the first rows may be trained on: all but the user's own test set."""
         return len(self.x) - self.own_test
 
     @cached_property
@@ -156,7 +156,7 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
         raise Refusal(f"{source} has too few rows: {count}, and at least {FEWEST_ROWS} are needed")
     rows, image = _without_test_rows(rows), _image_of(rows, data)
     features, count = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
-    constant = (features[:count] == features[0]).all(axis=0)  # whatever the own test set holds
+    constant = (features[:count] == features[0]).all(axis=0)  # judged by the training rows alone
     if constant.all():
         raise Refusal(f"{source} has no feature that varies from row to row")
     used, names = ~constant | rows.keep_constant | (data.scaling == "none"), np.array(rows.names)

@@ -32,8 +32,9 @@ def scaling_of(data: Data) -> str:
 class Finite(Population):
     """The rows of a file, a data set or some arrays.
 
-    Each draw is standardized by its own training rows, and identical rows stay on one side. If the
-    user has a test set of their own, every draw trains on their training rows and tests on that.
+    Each draw is standardized by its own training rows. Identical rows are never split between its
+    training and its test set. If the user has a test set of their own, every draw trains on their
+    training rows and tests on their test rows.
     """
 
     examples: Examples
@@ -69,6 +70,7 @@ class Finite(Population):
         return Draw(Task(x, y, x_test, y_test, examples.classes, image=examples.image), unit)
 
     def _noisy(self, draw: Draw, *coordinates: int) -> Draw:
+        """The draw, with `data.noise_var` or `data.flip` applied to its training labels."""
         if not (self.data.noise_var or self.data.flip):
             return draw
         rng = random_stream(self.base_seed, NOISE, *coordinates)
@@ -82,7 +84,8 @@ class Finite(Population):
         """Draw number `turn` of a series in which every row is tested about equally often.
 
         A few outlying rows can carry much of the error, and random test sets would often miss them.
-        So the rows stand in one fixed circle, and each turn tests the next `test` of them.
+        So the rows have one fixed cyclic order, and each turn tests the next `test` rows in it that
+        are neither among its training rows nor copies of them.
         """
         coordinates, count = (0, train, turn), self.examples.own_test or self.examples.pool
         chosen, others = self._rows(train, count, *coordinates)

@@ -1,4 +1,4 @@
-"""Does a table's first row name its columns, or is it an example? Where in doubt, the user says."""
+"""Decide whether a table's first row is a header or an example. In doubt, ask for `data.header`."""
 
 import re
 from pathlib import Path
@@ -47,8 +47,8 @@ def _look_like_names(numbers: Float[np.ndarray, "row column"]) -> tuple[bool, bo
     """Three signs that the numbers in the first row are names, such as wavelengths.
 
     Returns:
-        Whether most are unlike the numbers below them; whether they are whole and evenly spaced;
-        and whether they rise, except perhaps for the last, which may stand over the target.
+        Whether most numbers in that row are unlike those below; whether they are whole and evenly
+        spaced; and whether they rise, except perhaps for the last, which may stand over the target.
     """
     top, below, gaps = numbers[0], pd.DataFrame(numbers[1:]), np.diff(numbers[0])
     is_far = (top - below.mean()).abs() > 2 * (below.max() - below.min())
@@ -74,7 +74,7 @@ def has_header(path: Path, head: pd.DataFrame, target_column: str | None) -> boo
     is_name, has_label = is_word & ~recurs, (is_word & recurs).any()
     if not is_number.any() and ((is_name & is_over_numbers).any() or not has_label):
         return True
-    # One word above numbers may be a bad cell, so it takes two.
+    # One word above numbers may be a bad cell, so it takes two such words to show a header.
     names_over_numbers = (is_name & is_over_numbers & ~text.match(NUMBER_LIKE)).sum()
     if (names_over_numbers > 1 and not has_label) or target_column in set(first[is_name]):
         return True

@@ -89,9 +89,9 @@ def encode(
 
     Args:
         y: The labels, as numbers or as text.
-        what: What messages call them.
+        name_of_y: What messages call the labels.
         as_classes: Whether numbers are classes too. Text and truth values always are.
-        where: For a table: gives the row and column of the label with an index.
+        cell_of: For a table: a function from a label's index to its file, row and column in words.
             For arrays it is None.
     """
     if y.dtype == object:  # as pandas hands over a column of text

@@ -23,11 +23,11 @@ class Draw(NamedTuple):
 
 
 class CurveFacts(NamedTuple):
-    """What a learning curve says of its data."""
+    """The description, unit of error and notes that a learning curve reports on its data."""
 
     description: str
     unit: float
-    """All its errors are those of the target divided by this."""
+    """The curve's errors are measured on the target after it is divided by this number."""
     notes: list[Note]
 
 
@@ -70,7 +70,7 @@ class Population(ABC):
         """The one task that all cells of a sweep train on, with its description."""
 
     def for_curve(self, most_samples: int) -> "Population":
-        """The part that a learning curve uses, if its training sets go up to `most_samples`."""
+        """The examples that a learning curve uses, if its training sets go up to `most_samples`."""
         return self
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Population(ABC):
 
     @abstractmethod
     def curve_facts(self) -> CurveFacts:
-        """What a learning curve on these examples says of them."""
+        """The description, unit and notes that a learning curve reports on these examples."""
 
     @abstractmethod
     def fingerprint(self, sweep_task: Task | None = None) -> str:
@@ -92,5 +92,5 @@ class Population(ABC):
 
     @property
     def most_to_try(self) -> float:
-        """The largest training set that is tried unasked. It leaves enough rows to test on."""
+        """The largest training set that ntklab chooses by itself. It leaves rows to test on."""
         return self.most_trained

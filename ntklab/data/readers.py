@@ -21,7 +21,10 @@ OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
 
 
 def _digits(data: Data) -> RawRows:
-    """Read the file of `load_digits`. Importing that would add 22% to a sweep's memory, and 1 s."""
+    """Read scikit-learn's digits straight from its data file.
+
+    Importing `load_digits` would add 22% to a sweep's memory, and 1 s to its time.
+    """
     path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     rows, source = np.loadtxt(str(path), delimiter=","), "scikit-learn's digits"
     x, y = rows[:, :-1].reshape(-1, 8, 8), rows[:, -1].astype(int)
@@ -127,6 +130,7 @@ def _openml(data: Data) -> RawRows:
 
 
 def _from_python(data: Data) -> RawRows:
+    """Always refuse: data that were passed in from Python cannot be read from a config."""
     given = "(x, y)" if data.source == ARRAYS else "task"
     raise Refusal(
         f"this run's data were given as {data.source}; pass them from Python, as data={given}"

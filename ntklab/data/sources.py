@@ -73,8 +73,8 @@ def population_of(
 ) -> Population:
     """Open the source that `data` names, or the data that is `given` in its place.
 
-    `default_dim` is the `data.dim` of a config that does not set it. Any other value is ignored
-    with a warning, unless the source is the sphere.
+    `default_dim` is the `data.dim` of a config that does not set it. Only the sphere uses
+    `data.dim`. Other sources ignore it, with a warning if it is not at its default.
     """
     data = with_given(data, given)
     for key in fields(Data):

@@ -12,12 +12,16 @@ from ntklab.data.population import SAMPLE, TARGET, CurveFacts, Draw, Population
 from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream
 from ntklab.notes import warning
 
-POLES = 64
+POLES = 64  # the number of random directions u_j in a `SphereTarget`
 CURVE_TEST = 2000  # the default number of test points in a learning curve
 
 
 class SphereTarget:
-    """f(x) = Σ_k Σ_j c_kj P_k(u_j · x/|x|), with random poles u_j and random c.
+    """A random target on the sphere: f(x) = Σ_k Σ_j c_kj P_k(u_j · x/|x|).
+
+    The poles u_j are random unit vectors, and form the rows of U. The coefficients c are random.
+    P_k is the Gegenbauer polynomial of degree k, and N(d, k) is the number of spherical harmonics
+    of that degree in d = `dim` dimensions.
 
     The mean square of degree k is c_kᵀ P_k(U Uᵀ) c_k / N(d, k), and c_k is scaled to make it
     `powers[k]`. With many poles, the values are close to Gaussian at any degree.

@@ -29,7 +29,11 @@ def shuffled(groups: Int[np.ndarray, " M"], rng: np.random.Generator) -> Int[np.
 def divide(
     groups: Int[np.ndarray, " M"], rng: np.random.Generator, train: int
 ) -> tuple[Int[np.ndarray, " P"], Int[np.ndarray, " T"]]:
-    """`train` random rows, and in a random order all the others that are no copy of one of them."""
+    """Split the rows at random, and return the indices (training rows, remaining rows).
+
+    There are `train` training rows. The remaining rows are in a random order, and leave out any
+    copy of a training row. `groups` is what `groups_of` gives.
+    """
     chosen, rest = np.split(shuffled(groups, rng), [train])
     return chosen, rest[~np.isin(groups[rest], groups[chosen[-1:]])]
 

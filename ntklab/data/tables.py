@@ -23,8 +23,8 @@ def read_table(path: Path, data: Data) -> Sheet:
     """The rows below the header, and the header's names. Rows and columns are numbered from 1.
 
     Columns of numbers are parsed as such, for speed. Any other column is text, and so are the
-    target and the categorical features. `data.columns` decides what text means. Blank cells are
-    NaN.
+    target and the categorical features. The module `ntklab.data.columns` decides what text means.
+    Blank cells are NaN.
     """
     try:
         text = path.read_text(data.encoding or "utf-8-sig")

@@ -15,7 +15,7 @@ from ntklab.theory.gram import as_gram, eigenmodes
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ensemble(checks.BriefRepr):
-    """A Gaussian distribution of predictions. The outputs are independent, and vary alike."""
+    """A Gaussian distribution of predictions. The outputs are independent, with one covariance."""
 
     mean: Float[np.ndarray, " T *outputs"]
     """The mean prediction at each test point. It is flat if the labels were flat."""
@@ -45,18 +45,20 @@ def ensemble(
         mean = A y,    covariance = K(x, x) - A K(X, x) - K(x, X) Aᵀ + A K(X, X) Aᵀ
 
     With `kind="nngp"` only the readout is trained, so Θ = K. The ridge then also counts as the
-    variance of noise on the labels, which adds ridge · A Aᵀ and makes the end the exact posterior.
+    variance of noise on the labels. That adds ridge · A Aᵀ to the covariance, and makes the result
+    at the end of training the exact posterior of the Gaussian process.
 
     Args:
         net: An MLP, or a Model of stax layers.
         x: The training inputs X.
         y: Their labels, of shape (P,) or (P, outputs).
         x_test: The inputs x at which to predict.
-        steps: t. Omitted: the end of training.
+        steps: The number of steps t. Omitted: the end of training.
         learning_rate: η. Omitted: 0.5 over the top eigenvalue of Θ + ridge, as in a sweep.
-        ridge: Absolute: a penalty on the distance from the initial weights.
+        ridge: The strength of a penalty on the distance from the initial weights. It is added to Θ
+            as given, and is not scaled by the size of the kernel.
         kind: "ntk" or "nngp".
-        width: For the standard parameterization, and for your own Model.
+        width: The network's width, for the standard parameterization and for your own Model.
 
     >>> import ntklab
     >>> result = ensemble(ntklab.MLP(), [[-1.0], [0.5], [1.0]], [0.0, 1.0, 0.5], [[0.0]])
@@ -75,7 +77,7 @@ def ensemble(
         rows = analytic_ntk(net, test, train, width=width)
     labels, ridge = checks.labels("y", y, len(train)), checks.non_negative("ridge", ridge)
     values, vectors, floor = eigenmodes("the kernel", *as_gram("the kernel", gram))
-    kept = values > floor  # the rows have nothing in the other modes
+    kept = values > floor  # Θ(x, X) has no component along the eigenvectors that are left out
     values, vectors, learned = values[kept] + ridge, vectors[:, kept], 1.0
     rate = checks.optional(checks.positive)("learning_rate", learning_rate) or 0.5 / values[0]
     if steps is not None:

@@ -175,7 +175,7 @@ class FunctionNetwork(Network):
         return [cut.shape for cut in self.backward.cuts(full)]
 
     def check(self, x: Inputs, other: Network | None) -> None:
-        if self.like_mlp:  # it is built in
+        if self.like_mlp:  # a built-in convnet or resnet needs no check
             return
         if other and other.layout.count() == self.layout.count():
             raise Refusal(
@@ -189,7 +189,7 @@ class FunctionNetwork(Network):
 
     @cached_property
     def limit(self) -> Limit | None:  # type: ignore[override]
-        """stax's kernel. Where there is none, this sets `why_no_limit`."""
+        """The infinite-width kernel from stax; or None, and then this sets `why_no_limit`."""
         kernel, mlp = self.functions.kernel, self.like_mlp
         if kernel is None:
             self.why_no_limit = "only a network of stax layers has an analytic kernel"

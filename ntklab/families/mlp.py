@@ -30,10 +30,10 @@ class Affine(Protocol):
     def b(self) -> Float[AnyArray, " fan_out"]: ...
 
     def times(self, h: Float[AnyArray, "P fan_in"]) -> Float[AnyArray, "P fan_out"]:
-        """h W"""
+        """The product h W of the layer's inputs h and its weights W."""
 
     def times_transpose(self, delta: Float[AnyArray, "P fan_out"]) -> Float[AnyArray, "P fan_in"]:
-        """δ Wᵀ"""
+        """The product δ Wᵀ, which carries a gradient δ back through the layer's weights W."""
 
 
 class Layer(NamedTuple):
@@ -73,7 +73,7 @@ def _normal_block(key: Array, index: Int[Array, ""], size: int) -> Float[Array, 
 
 
 def _normal_stream(key: Array, count: int, xp: Any) -> Callable[[int, int], Any]:
-    """A function that gives any stretch of one key's `count` normal numbers, in float32.
+    """A function from (first, end) to that slice of one key's `count` normal numbers, in float32.
 
     The generator is slow to compile, and needs several times the memory of what it returns. So
     all layers and widths are cut from blocks of two fixed sizes. `xp` is the module whose arrays it
@@ -94,13 +94,14 @@ def _normal_stream(key: Array, count: int, xp: Any) -> Callable[[int, int], Any]
 @jit_argument
 @dataclass(frozen=True)
 class MLPNetwork(Network):
-    """z_l = a_l h_l W_l + c_l b_l, with h_0 = x and h_{l+1} = φ(z_l).
+    """An MLP at one width: z_l = a_l h_l W_l + c_l b_l, with h_0 = x and h_{l+1} = φ(z_l).
 
-    The scales are arguments of its compiled programs, so networks that differ in them share those.
+    φ is the `activation`. The scales in `gains` and `spreads` are arguments of the compiled
+    programs, so networks that differ only in their scales share those programs.
     """
 
     gains: Float[AnyArray, "layer 2"]
-    """a_l and c_l."""
+    """For each layer, the factor a_l on its weights and the factor c_l on its biases."""
     spreads: Float[AnyArray, "layer 2"]
     """The standard deviations of the initial W_l and b_l."""
     limit: MLPLimit
@@ -198,7 +199,7 @@ class MLPNetwork(Network):
         return self.forward(params, x).preactivations
 
     def factors(self, params: Layers, x: Float[Array, "P dim"], full: bool) -> list[Factor]:
-        """The gradients in factors. For a layer they are u = (a h, c) and v = δ."""
+        """Each trained layer's gradient as a product u ⊗ v, with u = (a_l h_l, c_l) and v = δ_l."""
         forward_pass, outputs = self.forward(params, x), self.layout.outputs
         ones = jnp.ones((len(x), 1), forward_pass.output.dtype)
 

@@ -23,7 +23,7 @@ Params = Any
 
 
 class NetworkSpec(NamedTuple):
-    """What a description leaves open, and a network needs."""
+    """The sizes and settings that are needed, beside a model's description, to build a network."""
 
     width: int
     input_shape: tuple[int, ...]
@@ -69,7 +69,10 @@ class Layout:
         return sum(math.prod(leaf.shape) for leaf in leaves)
 
     def step_flops(self, batch: int) -> float:
-        """Operations in a training step: three forward passes. Below 16, a batch is no faster."""
+        """Operations in a training step, counted as three forward passes for each example.
+
+        A batch of fewer than 16 examples counts as 16, since it is no faster.
+        """
         return 3.0 * self.flops * max(batch, 16)
 
 
@@ -85,7 +88,7 @@ class Network(ABC):
     why_no_limit = "its family has no analytic kernel"
     """If `limit` is None: why, as the end of a sentence."""
     has_preactivations = False
-    """Whether `preactivations` gives them."""
+    """Whether the method `preactivations` gives each layer's pre-activations."""
     has_tuned_engine = False
     """Whether `training.tuned` can train it."""
 
@@ -100,11 +103,11 @@ class Network(ABC):
 
     @abstractmethod
     def apply(self, params: Params, x: Float[Array, "P ..."]) -> Float[Array, "P outputs"]:
-        """f(x; w)."""
+        """The outputs f(x; w), with the weights w in `params`."""
 
     @abstractmethod
     def factors(self, params: Params, x: Float[Array, "P ..."], full: bool) -> list[Factor]:
-        """The gradients of the trained parameters at each input, in factors.
+        """The gradients of the trained parameters at each input, each as a `Factor` Σ u ⊗ v.
 
         If not `full`, they need only give the right `mean_kernel`, which can be cheaper.
         """
@@ -131,7 +134,11 @@ class Network(ABC):
 def chosen_layers(
     layers: Sequence[int | str], readout: Sequence[int | str], trainable: Sequence[str] | None
 ) -> tuple[bool, ...]:
-    """Which layers `training.trainable` names: by name, by pattern, by group or as "readout"."""
+    """For each of the `layers`, whether `trainable`, which is `training.trainable`, selects it.
+
+    An entry selects by name, by a shell pattern, or by the part of a name before a "/". The entry
+    "readout" selects the layers in `readout`, unless a layer has that name.
+    """
     if trainable is None:
         return (True,) * len(layers)
     chosen: set[int | str] = set()

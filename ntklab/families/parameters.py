@@ -23,7 +23,7 @@ class ParameterTree:
         paths: The name of each array, such as `params/Dense_0/kernel`.
         is_weight: For each array, whether it is differentiated and trained. Whole numbers, random
             keys, running statistics and all in an NNX module but its `nnx.Param`s are not.
-        structure: Of the tree.
+        structure: The tree's structure, as `jax.tree.flatten` gives it.
         others: For each leaf, None if it is an array, and otherwise the leaf itself.
         graph: NNX's description of the tree, if it holds NNX's modules or variables.
     """
@@ -80,9 +80,12 @@ def split(
 
     Args:
         tree: Any tree. A weight that NNX modules share is taken out once.
-        name: Of the model, for messages.
+        name: The model's name, for messages.
         of_linen: Whether the model is known to be a linen module, whose weights are its "params".
         array_types: The leaves that count as arrays. All others are constants.
+
+    Returns:
+        The tree without its arrays, and the arrays. `ParameterTree.joined` puts them back.
     """
     graph = None
     if any(map(_is_nnx, jax.tree.leaves(tree, _is_nnx))):

@@ -85,7 +85,10 @@ def apply(net: MLP, params: Sequence[Any], x: ArrayLike) -> Float[Array, "P outp
 
 
 def _inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
-    """Check a kernel's two sets of inputs, which must be matrices if `flat`. `x2` may be None."""
+    """Check and return a kernel's two sets of inputs, which must be matrices if `flat`.
+
+    If `x2` is None, the second set is the first.
+    """
 
     def checked(name: str, x: Any) -> Any:
         if is_traced(x):
@@ -143,8 +146,9 @@ def analytic_ntk(
             share this kernel.
         x1: The inputs x, of shape (P1, dim), or images for a Model.
         x2: The inputs x'; by default `x1`.
-        width: Asks for the kernel that `empirical_ntk` scatters about at this width. "standard"
-            needs it. "mup" gives the "ntk" kernel without it, and that kernel / width with it.
+        width: Asks for the kernel that `empirical_ntk` scatters about at this width. The "standard"
+            parameterization needs a width. "mup" gives the kernel of the "ntk" parameterization
+            without a width, and that kernel / width with one.
         block_size: The most rows and columns computed at once. It bounds the working memory.
 
     >>> analytic_ntk(MLP(depth=1, w_std=1.0, b_std=0.0), [[1.0], [-1.0]]).round(6)
@@ -227,7 +231,7 @@ def empirical_ntk(
             for each example in x, and treats each example by itself.
         params: The weights w: as `init` returns them, or any tree that `f` takes. Its arrays of
             floats are differentiated; a plain Python number in it is a constant. Of Flax's
-            variables only the parameters are: linen's "params", or each `nnx.Param` once.
+            variables, only linen's "params" are differentiated, or each `nnx.Param` once.
         x1: The inputs x, one for each index of the first axis.
         x2: The inputs x'; by default `x1`.
         full: Return K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q) for every pair of outputs.

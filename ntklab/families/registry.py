@@ -13,7 +13,7 @@ from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP
 
-DEEPEST = 1000  # tracing and compiling take seconds for each hundred layers
+DEEPEST = 1000  # the largest model.depth: tracing and compiling take seconds per hundred layers
 
 
 @singledispatch

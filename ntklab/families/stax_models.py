@@ -42,10 +42,13 @@ def resnet(width: int, outputs: int, like: MLP) -> StaxNetwork:
 
 @cache
 def kernel_of(name: str, like: MLP) -> Callable[..., Any]:
-    """One kernel function for all widths, so that it is compiled once."""
+    """The stax `kernel_fn` of the built-in model `name`: one for all widths, compiled once."""
     return globals()[name](1, 1, like)[2]
 
 
 def square_matrices(paths: Sequence[str]) -> list[str]:
-    """Which of a built-in model's arrays lie between hidden layers. stax's layers hold (W, b)."""
+    """The paths of a built-in model's weight matrices that lie between hidden layers.
+
+    A stax layer holds (W, b), so the path of each W ends in "/0".
+    """
     return [path for path in paths if path.endswith("/0")][1:-1]

@@ -85,9 +85,9 @@ def check_output(name: str, output: Any, examples: int, outputs: int) -> None:
 
 
 def _stand_in(array: Any, rng: np.random.Generator, signed: bool) -> Any:
-    """`array`; or, if it is being traced, typical values of its shape and type.
+    """Replace a traced `array` by typical values of its shape and type. Return any other as it is.
 
-    They are all positive unless `signed`, and are scaled to keep the activations near 1.
+    The values are all positive unless `signed`, and scaled to keep the activations near 1.
     """
     if not is_traced(array):
         return array

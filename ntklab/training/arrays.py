@@ -1,4 +1,7 @@
-"""The large arrays that training will hold, from its plan. The memory estimate adds them up."""
+"""The large arrays that training will hold, from its plan. The memory estimate adds them up.
+
+Sizes are in bytes. A factor of 8 below is the size of one float64.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ from ntklab.kernels.blocks import WORKING_NUMBERS
 from ntklab.training.limit import SHRINK_FACTORS
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
 
-SLACK = 1.04  # for the compiler's scratch space
+SLACK = 1.04  # a factor on the weights' memory, for the compiler's scratch space
 # How many copies of the weights each optimizer keeps. Any other is taken to keep two.
 OPTIMIZER_COPIES = {"sgd": 0, "adagrad": 1, "lion": 1, "rmsprop": 1}
 
@@ -19,10 +22,11 @@ class Allocation(NamedTuple):
 
     name: str
     device: float = 0.0
-    """On each of the cell's devices."""
+    """Bytes on each of the cell's devices."""
     host: float = 0.0
+    """Bytes in the host's memory."""
     on_tpu: float = 0.0
-    """On each device as well, but only if it is a TPU."""
+    """Further bytes on each device, but only if it is a TPU."""
 
 
 def _of_network(plan: Plan) -> Allocation:
@@ -43,6 +47,7 @@ def _of_network(plan: Plan) -> Allocation:
 
 
 def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
+    """How many numbers the kernels of the linear and the limit twin hold together."""
     entries = plan.point_count * plan.examples
     linear = seeds * entries * plan.sizes.outputs**2 if plan.linear_twin == "function" else 0
     limit = {
@@ -55,7 +60,7 @@ def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
 
 
 def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
-    """What exists while so many `seeds` of this plan train together."""
+    """The large arrays that exist while `seeds` networks of this plan train together."""
     sizes, probes, one = plan.sizes, set(plan.training.probes), _of_network(plan)
     points = sizes.train + sizes.test
     arrays = [one] * seeds + [Allocation("inputs", host=24 * points * sizes.dim)]

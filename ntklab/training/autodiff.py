@@ -1,4 +1,4 @@
-"""The engine for every network: JAX's own derivatives. It also trains a linearization's weights."""
+"""Compute the gradients of any network, or of its linearization, with JAX's own derivatives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from ntklab.training.loop import BatchRows, Change, Learner
 
 
 class Start(NamedTuple):
-    """Where one seed's network began."""
+    """One seed's initial weights w₀, and the offset that centres its output."""
 
     params: Params
     offset: Float[Array, "*seeds N C"]
-    """What is subtracted from f: f(x; w₀) if it is centred, and otherwise 0."""
+    """What is subtracted from f: f(x; w₀) with `training.center`, and otherwise 0."""
 
 
 def at_points(network: Network, function: Callable[[Inputs], Array], points: Inputs) -> Array:

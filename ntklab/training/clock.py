@@ -1,4 +1,4 @@
-"""The discrete clock that a network and its twins share: its batches and its checkpoints."""
+"""Divide training into segments, with the batches and step factors that network and twins share."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ class Shuffler:
 
 @dataclass(frozen=True)
 class Clock:
-    """Which examples and which η each step has. The same seeds give the same batches."""
+    """Gives each step its batch and its factor on η. The same seeds give the same batches."""
 
     training: Training
     examples: int
@@ -52,7 +52,7 @@ class Clock:
     """The most steps in a segment. It does not change the batches."""
 
     def segments(self, now: int = 0) -> Iterator[Segment]:
-        """Training from step `now` on. Every checkpoint is the end of a segment."""
+        """Yield the segments from step `now` on. Every checkpoint is the end of a segment."""
         training, size = self.training, self.training.batch(self.examples)
         shufflers = [Shuffler(s, self.examples, size) for s in self.seeds if size < self.examples]
         for shuffler in shufflers:  # skip the batches of the steps that were already taken

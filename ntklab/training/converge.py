@@ -15,7 +15,7 @@ from ntklab.training.routine import Record, StateSaver, train_seeds
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Moment
 
-DRIFT_POINTS = 64
+DRIFT_POINTS = 64  # on how many training inputs the kernel's drift is measured
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Ending:
     converged: bool
     diverged: bool
     kernel_drift: float = 0.0
-    """‖K - K₀‖ / ‖K₀‖, on the first DRIFT_POINTS inputs."""
+    """‖K - K₀‖ / ‖K₀‖ of the final NTK K and the initial K₀, on the first DRIFT_POINTS inputs."""
 
 
 def _fit(moment: Moment, seed: int) -> dict[str, Any]:
@@ -40,14 +40,15 @@ def _fit(moment: Moment, seed: int) -> dict[str, Any]:
 def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
     """Whether the loss is `tolerance` of its first value, or, with a ridge, the fit has settled.
 
-    The fit has settled if the last half of training hardly moved it. Under a penalty, ReLU units go
-    on switching at their kinks for ever. So once every mode is overdue to have decayed, a change
-    that is small beside the residual is accepted too.
+    The fit is the network's values on the training set. It has settled if its squared change over
+    the last three checkpoints, about half of training, is at most `tolerance` of that since step 0.
+    Under a penalty, ReLU units go on switching at their kinks for ever. So after 20 decay times of
+    the slowest mode, a squared change of at most 1% of the loss is accepted too.
     """
     fits, (first, *_, loss) = record.series["fit"], record.series["loss"]
     if loss <= tolerance * first or not setup.ridge:
         return bool(loss <= tolerance * first)
-    # The time for the slowest mode of the penalized cost to decay by a factor e.
+    # `slowest` counts the steps for the slowest mode of the penalized cost to decay by a factor e.
     slack, strength = 1 - setup.training.momentum, setup.ridge * setup.batch / setup.examples
     slowest = max(slack / (record.constants["learning_rate"] * strength), 2 / slack)
     change = squared_error(fits[-1], fits[max(len(fits) - 4, 0)])
@@ -57,7 +58,7 @@ def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
 
 
 def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
-    """End a descent, and return its values at the test inputs. Unlike `Fitted`, copy no weights."""
+    """End a descent, and return the model's test predictions. Unlike `Fitted`, copy no weights."""
     setup, network, start = descent.setup, descent.setup.network, descent.start
     x = setup.network_inputs(setup.task.x_test)
     values = np.array(measure.outputs(network, start, descent.change, x), float)
@@ -71,7 +72,10 @@ def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
 def train_to_convergence(
     setup: Setup, seed: Sequence[int], tolerance: float, saver: StateSaver
 ) -> Ending:
-    """Train until `_has_converged`, or for `training.steps`. It is checked after each 25% more."""
+    """Train until the network converges or diverges, or for at most `training.steps` steps.
+
+    `_has_converged` is asked at step 20, and then whenever the number of steps has grown by 25%.
+    """
     checkpoints = np.minimum(20 * 1.25 ** np.arange(100), setup.training.steps).astype(int)
     training = replace(setup.training, checkpoints=tuple(checkpoints))
     setup = replace(setup, training=training, is_compared=False)

@@ -1,4 +1,4 @@
-"""Networks in training, each beside its twins: several seeds of one width, in step."""
+"""Train several seeds of one width together, each network beside its twins."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -27,13 +27,15 @@ from ntklab.training.measure import Measurement
 from ntklab.training.setup import Setup
 from ntklab.training.tuned import Tuned
 
-# The operations in one segment: a few seconds of work, so that progress and signals are prompt.
+# The operations in one segment, which is one call of the compiled loop: a few seconds of work, so
+# that progress and signals are prompt.
 CPU_SEGMENT_FLOPS, ACCELERATOR_SEGMENT_FLOPS = 3e11, 3e13
-LONG_RUN = 3e8  # steps that write so many numbers in all repay the compiler's best effort
+LONG_RUN = 3e8  # training that writes more numbers than this is compiled with the most effort
 
 
 @brief_jit()
 def _folded(numbers: Int[np.ndarray, " n"]) -> Array:
+    """The random key of the first number, with each of the other numbers folded in."""
     first = jax.random.key(numbers[0])
     return lax.scan(lambda key, n: (jax.random.fold_in(key, n), None), first, numbers[1:])[0]
 
@@ -44,7 +46,7 @@ def cell_key(base_seed: int, *coordinates: int) -> Array:
 
 
 def mesh_of(count: int) -> Mesh | None:
-    """So many devices of the current kind, over which a network is spread; None for one."""
+    """A mesh of `count` devices of the current kind, to spread a network over; None for one."""
     devices = jax.local_devices(backend=current_device().platform)[:count]
     return Mesh(np.array(devices), ("width",)) if count > 1 else None
 
@@ -67,7 +69,7 @@ class Runner:
         state: How far it has moved, and its optimizer's state.
         values: For a twin, its values at every point.
         precision: The context in which it is computed.
-        is_long: Whether its steps repay the compiler's best effort.
+        is_long: Whether it trains long enough for its loop to be compiled with the most effort.
     """
 
     learner: Learner
@@ -90,9 +92,9 @@ class Runner:
 
 
 class Descent:
-    """The model α (f(x; w) - f(x; w₀)) of each seed, and its twins, as the plan has them.
+    """The model α (f(x; w) - f(x; w₀)) of each seed, and its twins, during training.
 
-    Build it and use it under `numerics`.
+    Build it and use it inside the context `numerics(setup.training)`.
 
     Args:
         setup: What trains, and how.
@@ -105,7 +107,7 @@ class Descent:
         first_values: The model's values at every point, at step 0.
         first_kernel: The empirical NTK on the compared examples at step 0, if it is followed.
         autodiff: The network with JAX's own derivatives, whichever engine trains it.
-        curvatures: For each seed, that of the kernel which sets its step, if it is known.
+        curvatures: For each seed, the `Curvature` of the kernel that sets its step, or None.
         step_sizes: For each seed, its step η.
         runners: The "network", and the "linear" and the "limit" twin if there are any.
     """
@@ -151,8 +153,9 @@ class Descent:
     def _factor_rows(self) -> int:
         """At how many points a measurement takes the gradients' factors.
 
-        It takes none if they do not fit in one block. It takes all if they are cheap, and then the
-        linear twin needs no program of its own.
+        The factors are the form of the gradients from which `kernels.empirical` builds the NTK.
+        The count is 0 if they do not fit in one block. It is all points if the factors are cheap,
+        and then the linear twin's kernel needs no compiled program of its own.
         """
         setup = self.setup
         most = most_rows(setup.network.factor_shapes(False), False) // len(self.seeds)
@@ -192,7 +195,8 @@ class Descent:
     def _curvature(self, seed: int, tangent: np.ndarray | None, zero: Change) -> Curvature | None:
         """The curvature of the analytic kernel, or else of this seed's own initial kernel.
 
-        It is None if the step does not need it, and it would be costly.
+        It is None for optimizers other than sgd, and if the user gave the step and the curvature
+        would be costly to compute.
         """
         setup, training, limit = self.setup, self.setup.training, self.setup.limit
         is_cheap = setup.stores_limit if limit else tangent is not None
@@ -269,7 +273,7 @@ class Descent:
         return self._in_function_space(twins.ShrinkingTwin(values, limit.shrinking), zero)  # type: ignore[arg-type]
 
     def _longest_segment(self) -> int:
-        """The most steps in one call of the compiled loop. It is a multiple of the held steps."""
+        """The most steps in one call of the compiled loop: a multiple of any `setup.held_steps`."""
         setup, unit = self.setup, self.setup.held_steps or 1
         networks = 2 if setup.linear_twin == "weight" else 1
         flops = networks * setup.network.layout.step_flops(setup.batch)
@@ -303,7 +307,7 @@ class Descent:
         return arrays
 
     def restore(self, step: int, saved: Sequence[dict[str, np.ndarray]]) -> None:
-        """Go on from this step, with what `saved` gave there for each seed."""
+        """Resume at `step`, from the arrays that the method `saved` gave then for each seed."""
         self.step = step
         for name, runner in self.runners.items():
             leaves, structure = jax.tree.flatten(runner.state)

@@ -9,6 +9,7 @@ from ntklab.training.setup import Setup
 from ntklab.variables import TWINS, VARIABLES, NamedArrays
 
 BLOW_UP = 1e6  # a loss that is so many times its first value has blown up
+# The variables that are known at step 0, and keep their values if the network diverges.
 KEPT_IF_DIVERGED = (
     "learning_rate",
     "top_eigenvalue",
@@ -24,7 +25,8 @@ def has_diverged(setup: Setup, losses: Float[np.ndarray, " step"], peak: float =
     Stable gradient descent never ends above its first loss, so it is allowed 1%. Noisy or adaptive
     steps can, so they are allowed a factor of 3. `peak` is the largest loss of any batch. It counts
     because a ReLU network can blow up and then die, which brings its loss down to that of the best
-    constant. A catapult ends well below that, and is no divergence.
+    constant. A catapult, in which the loss spikes and then converges, is no divergence: it must end
+    at a tenth or less of both that constant's loss and the first loss.
     """
     y, first, last = setup.task.y, losses[0] + 1e-12, losses[-1]
     is_steady = setup.training.is_sgd and setup.batch == setup.examples and not setup.training.decay
@@ -36,7 +38,7 @@ def has_diverged(setup: Setup, losses: Float[np.ndarray, " step"], peak: float =
 
 
 def _until_blow_up(losses: Float[np.ndarray, " n"], first: float) -> Float[np.ndarray, " n"]:
-    """The losses up to the first that is past BLOW_UP, and NaN after it."""
+    """The losses until one exceeds BLOW_UP times `first`, the initial loss; NaN after that one."""
     past = np.cumsum(~(losses <= BLOW_UP * first))
     return np.where((np.r_[0, past[:-1]] == 0) & np.isfinite(losses), losses, np.nan)
 
@@ -45,8 +47,9 @@ def _until_blow_up(losses: Float[np.ndarray, " n"], first: float) -> Float[np.nd
 def history(setup: Setup, record: Record) -> NamedArrays:
     """One seed's variables, from its record.
 
-    All that belongs to a diverged network or twin is NaN, except the network's loss up to the
-    blow-up. Its loss at the last step is NaN too, so that no average of results includes it.
+    If a twin diverged, its variables are NaN. If the network diverged, all variables are NaN except
+    the flags of divergence, KEPT_IF_DIVERGED, and the network's loss up to the blow-up. Its loss at
+    the last step is NaN too, so that no average of results includes it.
     """
     arrays = {name: np.array(values) for name, values in record.series.items()}
     arrays |= {"step_loss": np.concatenate(record.batch_losses)}

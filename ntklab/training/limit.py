@@ -17,19 +17,20 @@ from ntklab.kernels.jax_tools import current_device, float64, jit_argument
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training.loop import BatchRows
 
-# Beyond MOST_EXACT examples, the default step of minibatches takes λ_max from SAMPLED of them.
+# Beyond MOST_EXACT examples, the default step of minibatches estimates λ_max from SAMPLED examples.
 MOST_EXACT, SAMPLED = 2**15, 2**12
-# A decay toward zero shrinks w₀. The limit is computed at these factors on it, Chebyshev's nodes.
+# A decay toward zero shrinks w₀ to c w₀. The limit is computed at these values of c, which are
+# Chebyshev nodes from 1 down to 0.02, and is interpolated between them.
 SHRINK_FACTORS = 0.51 + 0.49 * np.cos(np.linspace(0, np.pi, 8))
 
 
 class Curvature(NamedTuple):
-    """What a kernel says of the largest stable step."""
+    """The two numbers of a kernel K that determine the largest stable step."""
 
     top: float
-    """λ_max on the training set."""
+    """λ_max, the largest eigenvalue of K on the training set."""
     diagonal: float
-    """The largest K(x, x) there."""
+    """The largest K(x, x) on the training set."""
 
 
 @jit_argument
@@ -103,7 +104,7 @@ class TaskLimit:
 
     @cached_property
     def shrinking(self) -> Float[np.ndarray, "N node node P"]:
-        """`matrix`, between two networks whose weights have shrunk by each pair of factors."""
+        """`matrix`, between two networks whose weights have shrunk: each pair of SHRINK_FACTORS."""
         count = len(SHRINK_FACTORS)
         kernel = np.empty((len(self.points), count, count, len(self.x)))
         for i, j in np.ndindex(count, count):

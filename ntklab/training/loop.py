@@ -1,7 +1,7 @@
 """The compiled loop, in which a network and each of its twins descend alike.
 
-The state is the change w - w₀, apart from w₀. Added to float32 weights of order 1, the small
-updates of a wide network would be rounded away; added to their own sum, they are not.
+The state is the change w - w₀, stored separately from w₀. Added to float32 weights of order 1, the
+small updates of a wide network would be rounded away; added to their own sum, they are not.
 """
 
 from abc import ABC, abstractmethod
@@ -73,6 +73,7 @@ class Hyperparameters(NamedTuple):
     """The numbers in an `UpdateRule`. Descents that differ only in these share a compiled loop."""
 
     step: Float[Any, "*seeds"]
+    """The step size η."""
     momentum: Float[Any, "*#seeds"]
     decay: Float[Any, "*#seeds"]
     gradient: Float[Any, "*#seeds"]
@@ -106,7 +107,11 @@ class Problem(NamedTuple):
         return 1 if factors is None else factors[t].astype(self.y.dtype)
 
     def cost(self, values: Float[Array, "B C"], rows: BatchRows) -> tuple[Array, Array]:
-        """The cost of a batch with these model `values`, without the decay; and its mean loss."""
+        """The pair (cost, mean loss) of a batch with these model `values`.
+
+        The cost is what training minimizes, without the decay: the summed loss, times `loss.share`
+        and `hyper.gradient`.
+        """
         loss = self.rule.loss
         total = loss.per_example(values, self.y[rows]).sum()
         return self.hyper.gradient * loss.share * total, total / len(values)

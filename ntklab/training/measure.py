@@ -51,7 +51,7 @@ def _squares_by_layer(network: Network, tree: Any, trained_only: bool) -> Float[
 def numbers_of_pass(
     network: Network, start: Params, change: Change, x: Inputs, *_: Any, **__: Any
 ) -> float:
-    """How many weights and activations a pass over x works on. `brief_jit` chooses by this."""
+    """How many weights and activations a pass over x works on. It sets `brief_jit`'s effort."""
     layout = network.layout
     return numbers_in(start) * (1 + inputs.count(x) * layout.activations / layout.count())
 
@@ -60,7 +60,11 @@ def numbers_of_pass(
 def measure(
     network: Network, start: Params, change: Change, points: Inputs, rows: int, factor_rows: int
 ) -> Measurement:
-    """Measure at `points`, with hidden layers at the first `rows`, and factors at `factor_rows`."""
+    """Measure the networks' outputs at all `points`, and how far their weights have moved.
+
+    The hidden layers are measured at the first `rows` points. The gradients' factors, from which
+    the NTK is built, are measured at the first `factor_rows`. Either count may be 0.
+    """
 
     def of_seed(start: Params, change: Change) -> Measurement:
         params = add_change(start, change)
@@ -81,7 +85,7 @@ def measure(
 def outputs(
     network: Network, start: Params, change: Change, x: Inputs
 ) -> Float[Array, "seeds N C"]:
-    """f(x; w)."""
+    """The outputs f(x; w) of each seed, neither centred nor scaled."""
 
     def of_seed(start: Params, change: Change) -> Array:
         return at_points(network, partial(network.apply, add_change(start, change)), x)
@@ -132,7 +136,7 @@ def tangent_kernel(
     factors_at = partial(program, network, start, change, full=full)
     if chunk:
         factors_at = partial(in_chunks, factors_at, min(chunk, most_rows(shapes, full)))
-    # No small differences are taken of a kernel across outputs, so the network's dtype will do.
+    # No small differences are taken of a `full` kernel, so the network's dtype will do for it.
     return TangentKernel(factors_at, shapes, outputs, full, None if full else np.float64, seeds)
 
 
@@ -160,7 +164,10 @@ def _from_factors(factors: list[Factor], rows: int, columns: int, outputs: int) 
 def kernel_from(
     factors: list[Factor], rows: int, columns: int, outputs: int
 ) -> Float[np.ndarray, "seeds rows columns"]:
-    """The mean kernel between the first points of a `Measurement`, from its factors."""
+    """The NTK, averaged over the outputs, from the `factors` of a `Measurement`.
+
+    It is taken between the first `rows` points and the first `columns` points.
+    """
     return np.stack(by_seed(_from_factors, factors, rows=rows, columns=columns, outputs=outputs))
 
 

@@ -1,7 +1,7 @@
 """What one cell's training will consist of, decided from sizes alone, before any array exists.
 
-`Descent` builds what the plan says, `training.arrays` counts its memory, and each forecast reads it
-to see whether it applies. None of them decides anything again.
+`Descent` builds what the plan says, `training.arrays` counts its memory, and each forecast reads
+the plan to see whether that forecast applies. None of them decides anything again.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -127,8 +127,9 @@ class Plan:
 
     @property
     def held_steps(self) -> int:
-        """For how many steps the tuned engine holds back the updates of square matrices, or 0.
+        """How many steps' updates of a hidden-to-hidden matrix are applied at once; 0 if none are.
 
+        Only the tuned engine holds updates back in this way, as factors of low rank.
         Held updates bypass the optimizer, so each must be a plain multiple of its gradient.
         """
         is_plain = self.update_rule == UpdateRule(self.training.loss_function)
@@ -156,7 +157,10 @@ class Plan:
 
     @property
     def stores_limit(self) -> bool:
-        """Whether the analytic kernel from all points to the training set is small enough."""
+        """Whether the analytic kernel from all points to the training set is small enough to store.
+
+        If it is not, it is computed block by block whenever it is needed.
+        """
         return self.point_count * self.examples <= MOST_LIMIT_ENTRIES
 
     @cached_property

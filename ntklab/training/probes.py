@@ -18,7 +18,7 @@ from ntklab.training.snapshot import Moment, Snapshot
 Probe = Callable[[Moment, int], dict[str, Any]]
 """A function that gives named arrays for one moment, and for the seed with this index."""
 
-EIGENVALUES = 32  # how many the probe `spectrum` keeps
+EIGENVALUES = 32  # how many of the largest eigenvalues the probe `spectrum` keeps
 
 
 def variable_prefix(predictor: str) -> str:
@@ -110,6 +110,7 @@ def weights(moment: Moment, seed: int) -> dict[str, Any]:
 
 
 def _call_users_probe(code: references.Code, moment: Moment, seed: int) -> dict[str, np.ndarray]:
+    """Call one of the user's probes, and return its results by name, as arrays of floats."""
     name = code.name.rpartition(":")[2]
     with references.users_code():
         result = code.value(Snapshot(moment, seed))

@@ -1,4 +1,4 @@
-"""Which of a cell's numbers rounding could have decided. Those are not stored."""
+"""Replace by NaN those of a cell's results that are so small that rounding could explain them."""
 
 import numpy as np
 from jaxtyping import Float
@@ -6,8 +6,8 @@ from jaxtyping import Float
 from ntklab.training.setup import Setup
 from ntklab.variables import DRIFTS, EPSILONS, GAPS
 
-# If rounding is below this share of the labels' size, every value is stored. One that small is zero
-# to five digits, which is worth knowing. No power law is fitted through it, though.
+# If the rounding level is below this share of the labels' size, every value is stored. A value that
+# small is zero to five digits, which is worth knowing. No power law is fitted through it, though.
 HARMLESS = 1e-5
 
 

@@ -31,7 +31,7 @@ class StateSaver:
         """Called when a further `share` of the work is done."""
 
     def is_due(self, finished: bool) -> bool:
-        """Whether to `save` now. It is asked after each segment; `finished` marks the last."""
+        """Whether to `save` now. Asked after each segment of steps; `finished` marks the last."""
         return False
 
     def save(self, states: Sequence[SavedState]) -> None:

@@ -70,7 +70,7 @@ class Setup(Plan):
 
     @cached_property
     def points(self) -> Float[np.ndarray, "N ..."]:
-        """The training inputs, and then the test inputs if they are followed; `shaped`."""
+        """The training inputs, then the test inputs if `is_compared`, in the model's shape."""
         return self.shaped(self.task.points if self.is_compared else self.task.x)
 
     def first_points(self, count: int) -> Inputs:
@@ -123,7 +123,11 @@ class Setup(Plan):
                 )
 
     def check(self, widest: int | None = None) -> None:
-        """Refuse what cannot be trained. If a run goes up to `widest`, the width must matter."""
+        """Refuse a setup that cannot be trained.
+
+        `widest` is the largest width of the run. If it differs from this setup's width, a user's
+        model that has the same number of parameters at both widths is refused too.
+        """
         training = self.training
         training.check_batch(self.examples)
         if training.loss_function.needs_classes:

@@ -92,7 +92,7 @@ class Moment:
 
     @cached_property
     def values(self) -> dict[str, Float[np.ndarray, "seeds N C"]]:
-        """The predictions on the training and then the test inputs, by who makes them.
+        """The predictions on the training and then the test inputs, of the network and each twin.
 
         The keys are "network", and those of its twins: "linear" for its linearization, and "limit"
         for the kernel learner at infinite width.
@@ -114,7 +114,8 @@ class Moment:
     def hidden_change(self) -> Float[np.ndarray, "seeds layer 2"] | None:
         """The mean square of z - z₀, and that of z₀, along the last axis.
 
-        z are a hidden layer's pre-activations. It is None if the family does not give them.
+        z are a hidden layer's pre-activations, and z₀ those at step 0. The result is None if the
+        model does not give its pre-activations.
         """
         now = self.measurement
         return measure.hidden_change(now, self.descent.first) if now.hidden else None

@@ -1,4 +1,8 @@
-"""The tuned engine's hidden-to-hidden layer, where nearly all of a wide network's time goes."""
+"""The hidden-to-hidden layer of `training.tuned`, where nearly all of a wide network's time goes.
+
+Such a layer is called square, after the shape of its weights. An update is held if it is kept as
+factors of low rank, and has not yet been added to the weights.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-LARGE_BATCH = 128  # beyond it a product is bound by arithmetic, and the layout does not matter
+LARGE_BATCH = 128  # for larger batches, arithmetic limits a product's speed, not the memory layout
 Thin = tuple[Float[Array, "rank width"], Float[Array, "rank width"]]
 """The factors U and V of a matrix UᵀV of low rank."""
 
@@ -33,15 +37,18 @@ def _times_transpose(thin: Float[Array, "B n"], wide: Float[Array, "m n"]) -> Fl
 
 
 class Held(NamedTuple):
-    """A square layer's change since its weights were last rewritten: UᵀV, and the biases' own.
+    """A square layer's change since its weights were last rewritten: UᵀV, and the biases' change.
 
     A step's rows enter U and V only when the next step begins. Written by the step that also reads
     them, they would make XLA copy both matrices twice.
     """
 
     earlier: Thin
+    """U and V, with B rows for each step that can be held. Rows not yet written are zero."""
     latest: Thin
+    """The B rows of U and of V from the most recent step, which `earlier` does not have yet."""
     b: Float[Array, " width"]
+    """The biases' change since step 0."""
 
     @staticmethod
     def none(steps: int, batch: int, b: Float[Array, " width"]) -> "Held":
@@ -50,9 +57,9 @@ class Held(NamedTuple):
         return Held((room, room), (one, one), b)
 
     def through(self, step: Int[Array, ""]) -> Thin:
-        """U and V, with the latest rows in the place of this step.
+        """U and V, with the `latest` rows written into the place of held step number `step`.
 
-        Before the first step it is -1, which harmlessly writes zeros into the last place.
+        Before the first step, `step` is -1, which harmlessly writes zeros into the last place.
         """
         put = partial(lax.dynamic_update_slice_in_dim, start_index=step * len(self.latest[0]))
         (u, v), (new_u, new_v) = self.earlier, self.latest

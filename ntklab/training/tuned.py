@@ -1,4 +1,4 @@
-"""The MLP's own engine: a backward pass by hand, laid out for speed. It equals `Autodiff`."""
+"""The tuned engine: an MLP's backward pass, written out for speed. It agrees with `Autodiff`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -17,7 +17,7 @@ from ntklab.training.clock import CAPACITY
 from ntklab.training.loop import BatchRows, Change, Problem, State
 from ntklab.training.square import Held, Square, padded
 
-# The keys of `Training` that this engine follows at any value. If any other key is away from its
+# The keys of `Training` that this engine obeys at any value. If any other key is away from its
 # default, as one that is added later may be, the network goes to `Autodiff`.
 FOLLOWED_KEYS = {
     *("steps", "batch_size", "learning_rate", "relative_rate", "momentum", "optimizer", "center"),
@@ -33,10 +33,11 @@ def follows(training: Training) -> bool:
 
 
 def steps_to_hold(width: int, batch: int) -> int:
-    """For how many steps to hold updates back: 0 unless a step's time goes on rewriting weights.
+    """How many steps' updates to gather before adding them to a weight matrix; 0 for none.
 
-    A step of B examples changes a weight matrix by rank B. Holding k steps rewrites the matrix k
-    times less often, and adds work in proportion to k·B / width.
+    A step of B = `batch` examples changes a weight matrix by rank B. Holding k steps rewrites the
+    matrix k times less often, and adds work in proportion to k·B / width. That pays only where a
+    step spends its time on rewriting weights.
     """
     steps = min(width // (6 * batch), 32)
     return steps if width >= 400 and steps >= 8 else 0
@@ -54,7 +55,7 @@ def _product(
     u: Float[Array, "rank fan_in"], v: Float[Array, "rank fan_out"]
 ) -> Float[Array, "fan_in fan_out"]:
     """uᵀv. Left to itself, XLA folds the transpose into a CPU product that is ten times slower."""
-    if v.shape[1] < u.shape[1]:  # a transpose is slow too, so it falls to the smaller
+    if v.shape[1] < u.shape[1]:  # a transpose is slow too, so transpose the smaller factor
         return lax.optimization_barrier(_product(v, u)).T
     return lax.optimization_barrier(u.T) @ v
 
@@ -102,7 +103,7 @@ class Tuned(Autodiff):
         return values, lambda r: [tuple(Layer(_product(g.u, g.v), g.b) for g in gradients(r))]
 
     def descend(self, problem: Problem, state: State) -> tuple[State, Float[Array, " capacity"]]:
-        """Take the segment's steps. With `hold`, take them in blocks of so many.
+        """Take the segment's steps. If `hold` is not 0, take them in blocks of `hold` steps.
 
         Within a block, each square layer computes with W + UᵀV, where U and V gather the thin
         factors of its updates. W itself is rewritten only once, at the block's end.

@@ -29,7 +29,8 @@ def _scattered(a: Float[Array, "P C"], rows: BatchRows, values: Float[Array, "B 
 class KernelRows(NamedTuple):
     """A kernel's rows at the P training points and at the T others, and the initial function f₀.
 
-    K is the number of outputs C if the kernel couples them, as an empirical one does, and else 1.
+    In the shapes, K is the number of outputs C if the kernel couples the outputs, as an empirical
+    kernel does, and else 1.
     """
 
     train: Float[Array, "*#seeds P K P K"]
@@ -54,7 +55,7 @@ class MatrixTwin(Learner):
     def of(
         cls, kernel: Float[np.ndarray, "#seeds N K P K"], first: Float[np.ndarray, "seeds N C"]
     ) -> "MatrixTwin":
-        """From the kernel's rows at every point, the P training points first."""
+        """Build the twin from K and f₀ (`first`) at every point, the P training points first."""
         return cls(KernelRows(*np.split(kernel, [kernel.shape[3]], axis=1), first))  # type: ignore[arg-type, call-arg]
 
     def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
