@@ -96,7 +96,7 @@ def angle_rule(
 def _pair_sums(
     unit: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], degrees: int
 ) -> Float[np.ndarray, " degree"]:
-    """Σ_ij g_i g_j P_k(x_i · x_j), for so many degrees k."""
+    """Σ_ij g_i g_j P_k(x_i · x_j) for each k < `degrees`, with x = `unit` and g = `values`."""
     sums = np.zeros(degrees)
     for first in range(0, len(unit) if degrees else 0, 32):
         rows, weights = slice(first, first + 32), 2 * values[first:]
@@ -127,6 +127,8 @@ def _moments(
     unit: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], orders: int
 ) -> list[float]:
     """Σ_ij g_i g_j (x_i · x_j)ⁿ = |Σ_i g_i x_i^⊗n|², from that tensor's distinct monomials.
+
+    x is `unit` and g is `values`. The result has one sum for each n < `orders`.
 
     A monomial's coordinates are sorted and cut in the middle. The lower halves that end in
     coordinate j then pair with all the upper halves that have none below j: one matrix product.
@@ -172,8 +174,10 @@ def power_by_degree(
 ) -> Float[np.ndarray, " degree"]:
     """Estimate the power of a function g in each degree, from its values at uniform points.
 
-    N(d, k) · mean_{i≠j} g(x_i) g(x_j) P_k(x_i · x_j) is unbiased. Its noise is about
-    sqrt(2 N(d, k)) / P of the total power; where that exceeds a quarter, the entry is NaN.
+    The power in degree k is the mean square of g's component in that degree. With the P points x_i
+    as unit vectors, N(d, k) · mean_{i≠j} g(x_i) g(x_j) P_k(x_i · x_j) estimates it without bias.
+    The noise is about sqrt(2 N(d, k)) / P of the total power; where that share exceeds a quarter,
+    the entry is NaN.
     """
     count, dim = x.shape
     log_count = log_degeneracy(dim, max_degree)

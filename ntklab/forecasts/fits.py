@@ -1,4 +1,4 @@
-"""The kernel learner's errors on one trial, after any number of steps or at the end."""
+"""The kernel learner's errors on one training set, after any number of steps or at convergence."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from ntklab.kernels.regression import regress
 from ntklab.theory.contour import Dynamics
 from ntklab.theory.descent import RESOLUTION
 
-LOSS_FLOOR = 1e-5  # a training loss is followed down to this share of its first value
+LOSS_FLOOR = 1e-5  # training losses are compared only to within this share of the loss at step 0
 MOST_ROWS_FOR_EIGH = 400  # a larger kernel is cheaper to treat by Lanczos iteration
 FIRST_KRYLOV_SIZE = 48  # the first Krylov space that is tried; each further one is twice as large
 
@@ -30,11 +30,11 @@ class Fit(NamedTuple):
     train_loss: Float[np.ndarray, " t"]
     """The squared residual, summed over the outputs and averaged over the examples."""
     coefficients: Float[np.ndarray, "t P*K columns"]
-    """a, in f(x) = k(x)ᵀ a."""
+    """The coefficients a of the predictor f(x) = k(x)ᵀ a."""
 
 
 def _scored(trial: Trial, predictions: Float[np.ndarray, "t T*K columns"]) -> tuple[Any, Any]:
-    """The test error of each prediction, and its variance."""
+    """The test error of each prediction, and its variance over the choice of test points."""
     tests = len(trial.task.x_test)
     each = ((predictions - trial.y_test) ** 2).reshape(len(predictions), tests, -1).sum(axis=2)
     return each.mean(axis=1), each.var(axis=1) / tests

@@ -24,9 +24,9 @@ class Forecast:
     Attributes:
         test_error: NaN where there is no answer.
         train_loss: NaN where there is no answer.
-        is_simulated: Where the test error is a simulation's, and not a formula's.
-        best_step: The best time to stop.
-        best_error: The test error then.
+        is_simulated: Where the test error comes from a simulation, and not from a formula.
+        best_step: The step with the lowest test error; NaN if it is not known.
+        best_error: The test error at `best_step`.
         notes: Doubts about these numbers, or why there are none.
     """
 
@@ -54,8 +54,8 @@ class Forecaster(ABC):
     Attributes:
         learner: The setup of one width, and the population that its training sets come from.
         points: Examples on which a formula may measure the kernel, as a task's training set.
-        step: The step η, if every training set has the same. Otherwise each has its own, from its
-            kernel, as in a sweep.
+        step: The step η, if every training set has the same. If None, each training set takes its
+            step from its own kernel, as in a sweep.
         cache: Results that the forecasters of several widths can share.
     """
 
@@ -76,7 +76,8 @@ class Forecaster(ABC):
     def predict(self, samples: int, steps: np.ndarray, agreement: float = AGREEMENT) -> Forecast:
         """The errors after each of these `steps`, on training sets of `samples` examples.
 
-        A formula may stand where it is within the share `agreement` of a simulation.
+        A formula's value may be returned where it differs from a simulation's mean by at most the
+        share `agreement` of that mean.
         """
 
     def laziness(self, samples: int, step: int) -> Note | None:
@@ -98,5 +99,5 @@ class Forecaster(ABC):
 
     @cached_property
     def pool(self) -> Pool:
-        """The learner's kernel on `points`, with the labels in its eigenvectors."""
+        """The learner's Gram matrix on `points`, with the labels' power in each eigenvector."""
         return formulas.pool_on(self.learner, self.points.task)

@@ -24,7 +24,10 @@ def _has_exact_spectrum(plan: Plan) -> bool:
 
 
 def has_spectrum(plan: Plan, data: Data, is_infinite: bool = False) -> bool:
-    """Whether the formula needs no measured kernel: at infinite width, or for one hidden layer."""
+    """Whether the formula can use an exact spectrum on the sphere, and needs no measured kernel.
+
+    That takes infinite width, or a centred network with one hidden layer.
+    """
     if not (_has_exact_spectrum(plan) and data.source == "sphere" and data.dim > LOW_DIM):
         return False
     return is_infinite or (plan.model.traits.has_finite_width_spectrum and plan.training.center)
@@ -32,14 +35,14 @@ def has_spectrum(plan: Plan, data: Data, is_infinite: bool = False) -> bool:
 
 @lru_cache(maxsize=16)
 def finite_width_spectrum(model: Any, dim: int, degrees: int, width: int) -> Spectrum:
-    """The spectrum of one hidden layer of `width` units, to at least so many `degrees`."""
+    """The spectrum of one hidden layer of `width` units, up to degree `degrees` or beyond."""
     return sphere_spectrum(model, dim, max(degrees, 40), finite_width=width)
 
 
 def spectra_of(learner: KernelLearner) -> tuple[Spectrum, Spectrum | None]:
-    """A learner's spectra on the sphere: of its NTK, and of its initial function unless that is 0.
+    """A learner's spectra on the sphere: of its NTK, and of its initial function's covariance.
 
-    At finite width, `has_spectrum` must hold.
+    The second is None if the initial function is 0. At finite width, `has_spectrum` must hold.
     """
     setup, data = learner.setup, learner.population.data
     if not learner.is_infinite:
@@ -61,8 +64,8 @@ def spectra_of(learner: KernelLearner) -> tuple[Spectrum, Spectrum | None]:
 def gaussian_range(dim: int) -> float:
     """Up to how many examples a spectrum's formula may be trusted where it cannot be simulated.
 
-    It takes the harmonics for Gaussian features, which those of degree k are only if k is well
-    below the dimension d. This is the number of harmonics up to degree d / 3.
+    The formula treats the harmonics as Gaussian features, which holds only for degrees well below
+    the dimension d. So the result is the number of harmonics up to degree d / 3, or e⁴⁰ if less.
     """
     counts = sphere.log_degeneracy(dim, min(dim // 3, 100))
     return float(np.exp(min(np.logaddexp.reduce(counts), 40)))
@@ -71,7 +74,7 @@ def gaussian_range(dim: int) -> float:
 def pool_on(learner: KernelLearner, points: Task) -> Pool:
     """The learner's kernel on the training set of `points`, with the population's label noise.
 
-    A finite network's is the initial kernel of a sweep's seed 0, averaged over the outputs.
+    A finite network's kernel is the initial one of a sweep's seed 0, averaged over the outputs.
     """
     data, size, initial = learner.population.data, len(points.x), None
     if learner.is_infinite:

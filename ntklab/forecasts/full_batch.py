@@ -25,11 +25,14 @@ from ntklab.training.limit import Curvature
 from ntklab.training.plan import Plan
 from ntklab.variables import NEAR_DRIFT, RICH
 
-ANCHOR = 1000  # a formula is trusted beyond the simulation's reach only if it is right at this size
+# For sizes too large to simulate, a formula is trusted only if it is right on this many examples.
+ANCHOR = 1000
 # A wider hidden layer on the sphere is checked at this width, and is never built.
 WIDEST_BUILT = 8192
-LOSS_PRECISION = 0.5  # of a training loss, which falls by decades and varies as much between sets
-OUTLIER = 10  # in deviations: a value so far out shows heavy tails
+# The largest standard error, as a share of the mean, at which a training loss is reported. The loss
+# falls by decades, and varies as much between training sets.
+LOSS_PRECISION = 0.5
+OUTLIER = 10  # a value this many standard deviations from the mean shows heavy tails
 
 DIVERGES = (
     "Descent diverges at this step on too many training sets of {samples} examples; lower "
@@ -94,7 +97,7 @@ class FullBatchForecaster(Forecaster):
 
     @cached_property
     def spectra(self) -> tuple[Spectrum, Spectrum | None] | None:
-        """The spectra of the kernel and of the initial function; None if it must be measured."""
+        """The spectra of the NTK and the initial function; None if the NTK must be measured."""
         learner = self.learner
         is_known = formulas.has_spectrum(
             learner.setup, learner.population.data, learner.is_infinite
@@ -117,7 +120,8 @@ class FullBatchForecaster(Forecaster):
         learner, setup = self.learner, self.learner.setup
         if learner.is_infinite or setup.width <= WIDEST_BUILT or not self.spectra:
             return None
-        scale = setup.training.output_scale * (setup.width / WIDEST_BUILT) ** 0.5  # to be as lazy
+        # Keep α √m fixed, so that the narrower network is as lazy as the wide one.
+        scale = setup.training.output_scale * (setup.width / WIDEST_BUILT) ** 0.5
         training = replace(setup.training, output_scale=scale)
         setup = replace(setup, width=WIDEST_BUILT, training=training)
         narrow = KernelLearner(setup, learner.population)
@@ -130,13 +134,13 @@ class FullBatchForecaster(Forecaster):
         return self.step or self.learner.setup.step_size(Curvature(top, top))
 
     def _analytic_top(self, x: Float[np.ndarray, "P dim"]) -> float:
-        """The top eigenvalue of the analytic kernel on x. All widths share it."""
+        """The top eigenvalue of the analytic kernel on x, cached for the other widths."""
         if (key := (self.learner.limit, hash_arrays(x))) not in self.cache:
             self.cache[key] = top_eigenvalue(self.learner.analytic(x, len(x)).dot, len(x), 1e-6)
         return self.cache[key]
 
     def _top(self, samples: int) -> float:
-        """The top eigenvalue from which a sweep on so many examples would take its step."""
+        """The top eigenvalue from which a sweep on so many examples would take its step η."""
         setup = self.learner.setup
         if self.spectra:
             spectrum = self.spectra[0]  # the largest upper edge of a degree's band of eigenvalues
@@ -149,7 +153,7 @@ class FullBatchForecaster(Forecaster):
         return top_eigenvalue(gram.dot, len(gram))
 
     def _typical_step(self, samples: int) -> float:
-        """The step of the formula: the sweep's own, or the one for a typical training set."""
+        """The step η that the formula uses: the sweep's own, or that of a typical training set."""
         setup = self.learner.setup
         if self.step:
             return self.step
@@ -158,12 +162,12 @@ class FullBatchForecaster(Forecaster):
         return self._step_for(top)
 
     def _rate(self, samples: int) -> Rate:
-        """The step that a sweep would take on each trial."""
+        """A function that gives the step η that a sweep would take on a trial."""
         setup = self.learner.setup
         if not setup.limit:  # each network's own kernel sets its step
             return lambda trial, top: self._step_for(top)
         if self.step or self.learner.population.is_sphere:
-            step = self._typical_step(samples)  # on the sphere it hardly varies
+            step = self._typical_step(samples)  # on the sphere η hardly varies between sets
             return lambda trial, top: step
         return lambda trial, top: self._step_for(self._analytic_top(trial.task.x))
 
@@ -181,7 +185,7 @@ class FullBatchForecaster(Forecaster):
                 )
             else:
                 curve = self.pool.training_curve(samples, dynamics)
-        except Refusal:  # it finds the step too large; the simulation will say whether it is
+        except Refusal:  # the formula finds η too large; the simulation will say whether it is
             return None
         return curve if curve.converged else None
 
@@ -239,7 +243,8 @@ class FullBatchForecaster(Forecaster):
     ) -> Forecast:
         """The formula alone, at those steps at which a simulation confirmed it for the `anchor`.
 
-        The anchor is a smaller case, and `where` says which.
+        `anchor` is the checked forecast for fewer examples or a narrower network. `where` describes
+        that case in the note, as in "at width 8192". The errors at the other steps are NaN.
         """
         if anchor.has_note("diverges") or (curve := self._formula(samples, steps)) is None:
             wording = "Descent diverges at this step on {samples} examples; lower the rate."
@@ -255,9 +260,10 @@ class FullBatchForecaster(Forecaster):
     ) -> Forecast:
         """The errors after each of these `steps`, on training sets of `samples` examples.
 
-        The formula stands where it is within the share `agreement` of the simulation. Unless
-        it is checked `by_step`, it stands at all steps or at none: a jump from one source to the
-        other would look like a rise of the error, with a false minimum before it.
+        The formula's value is returned where it is within the share `agreement` of the simulation's
+        mean, and that mean elsewhere. Without `by_step`, the formula is used at all steps or at
+        none: a jump from one source to the other would look like a rise of the error, with a false
+        minimum before it.
         """
         if samples > self.most_examples:
             wording = "Nothing can check the formula beyond {most:,.0f} examples."
@@ -275,9 +281,10 @@ class FullBatchForecaster(Forecaster):
         return self._checked(samples, steps, agreement, by_step)
 
     def drift(self, samples: int, step: int) -> float:
-        """How far the network's kernel would have to move, for it to get where its twin gets.
+        """The kernel's change ‖K - K₀‖ / ‖K₀‖, at the linear twin's weights after `step` steps.
 
-        It is the median of up to three draws, and 0 if descent diverges on them all.
+        The twin trains on `samples` examples, or on the most that can be simulated. The result is
+        the median of up to three draws, and 0 if descent diverges on them all.
         """
         if self._narrower:
             return self._narrower.drift(samples, step)

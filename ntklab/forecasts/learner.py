@@ -1,4 +1,8 @@
-"""The kernel learner on random training sets. It has a network's kernel, and trains no network."""
+"""The kernel learner on random training sets. It has a network's kernel, and trains no network.
+
+A *draw* is one random network, or the limit at infinite width, with one random sample of points.
+Draws are numbered from 0. Each is cut into one or more *trials*: a training set with its test set.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,11 +26,11 @@ from ntklab.training.setup import Setup, numerics
 
 MOST_SIMULATED = 2000  # the most examples in a simulated training set
 MOST_ROWS = 6000  # the most rows, P · C, in its kernel
-# Kernels are computed on so many points at a time, so that one program serves all sizes.
+# Kernels are computed on this many points at a time, so that one compiled program serves all sizes.
 BLOCK = 128
-MOST_KEPT = 24  # so many draws are kept, to be shared between sizes
-TEST_SETS = 3  # the training sets of one draw take turns with so many parts of its test points
-WIDE = 2**25  # a network with so many parameters has nearly the same kernel from any seed
+MOST_KEPT = 24  # this many draws are cached, to be shared between training-set sizes
+TEST_SETS = 3  # a draw's test points form up to this many sets, which its trials use in turn
+WIDE = 2**25  # with more parameters than this, a network has nearly the same kernel from any seed
 
 
 class Trial(NamedTuple):
@@ -46,7 +50,7 @@ class Trial(NamedTuple):
     """The test labels, less the initial function."""
     task: Task
     unit: float
-    """What the labels were divided by."""
+    """The scale by which the labels were divided, to standardize them; 1 if they were not."""
 
 
 def initial_scale(plan: Plan) -> float:
@@ -56,7 +60,10 @@ def initial_scale(plan: Plan) -> float:
 
 
 def simulation_numbers(plan: Plan) -> int:
-    """How many numbers a simulation of this plan holds: its kernel, and the blocks that make it."""
+    """How many numbers a simulation of this plan holds: its kernel, and the blocks that make it.
+
+    It is 0 for a plan that is too large to simulate, or whose optimizer is not sgd.
+    """
     rows = plan.examples * plan.sizes.outputs
     if rows > MOST_ROWS or plan.examples > MOST_SIMULATED or not plan.training.is_sgd:
         return 0
@@ -85,9 +92,9 @@ class KernelLearner:
         setup: The model, its width and its training. Its task gives only the shapes.
         population: What the training and test sets are drawn from.
         is_infinite: Whether the kernel is the analytic one, and not that of `setup.width`.
-        known_start: The initial weights of seed 0, if they are at hand.
-        shared_points: On the sphere, all sizes up to this one are cut from the same draws, so that
-            each draw's kernel is computed once.
+        known_start: The initial weights of seed 0, if they have been drawn already.
+        shared_points: On the sphere, training sets of up to this many examples are cut from the
+            same draws, so that each draw's kernel is computed once.
         is_exact: Whether a network's kernel is summed in float64, as ridgeless regression needs.
     """
 
@@ -101,7 +108,7 @@ class KernelLearner:
 
     @property
     def coupled(self) -> int:
-        """K: how many outputs the kernel couples."""
+        """K in the shapes of a `Trial`: how many outputs the kernel couples."""
         return 1 if self.is_infinite else self.setup.task.y.shape[1]
 
     @property
@@ -111,7 +118,7 @@ class KernelLearner:
 
     @property
     def limit(self) -> Limit:
-        """The analytic kernel. Ask only if the model has one."""
+        """The analytic kernel at infinite width. The model must have one."""
         assert self.setup.network.limit is not None
         return self.setup.network.limit
 
@@ -166,10 +173,10 @@ class KernelLearner:
         return self.limit.matrix(rows, others, kind, BLOCK)[: len(x), :columns]
 
     def _sizes(self, samples: int, draw: int = 0) -> tuple[int, int, int]:
-        """How many training sets a draw has, how many training points in all, and test points.
+        """A draw's numbers of training sets, of training points in all, and of test points.
 
-        On the sphere several sets share a network and a test set. Elsewhere each set has its own
-        scaling, and so its own kernel.
+        On the sphere several training sets share a network and test points. Elsewhere each set
+        scales the data in its own way, and so has its own kernel.
         """
         if not self.population.is_sphere:
             # Small sets differ far more from each other than test sets do, and fill one block.
@@ -179,7 +186,7 @@ class KernelLearner:
         return sets, points, min(2 * points, 6 * BLOCK)
 
     def _whole(self, size: int, tests: int, draw: int) -> Trial:
-        """A draw with all its training points as one set."""
+        """Draw number `draw` as a single trial, with `size` training and `tests` test points."""
         task, unit = self.population.draw_in_turn(size, tests, draw)
         points, outputs = task.points, task.y.shape[1]
         if self.is_infinite:
@@ -219,7 +226,8 @@ class KernelLearner:
     def drift_at(self, draw: int, task: Task, a: Float[np.ndarray, "P C"]) -> float:
         """‖K - K₀‖ / ‖K₀‖, if a draw's network is given the weights of its linear twin f = K₀ a.
 
-        Those are w = w₀ + Jᵀ a / α.
+        Those weights are w = w₀ + Jᵀ a / α, with J the Jacobian on the task's training inputs at
+        the initial weights w₀. K₀ is the kernel at w₀, and K the kernel at w.
         """
         setup, dtype, start = self.setup, self.setup.training.dtype, self.start(draw)
         x = setup.network_inputs(task.x)
@@ -228,7 +236,7 @@ class KernelLearner:
             return measure.kernel_drift(setup.network, start, end, None, x, BLOCK)
 
     def work(self, samples: int) -> float:
-        """Roughly the operations in one draw, with its fits."""
+        """Estimate the operations in one draw and its fits, for sets of `samples` examples."""
         (sets, columns, tests), network = self._sizes(samples), self.setup.network
         rows = samples * self.coupled
         fitting = 2e8 + sets * (2e7 + 10 * min(rows, 200) * rows**2)
@@ -241,4 +249,4 @@ class KernelLearner:
 
 
 Rate = Callable[[Trial, float], float]
-"""The step for a trial, given the top eigenvalue of its own kernel."""
+"""A function that gives the step η from a trial and the top eigenvalue of its training kernel."""

@@ -16,8 +16,10 @@ from ntklab.theory.pool import held_out_curve
 from ntklab.training.plan import Plan
 
 FLOOR = 1e-16  # errors below this share of the labels' mean square are rounding
-REACH = 1000  # the largest training set that is simulated unasked
-MOST_WORK = 1e11  # the most operations in one draw of such a size
+# Besides the sizes that are asked for, a curve simulates training sets of up to REACH examples,
+# where one draw takes at most MOST_WORK operations.
+REACH = 1000
+MOST_WORK = 1e11
 MOST_NETWORK_ROWS = 4000  # the most rows, P · C, of a finite network's kernel
 
 Formula = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, " P"]]
@@ -25,28 +27,30 @@ Formula = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, " P"]]
 
 
 class CheckedErrors(NamedTuple):
-    """The error at some numbers of examples, and where it is the formula's."""
+    """The error at some numbers of examples. `holds` is True where it is the formula's value."""
 
     error: Float[np.ndarray, " P"]
     holds: Bool[np.ndarray, " P"]
 
 
 class CheckedCurve(NamedTuple):
-    """A formula, and its checked values at some sizes."""
+    """A formula for the error, checked by simulation at some `sizes` of the training set."""
 
     formula: Formula
     sizes: Float[np.ndarray, " size"]
     values: Float[np.ndarray, " size"]
+    """The formula's error if confirmed, and else the simulation's; NaN if that is too noisy."""
     holds: Bool[np.ndarray, " size"]
-    """Where the value is the formula's."""
+    """Where the simulation confirmed the formula."""
     trusted: float
-    """Up to how many examples the formula stands beyond the last size, if it holds there."""
+    """If the formula holds at the last of `sizes`, it is used up to this many examples."""
 
     def at(self, samples: np.ndarray) -> CheckedErrors:
-        """The error at any sizes, and where it is the formula's.
+        """The error at any numbers of examples, and where it comes from the formula.
 
-        It is the formula's if that holds at the simulated sizes on both sides. Otherwise it lies on
-        the power law between their values.
+        The formula is used if it holds at the nearest simulated sizes below and above. Otherwise a
+        power law interpolates their errors. Beyond the last size the error is NaN, unless `trusted`
+        extends the formula.
         """
         samples, last = samples.astype(float), len(self.sizes) - 1
         below = np.clip(np.searchsorted(self.sizes, samples, side="right") - 1, 0, last)
@@ -91,7 +95,8 @@ class RegressionForecaster(Forecaster):
         """The mean error on `samples` examples, closely enough to check this `formula` value."""
 
         def fit(trial: Trial) -> fits.Fit:
-            # Each training set standardizes its own target. Its error goes into the common unit.
+            # Each training set standardizes its own labels. Convert its error to the scale of the
+            # labels in `points`.
             end = fits.at_the_end(trial, self.learner.setup.ridge)
             factor = (trial.unit / self.points.unit) ** 2
             error, variance = factor * end.test_error, factor**2 * end.test_variance
@@ -102,8 +107,9 @@ class RegressionForecaster(Forecaster):
     def predict(self, samples: int, steps: np.ndarray, agreement: float = AGREEMENT) -> Forecast:
         """The test error of a finite network at the end of training, for `steps` = [∞].
 
-        For one hidden layer on the sphere it is that layer's formula. Otherwise it is the formula
-        for a measured kernel, checked by simulation.
+        For one hidden layer on the sphere, the error comes from the finite-width spectrum, with no
+        simulation. Otherwise it comes from the formula for a measured kernel, checked by
+        simulation.
         """
         learner, data, blank = self.learner, self.learner.population.data, np.full(1, np.nan)
         if formulas.has_spectrum(learner.setup, data):
@@ -118,7 +124,7 @@ class RegressionForecaster(Forecaster):
         return Forecast(error, blank, is_simulated)
 
     def _sizes_to_simulate(self, asked: Sequence[int]) -> np.ndarray:
-        """Those `asked` for, and others from 1 to REACH, each at most √2 times the last."""
+        """The sizes `asked` for, and others from 1 to REACH in steps of about √2, if affordable."""
         learner = self.learner
         most = int(min(REACH, learner.most_examples, learner.population.most_to_try))
         ladder = np.r_[2 ** np.arange(0, np.log2(most), 0.5), most].round().astype(int).tolist()
@@ -131,11 +137,11 @@ class RegressionForecaster(Forecaster):
     ) -> tuple[CheckedCurve, CheckedCurve]:
         """Check a formula by simulation, at the sizes `asked` for and at a ladder of others.
 
-        `trusted` is as in `CheckedCurve`.
+        If the formula holds at the largest simulated size, it is used up to `trusted` examples.
 
         Returns:
-            The curve from which to read the error at a size; and a stricter one, from which to
-            read the size that reaches an error.
+            The curve checked to AGREEMENT, from which to read the error at a size; and the curve
+            checked to CLOSE_AGREEMENT, from which to read the size that reaches an error.
         """
         sizes = self._sizes_to_simulate(asked)
         expected = formula(sizes.astype(float))

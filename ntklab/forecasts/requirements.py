@@ -11,10 +11,10 @@ from ntklab.forecasts.simulation import CLOSE_AGREEMENT
 from ntklab.notes import Note
 from ntklab.theory.descent import RESOLUTION
 
-LONGEST = 10**6
+LONGEST = 10**6  # the most steps of training that the search considers
 STEPS = np.unique(np.geomspace(1, LONGEST, 140).round())
-CLOSE = 1.1  # the search ends when its two sizes are within this factor
-NEAR = 0.025  # or when an error is within this share of the target, which is its standard error
+CLOSE = 1.1  # the search ends when it has bracketed the number of examples within this factor
+NEAR = 0.025  # or when an error is within this share of the target: about one standard error
 
 
 class Requirement(NamedTuple):
@@ -23,15 +23,18 @@ class Requirement(NamedTuple):
     samples: float = np.nan
     steps: float = np.nan
     lowest: float = np.nan
-    """The lowest error that was found."""
+    """The best test error at `samples`; if the target is not reached, the lowest at any size."""
     searched: int = 0
-    """The largest size that had an answer."""
+    """`samples`; if the target is not reached, the largest training set that had a forecast."""
     why_stopped: Note | None = None
     """Why the search ended there, if it ended early."""
 
 
 def _between(low: int, high: int, errors: tuple[float, float], target: float) -> int:
-    """The next size to try: where the power law between two sizes reaches the target."""
+    """The next size to try: where the power law between two sizes reaches the target.
+
+    `errors` are the test errors on `low` and on `high` examples.
+    """
     share = 0.5
     if low and np.isfinite(errors).all() and errors[0] > errors[1] > 0:
         share = np.clip(np.log(errors[0] / target) / np.log(errors[0] / errors[1]), 0.15, 0.85)
@@ -43,14 +46,14 @@ def to_reach(
 ) -> Requirement:
     """The fewest examples, to about 10%, with which the best step has the `target` error.
 
-    A fixed step diverges on large training sets. So the search also closes in on the last size that
-    has an answer, before it says that there is none.
+    With a fixed step η, descent diverges on large training sets, which then have no forecast. So
+    the search also closes in on the largest size that has one, before it gives up.
 
     Args:
         target: The test error to reach.
         forecaster: Predicts the errors at one width.
-        known: Its forecasts at some sizes.
-        most: The largest size to try.
+        known: Forecasts that it has already made, by the number of examples.
+        most: The largest number of examples to try.
     """
     if target < (resolved := 100 * RESOLUTION * forecaster.label_power):
         raise Refusal(
@@ -102,7 +105,10 @@ def to_reach(
 
 
 def statement(target: float, by_width: Mapping[float, Requirement]) -> str:
-    """The answer in words, from what each width requires. Width ∞ is the limit."""
+    """Say in words how many examples, what width and how many steps reach the `target` error.
+
+    `by_width` has the `Requirement` of each width, with the key ∞ for the infinite-width limit.
+    """
     networks = {width: each for width, each in by_width.items() if np.isfinite(width)}
     if reached := {width: each for width, each in networks.items() if np.isfinite(each.samples)}:
         fewest = min(each.samples for each in reached.values())

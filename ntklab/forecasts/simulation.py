@@ -9,11 +9,12 @@ from jaxtyping import Bool, Float
 from ntklab.forecasts.fits import Fit
 from ntklab.forecasts.learner import TEST_SETS, KernelLearner, Trial
 
-AGREEMENT = 0.10  # a formula stands if it is within this share of the simulation's mean
+AGREEMENT = 0.10  # a formula is accepted if it is within this share of the simulation's mean
 # A closer agreement is needed where the answer is the number of examples P that reach an error.
 # Errors often fall as slowly as P^(-0.3), and then this share of the error is a tenth of P.
 CLOSE_AGREEMENT = 0.03
-# Standard errors, as shares of the mean: for a run's own size, for other sizes, and at the most.
+# Standard errors, as shares of the mean. A simulation aims at PRECISE, or at ROUGH for a number of
+# examples other than the run's own. A test error whose standard error exceeds USABLE becomes NaN.
 PRECISE, ROUGH, USABLE = 0.025, 0.04, 0.10
 BUDGET = 6e10  # operations for one simulation: about a second
 FEWEST_DRAWS, MOST_DRAWS = 3, 400
@@ -27,7 +28,7 @@ class Estimate(NamedTuple):
     standard_error: Float[np.ndarray, " n"]
 
     def is_usable(self, floor: float, share: float = USABLE) -> Bool[np.ndarray, " n"]:
-        """Where the standard error is at most this `share` of the mean."""
+        """Where the standard error is at most this `share` of the mean, or at most `floor`."""
         return self.standard_error <= np.maximum(share * self.mean, floor)
 
     def checked(
@@ -37,7 +38,7 @@ class Estimate(NamedTuple):
         share: float = USABLE,
         agreement: float = AGREEMENT,
     ) -> tuple[Float[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
-        """Check a `formula`'s values. Return the answers, and where they are the simulation's.
+        """Check a `formula`'s values. Return the answers, and a mask of the simulated ones.
 
         An answer is the formula's value where that is within the share `agreement` of the mean, or
         two standard errors, or the `floor`. Elsewhere it is the mean. It is NaN where the standard
@@ -74,7 +75,7 @@ def _estimate(draws: list[np.ndarray], variances: list[np.ndarray] | None = None
 def _is_settled(
     estimate: Estimate, formula: np.ndarray, floor: float, precision: float, agreement: float
 ) -> bool:
-    """Whether each mean has this `precision`, or clearly confirms the formula."""
+    """Whether each mean has the relative standard error `precision`, or confirms the formula."""
     gap, (mean, error) = abs(formula - estimate.mean), estimate
     confirms = (gap <= agreement * mean) & (gap + 2 * error <= 1.5 * agreement * mean)
     return bool((confirms | estimate.is_usable(floor, precision)).all())

@@ -37,13 +37,14 @@ class Limit(ABC):
         return 8
 
     def with_exact_diagonal(self, kernel: Any, x1: Any, x2: Any, kind: str) -> Any:
-        """`kernel`, with exact values where x1 and x2 are one point, if `between` lacks them."""
+        """Correct `kernel` where a row of x1 equals a row of x2. By default nothing changes."""
         return kernel
 
     def shrunk(self, left: float, right: float) -> "Limit | None":
-        """The kernel ∇f(x; left·w₀) · ∇f(x'; right·w₀), which a decay toward zero leads to.
+        """The kernel ∇f(x; left·w₀) · ∇f(x'; right·w₀), which weight decay toward zero leads to.
 
-        It is None if it is not known. Frozen weights do not shrink.
+        w₀ are the initial weights, of which the frozen ones are not scaled. The result is None if
+        this kernel is not known.
         """
         return None
 
@@ -71,7 +72,7 @@ class Limit(ABC):
 
 
 def _block_size(count: int, most: int) -> int:
-    """The size of a block for `count` inputs. It is rounded up, so that few programs serve all."""
+    """Rows per block for `count` inputs, at most `most`; rounded up so that few shapes compile."""
     size = even_block(count, most)
     unit = 2 ** math.ceil(math.log2(size)) // (8 if size > 256 else 1)
     return max(min(-(-size // unit) * unit, most), 1)
@@ -98,6 +99,9 @@ class StaxLimit(Limit):
             return self.kernel_fn(x1, x2, "nngp" if self.readout_only else kind)
 
     def numbers_per_entry(self, x: Float[np.ndarray, "P ..."]) -> int:
-        """Twice the largest array in the program. With pooling that has the pixels squared."""
+        """Twice the size of the largest array in the kernel's program, traced on two inputs.
+
+        With pooling, that array has an entry for each pair of pixels.
+        """
         pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
         return 2 * largest_array(_between.trace(self, pair, pair, "ntk").jaxpr.jaxpr)

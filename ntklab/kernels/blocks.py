@@ -29,12 +29,12 @@ def in_blocks(
 
     Args:
         kernel: The array to fill.
-        between: Gives one block of it.
+        between: Computes one block of the kernel, from its prepared rows and columns.
         x1: The inputs of the rows.
         x2: The inputs of the columns. If it is `x1` itself, only the lower half is computed, and is
             mirrored. In a kernel with two axes of outputs at its end, those swap too.
         block: The numbers of rows and of columns in a block.
-        prepare: What to make of a block's inputs first, such as their gradients.
+        prepare: Applied to a block's inputs before `between`, for example to get their gradients.
         held: How many prepared blocks of rows are kept for the next columns.
     """
     (tall, wide), is_symmetric = block, x1 is x2 and block[0] == block[1]

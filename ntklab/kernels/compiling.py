@@ -1,4 +1,4 @@
-"""How hard XLA works on a program. In a short run on a CPU, compiling is half of the time.
+"""How much XLA optimizes a program. In a short run on a CPU, compiling is half of the time.
 
 A program is compiled with one of three efforts: "least" for a small one that runs tens of times,
 "most" for a long training loop and on an accelerator, and "some" for the rest. With
@@ -22,20 +22,21 @@ _OLDER_GENERATOR: dict[str, Any] = (
     if jax.__version_info__ < (0, 11)
     else {}
 )
-# Without optimization it compiles four times faster again. Matrix products lose nothing by either.
+# Without optimization XLA compiles four times faster again. Neither option slows matrix products.
 COMPILER_OPTIONS: dict[Effort, dict[str, Any] | None] = {
     "least": _OLDER_GENERATOR | {"xla_backend_optimization_level": 0},
     "some": _OLDER_GENERATOR or None,
     "most": None,
 }
-FEW_NUMBERS = 1.5e6  # over so many, unoptimized loops lose a few milliseconds in each call
+FEW_NUMBERS = 1.5e6  # on this many array entries, unoptimized loops lose a few milliseconds a call
 
 
 class Program:
     """`jax.jit(function, **options)`, at the effort that each call is worth.
 
-    `effort` takes the function's arguments. It must go by shapes and settings alone, so that a run
-    repeats to the last bit. A program cannot be called from inside another.
+    `effort` takes the function's arguments, and returns an `Effort`. It must depend on shapes and
+    settings alone, so that a run repeats to the last bit. A `Program` cannot be called from inside
+    another.
     """
 
     def __init__(

@@ -1,8 +1,10 @@
 """The NTK of a finite network, from its gradients in factors. No Jacobian is formed.
 
-The gradient of a weight matrix is Σ_s u_s ⊗ v_s, over the few places s at which it is used: what
-went in, times the derivative with respect to what came out. So to ∇f(x) · ∇f(x') it adds
-Σ_st (u_s · u'_t)(v_s · v'_t). Any other gradient is the case of one place, with u = 1.
+The gradient of a weight matrix is Σ_s u_s ⊗ v_s, over the few *places* s at which the matrix is
+used: one in a dense layer, and each position in a convolution. The *factors* are u_s, the layer's
+input there, and v_s, the derivative of f with respect to the layer's output there. So the matrix
+adds Σ_st (u_s · u'_t)(v_s · v'_t) to ∇f(x) · ∇f(x'). Any other gradient is the case of one place,
+with u = 1.
 """
 
 import math
@@ -27,7 +29,7 @@ class Factor(NamedTuple):
 
 
 class FactorShape(NamedTuple):
-    """A factor's sizes for one example, and what they cost."""
+    """A factor's sizes for one example, and its cost in memory and in operations."""
 
     places: int
     fan_in: int
@@ -40,7 +42,10 @@ class FactorShape(NamedTuple):
         return self.places * (self.fan_in + self.outputs * self.fan_out)
 
     def pair_numbers(self, full: bool) -> int:
-        """How many numbers the kernel needs for one pair of examples: `full`, or the mean."""
+        """How many numbers the kernel needs for one pair of examples.
+
+        `full` asks for an entry for each pair of outputs, and not for the mean over the outputs.
+        """
         return self.places**2 * (2 + (self.outputs**2 if full else 0))
 
     def pair_flops(self, full: bool) -> int:
@@ -100,7 +105,7 @@ class TangentKernel:
         shapes: The sizes of those factors.
         outputs: The number of outputs.
         full: Whether each pair of outputs has its own entry.
-        dtype: The floats in which a CPU sums the products; None for those of the factors.
+        dtype: The dtype in which a CPU sums the products; None for the dtype of the factors.
         seeds: The number of seeds.
     """
 
@@ -130,7 +135,7 @@ class TangentKernel:
         """The kernel as an array of this dtype, from blocks of at most `most` examples a side."""
         counts, coupled = (inputs.count(x1), inputs.count(x2)), self.outputs if self.full else 1
         tall, wide = (even_block(count, int(min(most, self.most_rows))) for count in counts)
-        if max(counts) <= 12 * min(counts):  # then one program for both sides repays the padding
+        if max(counts) <= 12 * min(counts):  # then compiling one block shape is worth the padding
             tall = wide = min(tall, wide)
         kernel = np.empty((self.seeds, counts[0], coupled, counts[1], coupled), dtype)
         examples_first = (1, 3, 0, 2, 4)

@@ -5,7 +5,7 @@ For Gaussian u and v with variances q and q' and correlation ρ, Mehler's formul
     E[φ(u) φ(v)] = Σ_n a_n(q) a_n(q') ρⁿ,    a_n(q) = E[φ(√q z) h_n(z)]
 
 with h_n the orthonormal Hermite polynomials. The a_n cost one quadrature for each input, and an
-entry of the kernel then costs two operations a term.
+entry of the kernel then costs two operations a term. φ is the activation, and z is standard normal.
 """
 
 import math
@@ -22,7 +22,8 @@ from ntklab.checks import Refusal
 from ntklab.kernels import _neural_tangents
 from ntklab.model.activations import ACTIVATIONS
 
-# tanh's kernel is good to about 1e-9 with this many terms for each unit of variance.
+# tanh's kernel is good to about 1e-9 with TERMS_PER_VARIANCE terms for each unit of the
+# pre-activations' variance. A variance above MOST_VARIANCE is refused.
 TERMS_PER_VARIANCE, FEWEST_TERMS, MOST_VARIANCE = 64, 160, 40.0
 MOST_TERMS = int(TERMS_PER_VARIANCE * MOST_VARIANCE)
 
@@ -56,7 +57,10 @@ def _rule(terms: int) -> tuple[Float[np.ndarray, " node"], Float[np.ndarray, "te
 def _mean_product(
     function: Callable[[Array], Array], terms: int, covariance: Array, q1: Array, q2: Array
 ) -> Array:
-    """E[φ(u) φ(v)] for scalars. It is NaN at a variance that needs more terms."""
+    """E[φ(u) φ(v)] for φ = `function`, and Gaussian scalars u and v of variances q1 and q2.
+
+    The result is NaN if either variance needs a series longer than `terms`.
+    """
     nodes, weighted = (jnp.asarray(part, covariance.dtype) for part in _rule(terms))
     deviations = [jnp.sqrt(jnp.maximum(q, 1e-30)) for q in (q1, q2)]
     left, right = (weighted @ function(deviation * nodes) for deviation in deviations)

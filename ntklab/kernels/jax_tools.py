@@ -90,7 +90,7 @@ def by_seed(
 
     On a GPU it is compiled, and computes in float64. Elsewhere NumPy computes it, in the dtype
     `on_host`, where None keeps that of the arrays. So the function may use only what NumPy's arrays
-    and JAX's have in common. Either way the results are NumPy's.
+    and JAX's have in common. The result is a list with one tree of NumPy arrays for each seed.
     """
     seeds = range(len(jax.tree.leaves(stacked)[0]))
     if algebra_on_device():

@@ -19,7 +19,7 @@ from ntklab.model.mlp import MLP
 @jit_argument
 @dataclass(frozen=True)
 class MLPLimit(Limit):
-    """The kernels of an MLP, without its output's factor. The NTK is that of the trained layers."""
+    """The kernels of an MLP, without the output scale α. The NTK is that of the trained layers."""
 
     w_std: float
     b_std: float
@@ -35,7 +35,7 @@ class MLPLimit(Limit):
     refinement: int = static(default=1)
     """By what factor `suited_to` takes more terms than a kernel's entries need."""
     shrinkage: tuple[float, float] | None = None
-    """The factors on the trained weights of the two networks, as `shrunk` sets them."""
+    """(left, right) from `shrunk`: the factors on the trained weights at x1 and at x2."""
 
     @classmethod
     def of(cls, net: MLP, width: int, trained: tuple[bool, ...] | None = None) -> "MLPLimit":
@@ -70,7 +70,7 @@ class MLPLimit(Limit):
         return replace(self, shrinkage=(left, right))
 
     def suited_to(self, *batches: Float[np.ndarray, "_P dim"]) -> "MLPLimit":
-        """Take as many terms as the largest variance in any layer needs."""
+        """A copy with as many Hermite terms as the largest variance in any layer needs."""
         row = ACTIVATIONS[self.activation]
         if row.layer:
             return self
@@ -106,7 +106,10 @@ class MLPLimit(Limit):
         return kernel
 
     def _diagonal(self, square: Any, dim: int, kind: str) -> Any:
-        """K(x, x) from x · x / dim, by E[φ(z)²] = g E[z²] and E[φ'(z)²] = g."""
+        """K(x, x) for a kinked activation φ, from `square` = x · x / dim.
+
+        With g the mean square of φ's two slopes, E[φ(z)²] = g E[z²] and E[φ'(z)²] = g.
+        """
         g, ntk = np.mean(np.square(ACTIVATIONS[self.activation].kink or 1)).item(), 0 * square
         for layer, trained in enumerate(self.trained):
             nngp = self.w_std**2 * square + self.b_std**2

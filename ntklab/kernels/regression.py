@@ -11,16 +11,16 @@ from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.theory.gram import as_gram, eigenmodes
 
-ILL_CONDITIONED = 1e10
+ILL_CONDITIONED = 1e10  # a condition number above this draws a warning
 CHOLESKY_FROM = 1000  # above this many examples, a Cholesky factor is tried before the eigenvectors
 
 
 @dataclass(frozen=True, repr=False)
 class Regression(checks.BriefRepr):
-    """The predictions, and the state of the matrix K + ridge·I that they came from."""
+    """The predictions, and the rank and condition number of K + ridge·I."""
 
     prediction: Float[np.ndarray, " T *outputs"]
-    """Flat if the labels were flat."""
+    """f at the test points: of shape (T,) if y has shape (P,), and otherwise (T, outputs)."""
     rank: int
     """The number of eigenvalues above rounding level."""
     condition: float
@@ -39,7 +39,7 @@ def kernel_regression(
         k_train: K, of shape (P, P). It is refused unless symmetric and positive semi-definite.
         y: The labels, of shape (P,) or (P, outputs).
         k_test: The rows k(x)ᵀ, of shape (T, P).
-        ridge: Absolute: it is not scaled by P or by the size of K.
+        ridge: The absolute ridge: it is not scaled by P or by the size of K.
     """
     fit = regress(k_train, y, k_test, ridge)
     if fit.rank < (size := np.shape(y)[0]):
@@ -88,7 +88,7 @@ def _by_cholesky(
 ) -> tuple[Float[np.ndarray, "P C"], int, float] | None:
     """(K + ridge)⁻¹ y, the rank and the condition number, with only one more copy of K.
 
-    It is None unless K + ridge is safely positive definite.
+    The result is None unless K + ridge is safely positive definite.
     """
     from scipy import linalg
 

@@ -32,6 +32,8 @@ def sphere_spectrum(
 ) -> Spectrum:
     """The λ_k in K(z) = Σ_k λ_k N(d, k) P_k(z), where z is the cosine between two inputs.
 
+    N(d, k) is the number of harmonics of degree k, and P_k is the Gegenbauer polynomial.
+
     For relu and erf, every eigenvalue up to `max_degree` is good to a relative 1e-9, or a
     ValueError is raised. Other kernels are integrated numerically. Their spectrum ends at the last
     degree that is good to 1e-6, `spectrum.max_degree`, and the rest of the trace is its tail.
@@ -43,8 +45,9 @@ def sphere_spectrum(
         radius: The length of an MLP's inputs; by default sqrt(dim).
         kind: "ntk" or "nngp".
         width: As for `analytic_ntk`: the mean kernel at this width.
-        finite_width: For one hidden layer of so many units. The eigenvalues stay those of the mean
-            kernel, and `learning_curve` and `training_curve` add the units' scatter about it.
+        finite_width: The number of hidden units, for an MLP with one hidden layer. The eigenvalues
+            stay those of the mean kernel, and `learning_curve` and `training_curve` add the effect
+            of the random units' scatter about that mean.
 
     >>> sphere_spectrum(MLP(depth=1), dim=10).mass[:3].round(3)
     array([0.759, 2.01 , 0.92 ])
@@ -77,7 +80,7 @@ def sphere_spectrum(
 def kernel_by_cosine(
     limit: "Limit", dim: int, radius: float, kind: str
 ) -> Callable[[Float[np.ndarray, " node"]], Float[np.ndarray, " node"]]:
-    """K(z), between inputs of this length whose cosine is z."""
+    """The function K(z): the kernel between two inputs of length `radius` whose cosine is z."""
 
     def of_cosine(z: Float[np.ndarray, " node"]) -> Float[np.ndarray, " node"]:
         x = np.zeros((1 + len(z), dim))

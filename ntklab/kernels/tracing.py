@@ -23,11 +23,11 @@ from ntklab.kernels.empirical import Factor, FactorShape
 BatchFunction = Callable[[list[Array], Array], Array]
 """f(weights, x), with values of shape (examples, outputs)."""
 Scalars = tuple[tuple[Any, bool], ...]
-"""What multiplies an array (True) or divides it (False) on its way to the gradient."""
+"""The scalings on the way to a gradient: pairs (scalar, multiplies), where False means divides."""
 
-# If they keep the size, these at most reorder the entries, which changes no inner product.
+# Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
-TYPICAL_COLUMNS = 64  # over which the cost of forming a plain gradient is spread
+TYPICAL_COLUMNS = 64  # the cost of forming a plain gradient is spread over this many kernel columns
 
 
 class Cut(NamedTuple):
@@ -39,7 +39,7 @@ class Cut(NamedTuple):
             or one operand of `product`.
         product: The product or convolution that would form the gradient. None for a plain gradient.
         side: Which of the product's operands, 0 or 1, is the dependent one.
-        scalars: What scales the result on its way from there to the gradient.
+        scalars: The scalings that the program applies between the cut and the gradient.
     """
 
     shape: FactorShape
@@ -93,7 +93,10 @@ def _patches(image: Array, window: list[int], product: core.JaxprEqn) -> Array:
 
 
 def _places(product: core.JaxprEqn) -> int | None:
-    """Over how many places the equation sums, if it is a plain product or convolution."""
+    """How many terms a product or a convolution sums for each entry of its result.
+
+    None for any other operation, and for a batched product or a grouped convolution.
+    """
     p, right = product.params, _shape(product.invars[-1]) if product.invars else ()
     if product.primitive.name == "dot_general":
         (_, summed), (_, batched) = p["dimension_numbers"]
@@ -176,7 +179,7 @@ class Backward:
         return Cut(shape, eqn.invars[side], eqn, side, scalars)
 
     def cuts(self, full: bool) -> list[Cut]:
-        """For each array of weights, whichever of its two forms takes fewer operations."""
+        """For each trained array, the cut that takes fewer operations: factored or plain."""
         chosen = []
         for gradient in self.program.jaxpr.outvars:
             origin, scalars = self._origin(gradient, REORDERING)  # a transpose would cost a copy
@@ -189,9 +192,11 @@ class Backward:
         return chosen
 
     def factors(self, weights: list[Array], x: Shaped[Array, "P ..."], full: bool) -> list[Factor]:
-        """The factors at each input. `full` says which kernel they should be cheap for.
+        """The gradient of each trained array at each input, in factors.
 
-        They are float32 or better, since sums of products overflow float16 and swamp bfloat16.
+        `full` makes the factors cheap for the kernel of every pair of outputs, and not for the mean
+        over the outputs. They are float32 or better, since sums of products overflow float16 and
+        swamp bfloat16.
         """
         cuts, jaxpr = self.cuts(full), self.program.jaxpr
         ends = [variable for cut in cuts for variable in cut.variables]

@@ -19,7 +19,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Complex, Float
 
-# The contour is made of straight panels. Each is PANEL times as long as it is far from the axis.
+# The contour is made of straight panels. A panel's length is up to PANEL times its distance from
+# the real axis. If that takes more than MOST_PANELS panels, they are made longer.
 PANEL, MOST_PANELS = 1.5, 160
 
 
@@ -32,7 +33,7 @@ class Dynamics(NamedTuple):
 
     @property
     def limit(self) -> float:
-        """The eigenvalue 2 (1 + β) / η, from which a mode diverges."""
+        """The stability limit 2 (1 + β) / η: a mode with a larger eigenvalue diverges."""
         return 2 * (1 + self.momentum) / self.rate
 
     def residual(self, mu: Complex[np.ndarray, " node"]) -> Complex[np.ndarray, "t node"]:
@@ -41,7 +42,7 @@ class Dynamics(NamedTuple):
         It solves q_{t+1} = (1 + β - η μ) q_t - β q_{t-1}. That recursion's two roots are written
         1 - δ, with a `small` and a `large` δ, which keeps their digits when η μ is tiny.
         """
-        x = self.rate * mu * (1 + 1e-15j)  # which keeps the two roots apart
+        x = self.rate * mu * (1 + 1e-15j)  # the imaginary part keeps the two roots apart
         half = (1 - self.momentum + x) / 2
         root = np.sqrt(half * half - x)
         large = half + np.where((root * half.conj()).real < 0, -root, root)
@@ -55,7 +56,10 @@ class Dynamics(NamedTuple):
         return (large * power(small) - small * power(large)) / (large - small)
 
     def corners(self, crossing: float) -> Complex[np.ndarray, " corner"]:
-        """The corners of the contour's upper half, from just left of zero to `crossing`."""
+        """The corners of the contour's upper half, from just left of zero to `crossing`.
+
+        `crossing` is the point at which the contour returns to the real axis on the right.
+        """
         slack = (1 - self.momentum) / self.rate
         near = min(slack / max(self.steps.max(), 4), crossing / 4)
 
@@ -78,8 +82,11 @@ class Dynamics(NamedTuple):
 def nodes_on(corners: Complex[np.ndarray, " corner"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Two quadrature rules along a contour's corners, with 10 and 11 Gauss nodes on each panel.
 
-    Returns their nodes μ, interleaved in order; their weights w; and which belong to the first
-    rule. Under either, (1 / 2πi) ∮ F dμ = 2 Re Σ w F(μ), for an F that is real on the axis.
+    Under either rule, (1 / 2πi) ∮ F dμ = 2 Re Σ w F(μ), for an F that is real on the real axis.
+
+    Returns:
+        The nodes μ of both rules, in their order along the contour; their weights w; and a mask
+        that is True at the nodes of the 10-node rule.
     """
     rules = [np.polynomial.legendre.leggauss(count) for count in (10, 11)]
     position, weight = np.concatenate(rules, axis=1)

@@ -12,6 +12,7 @@ from ntklab.theory.mixture import Mixture, Side
 from ntklab.theory.resolvent import equation_of
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
+# The theory is outside its range below FEW_SAMPLES examples, and at dimensions up to LOW_DIM.
 FEW_SAMPLES, LOW_DIM = 10, 5
 
 
@@ -25,11 +26,11 @@ class LearningCurve(checks.BriefRepr):
     kappa: Float[np.ndarray, " P"]
     """κ, the effective ridge."""
     error_in_degree: Float[np.ndarray, "P degree"]
-    """What an experiment measures in each degree. It sums to `error - tail_power`."""
+    """The error that lies in each degree, as experiments measure it. Sum: `error - tail_power`."""
     error_from_degree: Float[np.ndarray, "P degree"]
-    """What each degree of the target causes. It sums to `error - error_from_noise`."""
+    """The error that each degree of the target causes. It sums to `error - error_from_noise`."""
     error_from_noise: Float[np.ndarray, " P"]
-    """What is caused by the label noise, and by `tail_power`, which acts like it."""
+    """The error caused by the label noise, and by `tail_power`, which acts like noise."""
     tail_power: float = 0.0
     """The power of the initial function beyond its last degree."""
     notes: tuple[str, ...] = ()
@@ -45,8 +46,11 @@ def target_of(
 ) -> tuple[Float[np.ndarray, " level"], float]:
     """The power that has to be learned: the target's, and that of any `initial` function.
 
+    A function's power in a degree is the mean square of its component in that degree.
+
     Returns:
-        That power in each degree, at least up to the spectrum's last; and all that lies beyond.
+        The power in each degree, at least up to the spectrum's last; and the initial function's
+        power beyond its own last degree, which is 0 without `initial`.
     """
     checks.instance("spectrum", spectrum, Spectrum)
     powers = [non_negative_vector("target_power", target_power)]
@@ -72,11 +76,12 @@ def learning_curve(
         E_g = ( Σ (1 - L_k)² v_k + g σ² ) / (1 - g)
 
     Args:
-        spectrum: The λ_k, the N_k and the tail. At finite width the λ_k shrink with κ.
+        spectrum: The eigenvalues λ_k, their degeneracies N_k, and the tail, which is the trace
+            beyond the last degree. At finite width the λ_k shrink with κ.
         target_power: v_k, the target's mean square in degree k = 0, 1, ... Degrees left out have
             none. Power in a zero mode, or beyond the spectrum, is never learned.
         samples: The values of P.
-        ridge: The absolute ridge.
+        ridge: The absolute ridge: it is not scaled by P or by the size of K.
         noise_var: σ², the variance of the label noise.
         initial: For an uncentred network, the spectrum of its NNGP kernel. The initial function
             has to be unlearned, so its power adds to v_k.
@@ -155,7 +160,11 @@ def _rank(spectrum: Spectrum) -> float:
 def _solve_kappa(
     spectrum: Spectrum, samples: Float[np.ndarray, " P"], floor: float
 ) -> Float[np.ndarray, " P"]:
-    """Solve floor/κ + Σ N_k λ_k / (P λ_k + κ) = 1 in log κ. With no floor, κ = 0 from P = rank."""
+    """Solve floor/κ + Σ N_k λ_k / (P λ_k + κ) = 1 for κ, at each P in `samples`.
+
+    `floor` is the ridge plus the spectrum's tail. If it is 0, then κ = 0 wherever P ≥ rank. The
+    root is sought in log κ.
+    """
     from scipy.optimize import elementwise
 
     mass, values, rank = spectrum.mass, spectrum.eigenvalues, _rank(spectrum)
@@ -184,7 +193,8 @@ def tail_is_learned(
 ) -> Bool[np.ndarray, " P"]:
     """Where P reaches the modes of a sphere's tail, which then no longer acts as a ridge.
 
-    No eigenvalue in the tail exceeds the last ones held, so it adds at most tail·P·λ / κ² to g.
+    No eigenvalue in the tail exceeds λ, the larger of the spectrum's last two. So the tail adds at
+    most tail·P·λ / κ² to the g of `learning_curve`. It counts as learned where that exceeds 0.01.
     """
     if spectrum.dim is None or spectrum.tail == 0:
         return np.zeros(len(samples), bool)

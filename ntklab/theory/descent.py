@@ -15,8 +15,8 @@ from ntklab.theory.mixture import Mixture, Side
 from ntklab.theory.resolvent import Equation, Solution, equation_of
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
-RESOLUTION = 1e-8  # an error below this share of the first loss is returned as 0
-LAST_STEP = 1e18
+RESOLUTION = 1e-8  # an error below this share of the loss at step 0 is returned as 0
+LAST_STEP = 1e18  # the largest number of steps that may be asked for
 NOT_CONVERGED = "The theory's contour integral has not converged, so do not rely on these errors."
 
 
@@ -26,18 +26,18 @@ class TrainingCurve(checks.BriefRepr):
 
     steps: Float[np.ndarray, " t"]
     error: Float[np.ndarray, " t"]
-    """Against the noise-free target."""
+    """The test error, against the noise-free target."""
     train_loss: Float[np.ndarray, " t"]
     """The mean squared error on the training labels, noise included."""
     error_from_degree: Float[np.ndarray, "t degree"]
-    """What each degree of the target, or each eigenvector of a Gram matrix, causes."""
+    """The test error caused by each degree of the target, or each eigenvector of a Gram matrix."""
     error_in_degree: Float[np.ndarray, "t degree"] | None
-    """What an experiment measures in each degree. None for a Gram matrix."""
+    """The test error that lies in each degree, as experiments measure. None for a Gram matrix."""
     best_step: int
-    """The best time to stop, at or between `steps`."""
+    """The step with the lowest test error, at or between `steps`."""
     best_error: float
     converged: bool
-    """Whether the contour and the equation on it passed their checks."""
+    """Whether the contour integral, and the self-consistent equation along it, converged."""
     notes: tuple[str, ...] = ()
     """Where the theory is outside its range, if anywhere."""
     measured: Float[np.ndarray, " t"] | None = None
@@ -45,7 +45,7 @@ class TrainingCurve(checks.BriefRepr):
 
 
 def dynamics_of(steps: ArrayLike, learning_rate: float, momentum: float) -> Dynamics:
-    """The checked arguments of a training curve."""
+    """Check a training curve's steps, learning rate and momentum, and return them as `Dynamics`."""
     times = non_negative_vector("steps", steps)
     if (times % 1).any():
         raise Refusal(f"each of steps must be a whole number, not {times[times % 1 > 0][0]:g}")
@@ -55,12 +55,12 @@ def dynamics_of(steps: ArrayLike, learning_rate: float, momentum: float) -> Dyna
 
 
 class Crossing(NamedTuple):
-    """Where the contour crosses the axis. Eigenvalues beyond it are taken to lie at `top`."""
+    """The contour crosses the real axis at `at`. Larger eigenvalues are taken to lie at `top`."""
 
     at: float
     top: float
     beyond: float | None
-    """How many eigenvalues should lie beyond it; None where it cuts through their band."""
+    """How many eigenvalues should exceed `at`; None if the contour cuts through their band."""
 
 
 def _crossings(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[Crossing]:
@@ -94,8 +94,8 @@ def _crossings(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[
 def _until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
     """`dynamics`, with no step far beyond the time in which the slowest mode decays.
 
-    Later ones would change nothing, and would take the contour so near zero that digits are lost.
-    The smallest eigenvalue is about κ (dr/dκ)², at r = 0.
+    Later steps would change nothing, and would take the contour so near zero that digits are lost.
+    The smallest eigenvalue is about κ (dr/dκ)² at the ridge r = 0, with κ the effective ridge.
     """
     fast = 1e4 / (1 - dynamics.momentum)
     if dynamics.steps.max() <= fast:
@@ -111,11 +111,12 @@ def descend(
 ) -> tuple[list[Side], bool, tuple[str, ...]]:
     """Write the predictor at each step as a sum of ridge regressions, by two quadrature rules.
 
-    `power` is the target's in each level, and `noise` the labels' variance. `is_steady` is as for
-    `_crossings`.
+    `power` is the target's mean square in each level of `equation`, and `noise` is the variance of
+    the label noise. `is_steady` says whether the kernel's top eigenfunction has about the same size
+    at every point; see `_crossings`.
 
     Returns:
-        The two sums, whether they agree and so have converged, and any notes.
+        The two sums, as one `Side` for each rule; whether they have converged; and any notes.
     """
     samples, scale = equation.samples, power.sum() + noise
     dynamics = _until_settled(equation, dynamics)
@@ -139,7 +140,7 @@ def descend(
             f"learning_rate is {dynamics.rate:g}, at which descent on {samples:g} examples "
             f"diverges; keep it well below {dynamics.rate * dynamics.limit / equation.scale:.3g}"
         )
-    # The two rules must agree on Σ c = 1, and on the residual of the mean predictor.
+    # Both rules must give weights that sum to 1, and the same residual for the mean predictor.
     linear = []
     for at, weights in sides:
         residual = at.ridge * (at.resolvent @ power / samples + noise / at.kappa) / (scale or 1)
@@ -162,11 +163,12 @@ def curve_of(
     is_steady: bool,
     shift: tuple[Float[np.ndarray, " level"] | None, float] = (None, 0.0),
 ) -> tuple[TrainingCurve, Mixture]:
-    """A training curve without its `error_in_degree`, and the `Mixture` that gives that.
+    """A training curve without `error_in_degree`, and a `Mixture` whose `in_level` computes it.
 
     The arguments are those of `descend`. The best step is also sought between the steps asked for.
-    `shift` = (x, e) adds e - 2 Σ x_k (1 - L_k) to the error: for test labels that are not the mean
-    of the training labels.
+    `shift` is for test labels that are not the mean of the training labels. It holds the `overlap`
+    x_k and the `distance` e of `pool.Modes`, and adds e - 2 Σ x_k (1 - L_k) to the test error. L_k
+    is the share of level k that the mean predictor has learned.
     """
     asked, least = len(dynamics.steps), max(dynamics.steps.min(), 1)
     between = np.unique(np.geomspace(least, max(dynamics.steps.max(), 1), 80).round())
@@ -207,11 +209,11 @@ def training_curve(
     As t grows the error becomes that of `learning_curve` without a ridge.
 
     Args:
-        spectrum: Of the kernel, at infinite or at finite width.
+        spectrum: The spectrum of the kernel K, at infinite or at finite width.
         target_power: v_k, the target's mean square in degree k = 0, 1, ...
-        samples: P.
+        samples: P, the number of training examples.
         steps: The values of t.
-        learning_rate: η. One at which descent diverges is refused.
+        learning_rate: η. A rate at which descent diverges is refused.
         momentum: β.
         noise_var: σ², the variance of the label noise.
         initial: For an uncentred network, the spectrum of its NNGP kernel.

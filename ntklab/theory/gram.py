@@ -29,10 +29,14 @@ def as_gram(name: str, value: ArrayLike) -> tuple[Float[np.ndarray, "P P"], floa
 def eigenmodes(
     name: str, gram: Float[np.ndarray, "P P"], rounding: float
 ) -> tuple[Float[np.ndarray, " P"], Float[np.ndarray, "P P"], float]:
-    """The eigenvalues, largest first, their eigenvectors, and the level of rounding.
+    """Diagonalize a Gram matrix, and estimate which eigenvalues are only rounding error.
 
-    A negative eigenvalue shows how large the rounding really is. It raises the level, and is
-    returned as 0; one too large for rounding is refused.
+    `rounding` is the machine epsilon from `as_gram`, and `name` names the matrix in a refusal.
+
+    Returns:
+        The eigenvalues, largest first; their eigenvectors, as columns; and the floor below which an
+        eigenvalue is rounding error. A negative eigenvalue shows how large that error really is: it
+        can raise the floor, and is returned as 0. One too large for rounding is refused.
     """
     values, vectors = np.linalg.eigh(gram)
     values, vectors = values[::-1], np.ascontiguousarray(vectors[:, ::-1])

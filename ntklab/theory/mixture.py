@@ -1,12 +1,16 @@
 """The errors of a weighted sum of ridge regressions, f = Σ c f_r. They are quadratic in the c.
 
-With v_k the target's power, σ² the noise and H(r) = Σ v_k G_k / P + σ² / κ, two ridges give
+f_r is the predictor with the ridge r, and c is its weight. The resolvent G_k of level k and the
+effective ridge κ come from `resolvent.Solution`. With v_k the target's power, σ² the noise variance
+and H(r) = Σ v_k G_k / P + σ² / κ, a pair of ridges r and r' contributes the test error E in
 
     E(r, r') + σ² = κ κ' D,    training loss = r r' D,    D = (H(r') - H(r)) / (r - r')
 
 The error is a square, and its two factors are the two sides of a `Mixture`. They use different
-ridges, so that r is never r'. Each 1 / (r - r') is summed over one side first,
- which makes the split by degree as cheap as the total.
+ridges, so that r is never r'. Each 1 / (r - r') is summed over one side first, which makes the
+split by degree as cheap as the total.
+
+In shapes, "case" counts the predictors and "node" the ridges.
 """
 
 from typing import NamedTuple
@@ -38,7 +42,7 @@ def _differences(
     f: np.ndarray,
     f2: np.ndarray,
 ) -> np.ndarray:
-    """Σ_ij c_i c'_j matrix_ij (f'_j - f_i)"""
+    """Re Σ_ij c_i c'_j matrix_ij (f'_j - f_i) for each predictor, with c' = `c2` and f' = `f2`."""
     return ((c2 * (c @ matrix)) @ f2 - (c * (c2 @ matrix.T)) @ f).real
 
 
@@ -46,8 +50,8 @@ class Mixture:
     """The errors of some predictors, each written in two ways as a sum of ridge regressions.
 
     Args:
-        left: One way to write them.
-        right: The other, at other ridges.
+        left: The predictors, as sums over one set of ridges.
+        right: The same predictors, as sums over different ridges.
         samples: P, the number of training examples.
         power: v_k, the target's power in each level.
         noise: σ², the variance of the label noise.
@@ -86,8 +90,9 @@ class Mixture:
     def in_level(self) -> ByLevel:
         """The error that lies in each level of a spectrum: its bias, and its share of the variance.
 
-        Sampling the examples adds (E + σ²) (U - U') / (κ - κ'), with U = s N λ̃ G. What sampling
-        the units adds is shared out as the variance of each degree's own resolvent is.
+        Sampling the examples adds (E + σ²) (U - U') / (κ - κ'), with U = s N λ̃ G, where s = κ / P
+        and N λ̃ is `Solution.mass`. At finite width, sampling the hidden units adds more error,
+        which is divided among the degrees in proportion to the variance of each one's resolvent.
         """
         (one, _), (two, _) = self.sides
         (c, c2), over_kappa = self._weights("kappa"), 1 / np.subtract.outer(one.kappa, two.kappa)

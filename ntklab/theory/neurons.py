@@ -5,6 +5,9 @@ themselves) and d - 1 tangential ones. With M_k its matrix of their second momen
 G_k the resolvent of that degree, degree k acts as if it had the mass
 
     N_k λ̃_k = E_unit tr[ M_k (I + Σ_j G_j M_j / m)⁻¹ ]
+
+N_k is the number of harmonics of degree k, and λ̃_k is their effective eigenvalue at this width.
+The mass is their product: the degree's part of the kernel's trace.
 """
 
 import numpy as np
@@ -14,17 +17,20 @@ from ntklab import sphere
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP, layer_scales
 
-SEPARATE = 9  # so many degrees have their own M_k. All higher ones share a last one
+SEPARATE = 9  # each degree below this has its own matrix M_k. All higher degrees share one
 
 
 def _gauss_rule(diagonal: np.ndarray, beside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes and weights of a Gauss rule, from its tridiagonal Jacobi matrix."""
+    """The nodes and weights of a Gauss rule, from its tridiagonal Jacobi matrix.
+
+    `diagonal` is the matrix's diagonal, and `beside` its off-diagonal.
+    """
     nodes, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
     return nodes, vectors[0] ** 2
 
 
 def _chi_square(freedom: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """A Gauss rule of `count` nodes for a χ² variable with so many degrees of `freedom`."""
+    """The `count` nodes and weights of a Gauss rule for χ² with `freedom` degrees of freedom."""
     n = np.arange(count)
     return _gauss_rule(4.0 * n + freedom, 2 * np.sqrt(n[1:] * (n[1:] + freedom / 2 - 1)))
 
@@ -39,11 +45,11 @@ class Neurons:
 
     Args:
         net: An MLP of depth 1.
-        dim: d.
+        dim: d, the dimension of the inputs.
         radius: The length of the inputs.
         kind: "ntk" or "nngp".
         width: The width of the mean kernel, which sets its scale.
-        units: m.
+        units: m, the number of hidden units.
     """
 
     def __init__(self, net: MLP, dim: int, radius: float, kind: str, width: int, units: int):
@@ -81,7 +87,7 @@ class Neurons:
     def shrinkage(
         self, resolvent: Complex[np.ndarray, " group"]
     ) -> tuple[Complex[np.ndarray, " group"], Complex[np.ndarray, "group group"]]:
-        """λ̃_k / λ_k for these resolvents G_j, and the derivatives of its logarithm in them.
+        """The factors λ̃_k / λ_k at the resolvents G_j, and the matrix of ∂ log(λ̃_k / λ_k) / ∂G_j.
 
         A group is one of the SEPARATE first degrees, or all the higher ones together.
         """

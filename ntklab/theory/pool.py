@@ -1,4 +1,4 @@
-"""The theory on real data: for P points that are drawn from the M of a Gram matrix."""
+"""The theory on real data: for P training points drawn from the M points of a Gram matrix."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +26,7 @@ class Modes(NamedTuple):
 
     spectrum: Spectrum
     power: Float[np.ndarray, " M"]
-    """What is to be learned: the training labels' mean, and any initial function."""
+    """The mean square in each mode of the training labels' mean, plus any initial function's."""
     noise: float = 0.0
     """The training labels' variance, summed over the outputs."""
     overlap: Float[np.ndarray, " M"] | None = None
@@ -37,7 +37,10 @@ class Modes(NamedTuple):
 
 
 def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
-    """A note if the matrix is singular. The theory assumes generic eigenvectors, which it lacks."""
+    """A note if the matrix is singular. The theory assumes generic eigenvectors, which it lacks.
+
+    There is no note if the rank is above 95% of full, or if all `samples` are below a tenth of it.
+    """
     zero = np.isinf(spectrum.log_eigenvalues)
     rank = int((~zero).sum())
     if rank > 0.95 * len(zero) or samples.max() < rank / 10:
@@ -64,7 +67,7 @@ def _range_notes(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[
 
 
 def held_out_curve(modes: Modes, samples: ArrayLike, ridge: float) -> LearningCurve:
-    """The error on the M - P points left out.
+    """Predict kernel regression's error on the M - P points left out, for each P in `samples`.
 
     On those points, regression with a ridge is exactly interpolation with the matrix
     gram + ridge·I. An interpolant has no error on its P training points, so the error that the
@@ -99,7 +102,9 @@ class Pool:
 
     gram: Float[np.ndarray, "M M"]
     y: Float[np.ndarray, "M C"]
+    """Each point's mean label, when it is trained on."""
     y_test: Float[np.ndarray, "M C"]
+    """The label that each point is scored against, when it is left out."""
     modes: Modes
     is_steady: bool
     """Whether the top eigenvector is nearly as large at one point as at another."""
@@ -132,7 +137,7 @@ class Pool:
                 raise Refusal(f"initial must have the shape of gram, not {covariance.shape}")
             variances = np.maximum((vectors * (covariance @ vectors)).sum(axis=0), 0)
             power += labels.shape[1] * variances
-            # For the splits, draws of the initial function are further columns of labels.
+            # For `measured`, 64 draws of the initial function become further columns of labels.
             eigenvalues, basis, _ = eigenmodes("initial", covariance, rounding)
             normal = np.random.default_rng(0).standard_normal((size, 64))
             draws = basis @ (eigenvalues[:, None] ** 0.5 * (normal * (labels.shape[1] / 64) ** 0.5))
@@ -143,7 +148,7 @@ class Pool:
         return cls(matrix, labels, tested, modes, bool(np.var(size * vectors[:, 0] ** 2) < 0.7))
 
     def training_curve(self, samples: int, dynamics: Dynamics) -> TrainingCurve:
-        """Descent's errors, by the formula."""
+        """Predict descent's held-out error and training loss, on `samples` of the M points."""
         modes, values = self.modes, self.modes.spectrum.eigenvalues
         notes = _range_notes(modes.spectrum, np.array([float(samples)]))
         equation, shift = OnPool(values, values, samples), (modes.overlap, modes.distance)
@@ -155,7 +160,11 @@ class Pool:
         return splits.duplicate_groups(self.gram)
 
     def measured(self, samples: int, gain: splits.Gain) -> tuple[np.ndarray, np.ndarray]:
-        """The error of the fit itself on random splits, and its standard error."""
+        """Fit k(x)ᵀ g(K) y on random splits that have `samples` training points; g is `gain`.
+
+        Returns:
+            The mean held-out error and its standard error, each with one entry per row of `gain`.
+        """
         given = self.gram, self.groups, self.y, self.y_test, self.modes.noise
         return splits.held_out_errors(*given, samples, gain)
 
@@ -177,15 +186,15 @@ def gram_learning_curve(
     """Predict the held-out error of kernel regression on P points drawn from a set of M.
 
     The error is the mean over the other M - P points, summed over the outputs. The "degrees" of
-    the result are the eigenvectors of `gram`, largest eigenvalue first. `error` is the formula's.
-    Regression on random splits gives `measured`, with identical points on one side, and a note says
-    where the two differ.
+    the result are the eigenvectors of `gram`, largest eigenvalue first. `error` comes from the
+    formula, and `measured` from regression on random splits, which keep identical points on the
+    same side. A note says where the two differ.
 
     Args:
         gram: Any kernel on all M points, of shape (M, M): analytic, or a finite network's.
         y: Their labels, of shape (M,) or (M, outputs).
         samples: The values of P.
-        ridge: The absolute ridge.
+        ridge: The absolute ridge: it is not scaled by P or by the size of the kernel.
         noise_var: The variance of noise on each entry of the training labels alone.
         initial: For an uncentred network, its NNGP kernel on the same points.
 

@@ -9,9 +9,9 @@ from ntklab import checks, sphere
 from ntklab.checks import Refusal
 from ntklab.theory.spectrum import Spectrum
 
-ACCURACY = 1e-6  # of each eigenvalue that is returned
-NEGLIGIBLE = 1e-10  # as a share of the trace
-ROUNDING = 2e-14  # of the kernel's values and of the rule, relative to the trace
+ACCURACY = 1e-6  # the relative accuracy of each eigenvalue that is returned
+NEGLIGIBLE = 1e-10  # a degree may count as zero if the error in λ_k N_k is below this × the trace
+ROUNDING = 2e-14  # the rounding error of the kernel's values and the rule, relative to the trace
 
 
 def quadrature_spectrum(
@@ -19,9 +19,11 @@ def quadrature_spectrum(
 ) -> Spectrum:
     """λ_k = E_z[K(z) P_k(z)], for the degrees at which the sum keeps six digits.
 
-    The error of a degree is the difference between two rules, plus the rounding in the sum. A
-    degree below the last resolved one counts as zero if it is within its error of zero and that
-    error is negligible, as where parity forbids it.
+    K is `kernel`, z is the cosine between two inputs, and P_k is the Gegenbauer polynomial.
+
+    The error of λ_k is the difference between two quadrature rules, plus the rounding in the sum.
+    Below the last resolved degree, λ_k counts as zero if it is within three times its error of zero
+    and that error is negligible, as where parity forbids the degree.
     """
 
     def values(z: Float[np.ndarray, " node"]) -> Float[np.ndarray, " node"]:

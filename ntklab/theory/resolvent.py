@@ -1,8 +1,12 @@
 """The self-consistent equation of kernel regression, at any complex ridge r.
 
 Averaged over training sets, a mode of eigenvalue λ has the resolvent G = 1 / (λ + s). Each kind of
-kernel has its own equation between r and s. It has many roots, so it is solved by Newton's method
-along a path of ridges that begins far out on the positive axis, where the root is plain.
+kernel has its own equation between r and the unknown s. The equation has many roots, so it is
+solved by Newton's method along a path of ridges. The path begins far out on the positive axis,
+where the right root is close to (r + trace) / P.
+
+A *level* is a set of modes that share one eigenvalue: a degree on the sphere, or one eigenvector of
+a Gram matrix. A *node* is one ridge of a path.
 """
 
 from abc import ABC, abstractmethod
@@ -25,8 +29,9 @@ class Solution(NamedTuple):
     kappa: ByNode
     """The effective ridge: P over the trace of (K + r)⁻¹."""
     resolvent: Complex[np.ndarray, "node level"]
+    """G_k, for each ridge and each level k."""
     mass: Complex[np.ndarray, "node level"]
-    """N_k times the eigenvalue that level k effectively has."""
+    """The number of modes N_k, times the eigenvalue that level k effectively has."""
 
     def conjugate(self) -> "Solution":
         return Solution(*(np.conj(part) for part in self))
@@ -72,7 +77,7 @@ class Equation(ABC):
         return states[-1]
 
     def improved(self, s: Any, ridge: complex) -> tuple[Any, float]:
-        """One step of Newton's method, and its relative size."""
+        """Take one Newton step from s. Return the new s, and the step's relative size."""
         value, slope = self.ridge_at(s)
         step = (ridge - value) / slope
         return s + step, abs(step / s)
@@ -182,5 +187,5 @@ class OnPool(Equation):
 
 
 def equation_of(spectrum: Spectrum, levels: int, samples: float) -> OnSpectrum:
-    """The equation for this spectrum, padded with zero modes to so many levels."""
+    """The equation for this spectrum, padded with zero modes to `levels` levels before the tail."""
     return (AtFiniteWidth if spectrum.neurons else OnSpectrum)(spectrum, levels, samples)

@@ -5,6 +5,7 @@ parts k times (Rodrigues' formula) leaves an integral that does not cancel:
 
     λ_k = E_z[ K⁽ᵏ⁾(z) (1 - z²)ᵏ ] / ( 2ᵏ ((d - 1)/2)_k )
 
+Here z is the cosine between two inputs, d is their dimension, and (a)_k is the rising factorial.
 The derivatives come from carrying Taylor series through the kernel's layer recursion.
 """
 
@@ -20,8 +21,8 @@ from ntklab.theory import series
 from ntklab.theory.series import Series
 from ntklab.theory.spectrum import Spectrum
 
-AGREEMENT = 2e-10  # between two successive rules, of which the finer is returned
-NODES = (64, 128, 256, 512, 1024, 2048, 4096)
+AGREEMENT = 2e-10  # the relative difference below which two successive quadrature rules agree
+NODES = (64, 128, 256, 512, 1024, 2048, 4096)  # the sizes of those rules, in the order tried
 
 
 class Moments(NamedTuple):
@@ -30,7 +31,7 @@ class Moments(NamedTuple):
     variance: float
     covariance: Series
     gap: Float[np.ndarray, " node"]
-    """variance - covariance, carried apart because subtracting loses it at small angles."""
+    """variance - covariance, stored separately: the subtraction loses digits at small angles."""
 
 
 def _through_relu(z: Moments) -> tuple[Moments, Series]:
@@ -49,7 +50,10 @@ def _through_relu(z: Moments) -> tuple[Moments, Series]:
 
 
 def _through_erf(z: Moments) -> tuple[Moments, Series]:
-    """The moments of φ(z) and E[φ'(z) φ'(z')] for erf, by E[φ φ] = (2/π) arcsin(c / (q + 1/2))."""
+    """The moments of φ(z) for φ = erf, and the series of E[φ'(z) φ'(z')].
+
+    With the covariance c and the variance q of z, E[φ(z) φ(z')] = (2/π) arcsin(c / (q + 1/2)).
+    """
     scale = z.variance + 0.5
     sine, below_one = z.covariance / scale, (z.gap + 0.5) / scale
     slope = 2 / (np.pi * scale) * series.arcsine_slope(sine, below_one * (2 - below_one))
@@ -130,10 +134,11 @@ def exact_spectrum(
 
 
 def _tail(trace: float, mass: Float[np.ndarray, " degree"]) -> float:
-    """The trace that `mass` leaves over, to within 1e-11 of the whole.
+    """The trace beyond the last degree, `trace - mass.sum()`, to within 1e-11 of the trace.
 
-    Below that the difference is rounding, which would pass for a ridge. Only a geometric decay
-    gets so low, so it is continued instead, two degrees at a time because of parity.
+    A smaller difference is rounding error, which would pass for a ridge. Only masses that decay
+    geometrically leave so little, so their series is extrapolated instead, two degrees at a time
+    because of parity.
     """
     left, resolution = float(trace - mass.sum()), 1e-11 * trace
     last, before = mass[-2:].sum(), mass[-4:-2].sum()

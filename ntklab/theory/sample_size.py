@@ -15,7 +15,7 @@ MOST_SAMPLES = 10**15
 
 @dataclass(frozen=True)
 class SampleSize:
-    """The answer, as a number and as a sentence."""
+    """How many examples reach a given error, as a number and as a sentence."""
 
     samples: int | None
     """The smallest P that reaches the error; None if none does."""
@@ -29,9 +29,10 @@ def _grid(most: int) -> np.ndarray:
 def first_to_reach(
     curve_at: Callable[[np.ndarray], LearningCurve], error: float, most: int, beyond: str
 ) -> SampleSize:
-    """Search P = 0..`most`. A curve can rise again, so it is scanned before it is bisected.
+    """Find the smallest P in 0..`most` at which the learning curve is at most `error`.
 
-    `beyond` is the sentence that says why the search ends at `most`.
+    `curve_at` gives the curve at an array of P. A curve can rise again, so it is scanned before it
+    is bisected. `beyond` is the sentence that says why the search ends at `most`.
     """
     error = checks.positive("the target error", error)
     grid = _grid(most)

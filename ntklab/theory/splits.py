@@ -7,15 +7,16 @@ from jaxtyping import Float, Int
 
 from ntklab.data import splitting
 
-BUDGET, FEWEST_SPLITS, MOST_SPLITS = 2e9, 4, 400  # the budget is in operations, for one size
-NOTABLE_GAP = 0.12  # there is a note if the theory is off the fits' mean by over this share
+# One training-set size gets as many splits as BUDGET operations pay for, within these two bounds.
+BUDGET, FEWEST_SPLITS, MOST_SPLITS = 2e9, 4, 400
+NOTABLE_GAP = 0.12  # a note needs the theory to miss the measured error by over this share of it
 
 Gain = Callable[[Float[np.ndarray, " P"]], Float[np.ndarray, "case P"]]
 """The function g in the fit k(x)ᵀ g(K) y, on the eigenvalues of K; a row for each fit."""
 
 
 def duplicate_groups(gram: Float[np.ndarray, "M M"]) -> Int[np.ndarray, " M"]:
-    """A number for each point. Points that the kernel cannot tell apart get the same one."""
+    """A group index for each point. Points that the kernel cannot tell apart get the same one."""
     diagonal = gram.diagonal()
     rows = zip(diagonal, gram, strict=True)
     # K_ii + K_jj - 2 K_ij is the squared distance of two points in the kernel's feature space.
