@@ -58,7 +58,8 @@ def comparable_finals(run: xr.Dataset, name: str) -> xr.DataArray:
             return values
         first = part[name].isel(step=0, drop=True)
         floor = np.fmax(rounding.output_level(part) ** 2, FITTED * first)
-        return values.where((values >= floor) | ~part.finished | part.diverged, 0)
+        # A cell without even a first loss was not run, or its training followed rounding noise.
+        return values.where((values >= floor) | first.isnull() | part.diverged, 0)
 
     return by_setting(run, name, of_setting)
 

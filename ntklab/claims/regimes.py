@@ -76,10 +76,13 @@ def regimes(run: xr.Dataset) -> xr.DataArray:
     """What most seeds do, at each setting and size: lazy, rich, catapult, diverged or missing.
 
     Rich means that the median final `kernel_drift` is above RICH. A catapult is a network that
-    converges although its linear twin diverges.
+    converges although its linear twin diverges. Missing includes cells whose training followed
+    rounding noise.
     """
     count, drift = run.finished.sum("seed"), typical_final(run, "kernel_drift")
     regime = xr.where(drift > RICH, "rich", "lazy")
+    is_measured = run.train_loss.isel(step=0, drop=True).notnull().any("seed")
+    regime = xr.where(is_measured, regime, "missing")
     if "linear_diverged" in run:
         catapults = (run.linear_diverged & ~run.diverged).sum("seed")
         regime = xr.where(2 * catapults > count, "catapult", regime)

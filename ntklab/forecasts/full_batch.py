@@ -247,7 +247,7 @@ class FullBatchForecaster(Forecaster):
         that case in the note, as in "at width 8192". The errors at the other steps are NaN.
         """
         if anchor.has_note("diverges") or (curve := self._formula(samples, steps)) is None:
-            wording = "Descent diverges at this step on {samples} examples; lower the rate."
+            wording = "Descent or its formula diverges on {samples} examples; lower the rate."
             return Forecast.nothing(steps, note("diverges", wording, samples=samples))
         holds = ~anchor.is_simulated & ~np.isnan(anchor.test_error)
         error, loss = np.where(holds, [curve.error, curve.train_loss], np.nan)
@@ -284,7 +284,7 @@ class FullBatchForecaster(Forecaster):
         """The kernel's change ‖K - K₀‖ / ‖K₀‖, at the linear twin's weights after `step` steps.
 
         The twin trains on `samples` examples, or on the most that can be simulated. The result is
-        the median of up to three draws, and 0 if descent diverges on them all.
+        the median of up to three draws, and NaN if descent diverges on them all.
         """
         if self._narrower:
             return self._narrower.drift(samples, step)
@@ -298,11 +298,13 @@ class FullBatchForecaster(Forecaster):
                 drifts.append(learner.drift_at(draw, trial.task, a))
                 if drifts[0] < NEAR_DRIFT / 2:  # so far from any threshold, one draw will do
                     break
-        return float(np.median(np.nan_to_num(drifts or [0], nan=np.inf)))
+        return float(np.median(np.nan_to_num(drifts, nan=np.inf))) if drifts else np.nan
 
     def laziness(self, samples: int, step: int) -> Note | None:
         if self.learner.is_infinite or (drift := self.drift(samples, step)) <= NEAR_DRIFT:
             return None
+        if np.isnan(drift):
+            return super().laziness(samples, step)
         kind, wording = ("not_lazy", NOT_LAZY) if drift > RICH else ("may_differ", MAY_DIFFER)
         change = f"{drift:.0%}" if drift < 10 else "over 1000%"
         return note(kind, wording, step=step, samples=samples, change=change)

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 import ntklab
 from ntklab import MLP, Model, SweepConfig, Training
+from ntklab.claims.rates import comparable_finals
+from ntklab.claims.regimes import regimes
 from ntklab.report.tables import sweep_tables
 
 RATES = [0.125, 0.25, 0.5, 1.0]
@@ -123,3 +125,12 @@ def test_math_text_works_on_ones_own_axes_and_a_runs_name_stays_text(rates):
         figure = ntklab.plots.across_grid(rates.assign_attrs(title="$a_$", name="$a_$"))
         figure.draw_without_rendering()  # as math, that would be an error
     assert "$a_$" in figure.get_suptitle()
+
+
+def test_training_that_followed_rounding_noise_is_neither_lazy_nor_best(compute):
+    grid = {"training.output_scale": [1.0, 1e6]}
+    training = Training(4, checkpoints=1)
+    run = compute(SweepConfig(widths=(8,), seeds=1, training=training, grid=grid))
+    assert regimes(run).values.ravel().tolist()[1] in ("missing", "diverged")
+    losses = comparable_finals(run, "train_loss").values.ravel()
+    assert losses[0] > 0 and np.isnan(losses[1])
