@@ -65,7 +65,8 @@ def trimmed(run: xr.Dataset) -> xr.Dataset:
     if {"training.steps", "training.checkpoints"} & set(_whole_grid(run)):
         steps = config_of(run).training.checkpoint_steps()
         run = run.isel(step=np.isin(run.step, steps), missing_dims="ignore")
-    if not (run.finished & ~run.diverged).any():  # then nothing shows what this setting has
+    is_measured = run.train_loss.isel(step=0).notnull() & ~run.diverged
+    if not is_measured.any():  # then nothing shows what this setting has
         return run
     blank = [str(n) for n, v in run.data_vars.items() if v.dtype.kind == "f" and v.isnull().all()]
     # A twin's variables may be blank because it diverged, and `learning_rate` because the
