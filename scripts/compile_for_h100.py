@@ -9,8 +9,9 @@ V is JAX's version. It needs no GPU and runs nothing, so it says nothing of spee
 import os
 import re
 import sys
-from dataclasses import replace
 
+from ntklab.data.task import TaskSizes
+from ntklab.training.plan import Plan
 from ntklab.training.tuned import Tuned
 
 os.environ |= {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
@@ -61,8 +62,7 @@ def programs(config, width, cards):
     ]
     start = tuple(map(Layer, arrays[::2], arrays[1::2]))
     parts = Start(start, whole(1, len(setup.points), 1)), network, points, whole()
-    plan = replace(setup, devices=cards)
-    engine = Tuned(*parts, plan.held_steps) if plan.engine == "tuned" else Autodiff(*parts)
+    engine = Tuned(*parts, setup.held_steps) if setup.engine == "tuned" else Autodiff(*parts)
     rates = loop.Hyperparameters(*[whole(1)] * 4)
     state = loop.State(
         start,
@@ -76,8 +76,8 @@ def programs(config, width, cards):
             "training": loop.advance.at["most"]
             .lower(setup.update_rule, engine, whole(*task.y.shape), rates, state, segment)
             .compile(),
-            "probes": measure.look.at["most"]
-            .lower(network, start, start, points, setup.head, len(setup.points))
+            "probes": measure.measure.at["most"]
+            .lower(network, start, start, points, setup.compared_count, len(setup.points))
             .compile(),
         }
 
@@ -91,7 +91,8 @@ def check(width, cards):
         print(f"Width {width:,} on {cards} H100: {name} take {peaks[-1] / 1e9:.1f} GB on each")
         if cards > 1 and re.search(rf"\[(1,)?{width},{width}\]", program.as_text()):
             faults.append(f"{name} hold a whole square matrix on one card")
-    estimate = memory.sweep_need(config, memory.Sizes(8, 16, 128, width, 300)).device
+    plan = Plan(config.model, config.training, width, TaskSizes(16, 128, 8), devices=cards)
+    estimate = memory.sweep_peak(plan, is_sphere=True).device
     print(f"  The estimate is {estimate / 1e9:.1f} GB")
     faults += ["it does not fit"] * (max(peaks) > MEMORY)
     faults += ["the estimate is low, or over 15% high"] * (not 1 <= estimate / max(peaks) <= 1.15)

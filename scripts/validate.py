@@ -13,14 +13,12 @@ import ntklab
 from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
 from ntklab.runs.progress import Progress
 from ntklab.studies import driver
-from ntklab.studies.curve import Curve
-from ntklab.studies.sweep import Sweep
 
 
 def run(name, config):
     """The run, without its plots."""
-    build = Sweep if isinstance(config, SweepConfig) else Curve
-    return driver.run(build, config, f"runs/validate/{name}", None, Progress())
+    with driver.completed(config, f"runs/validate/{name}", None, Progress()) as folder:
+        return folder.assemble()[0]
 
 
 def reliability():

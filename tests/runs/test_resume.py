@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -11,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import NTKLAB, TESTS, assert_same_results, normal, stamps, wait_for
+from helpers import NTKLAB, TESTS, assert_same_results, normal, notes_on, stamps, wait_for
 
 import ntklab
 from ntklab import Data, SweepConfig, Training
@@ -33,12 +32,11 @@ def test_only_missing_cells_are_computed_and_none_are_lost(compute, tmp_path):
 
 @pytest.mark.slow
 def test_added_cells_leave_no_picture_or_report_out_of_date(cli, tmp_path):
-    run = shutil.copytree(TESTS / "reference" / "run-v1", tmp_path / "run")
+    run = shutil.copytree(TESTS / "reference" / "grid-v2", tmp_path / "run")
     pdf = ntklab.plot_run(run, "pdf")[0]
     before, report = pdf.read_bytes(), run / "report.html"
     report.write_text("Verdict: lazy")
-    command = shlex.split(ntklab.open_run(run).attrs["command"])[1:-1]
-    assert "Removed" in cli(*command, run, "--seeds", 3)[1]
+    assert "Removed" in cli("sweep", "--out", run, "--seeds", 3)[1]
     assert not report.exists() and pdf.read_bytes() != before
 
 
@@ -203,3 +201,11 @@ def test_a_run_that_stored_nothing_can_be_corrected(compute, tmp_path):
     with pytest.raises(ValueError, match="use erf"):
         compute(replace(SMALL, model=ntklab.MLP(activation="tanh", w_std=7.0)), tmp_path / "run")
     assert compute(SMALL, tmp_path / "run").finished.all()
+
+
+@pytest.mark.parametrize("name", ["grid-v2", "run-v3", "notes-v3"])
+def test_the_notes_on_a_stored_theory_still_show(name):
+    stored = TESTS / "reference" / name
+    notes = notes_on(ntklab.open_run(stored))
+    earlier = json.loads(xr.load_dataset(stored / "results.nc").attrs["theory_notes"])
+    assert earlier and set(earlier) <= set(notes)

@@ -22,7 +22,7 @@ import sys
 import jax
 from training.textbook import TASK, assert_same, results
 from ntklab import MLP, Model, Training
-from ntklab.training.routine import Keeper, train_seeds
+from ntklab.training.routine import StateSaver, train_seeds
 from ntklab.training.setup import Setup
 
 def build(width, outputs):
@@ -31,7 +31,7 @@ def build(width, outputs):
         return [jax.random.normal(k, s) for k, s in zip(jax.random.split(key, 3), shapes)]
     return init, lambda w, x: jax.nn.tanh(jax.nn.tanh(x @ w[0]) @ w[1] / 4) @ w[2] / 4
 
-class First(Keeper):
+class First(StateSaver):
     def is_due(self, finished):
         return not self.saved
     def save(self, states):
@@ -40,9 +40,9 @@ class First(Keeper):
 model, options = map(eval, sys.argv[1:])
 training = Training(20, 2, checkpoints=2, dtype="float64", **options)
 whole, spread = (Setup.of(model, TASK, training, 16, devices=count) for count in (1, 4))
-expected, keeper = results(whole), First()
+expected, saver = results(whole), First()
 for sitting in "undisturbed", "resumed":
-    assert_same(results(spread, keeper=keeper), expected)
+    assert_same(results(spread, saver=saver), expected)
 ended = train_seeds(spread, [(0, 16, 0)], []).descent
 for tree in ended.start, ended.change:
     (square,) = [leaf for leaf in jax.tree.leaves(tree) if leaf.shape == (1, 16, 16)]
