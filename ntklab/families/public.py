@@ -178,7 +178,8 @@ def _mlp_factors(network: MLPNetwork, params: Layers, x: Array, full: bool) -> l
 def _kernel_of_mlp(net: MLP, params: Any, x: Any, full: bool) -> TangentKernel:
     network, layers = _mlp_with(net, params, x.shape)
     factors_at = partial(_mlp_factors, network, layers, full=full)
-    return TangentKernel(factors_at, network.factor_shapes(full), network.layout.outputs, full)
+    shapes = network.factor_shapes(full)
+    return TangentKernel(factors_at, shapes, network.layout.outputs, full, dtype="jax")
 
 
 def _kernel_of_function(f: Callable[..., Any], params: Any, x: Any, full: bool) -> TangentKernel:

@@ -89,11 +89,12 @@ def by_seed(
     """Call `function(*trees, **options)` for each seed along the leading axis of `stacked`.
 
     On a GPU it is compiled, and computes in float64. Elsewhere NumPy computes it, in the dtype
-    `on_host`, where None keeps that of the arrays. So the function may use only what NumPy's arrays
-    and JAX's have in common. The result is a list with one tree of NumPy arrays for each seed.
+    `on_host`, where None keeps that of the arrays; with `on_host="jax"` it is compiled there too.
+    So the function may use only what NumPy's arrays and JAX's have in common. The result is a list
+    with one tree of NumPy arrays for each seed.
     """
     seeds = range(len(jax.tree.leaves(stacked)[0]))
-    if algebra_on_device():
+    if algebra_on_device() or on_host == "jax":
         with float64():
             results = jax.device_get(_compiled(function, tuple(options.items()))(*stacked))
         return [select_seed(results, seed) for seed in seeds]
