@@ -1,7 +1,7 @@
 """Write a run's plots and tables in a second process, which starts up while the cells are computed.
 
 Its imports take over a second, and would add a quarter to the command's own memory. Without it, the
-default sweep takes 10% longer on two cores.
+default sweep takes 11% longer on two cores.
 """
 
 import multiprocessing
@@ -26,7 +26,10 @@ def _in_turn(writers: Sequence[Writer]) -> None:
 
 
 def _side_by_side(writers: Sequence[Writer]) -> None:
-    """Call the writers on all cores, in forks that share this process's imports."""
+    """Call the writers on all cores, in forks that share this process's imports.
+
+    In turn, the default sweep takes 4% longer on two cores, and the smallest sweep 19%.
+    """
     cores = min(len(os.sched_getaffinity(0)), len(writers))
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
         list(pool.map(operator.call, writers))
