@@ -179,7 +179,7 @@ def _kernel_of_mlp(net: MLP, params: Any, x: Any, full: bool) -> TangentKernel:
     network, layers = _mlp_with(net, params, x.shape)
     factors_at = partial(_mlp_factors, network, layers, full=full)
     shapes = network.factor_shapes(full)
-    return TangentKernel(factors_at, shapes, network.layout.outputs, full, dtype="jax")
+    return TangentKernel(factors_at, shapes, network.layout.outputs, full, is_compiled=True)
 
 
 def _kernel_of_function(f: Callable[..., Any], params: Any, x: Any, full: bool) -> TangentKernel:

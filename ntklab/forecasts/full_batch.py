@@ -125,8 +125,8 @@ class FullBatchForecaster(Forecaster):
         training = replace(setup.training, output_scale=scale)
         setup = replace(setup, width=WIDEST_BUILT, training=training)
         narrow = KernelLearner(setup, learner.population)
-        wide_trace, narrow_trace = self.spectra[0].trace, formulas.spectra_of(narrow)[0].trace
-        step = self.step and self.step * wide_trace / narrow_trace
+        if step := self.step:
+            step = step * self.spectra[0].trace / formulas.spectra_of(narrow)[0].trace
         return FullBatchForecaster(narrow, self.points, step)
 
     def _step_for(self, top: float) -> float:

@@ -10,6 +10,7 @@ with u = 1.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,9 +107,9 @@ class TangentKernel:
         outputs: The number of outputs.
         full: Whether each pair of outputs has its own entry.
         dtype: The dtype in which a CPU sums the products; None for the dtype of the factors.
-            "jax" sums them in float64 in a compiled program. In a loop of calls that is 1.4 times
-            as fast, since NumPy's idle threads then do not slow JAX's.
         seeds: The number of seeds.
+        is_compiled: Whether a CPU too sums them in a compiled program, in float64. In a loop of
+            calls at width 1,920, NumPy takes 1.4 times as long.
     """
 
     factors_at: Callable[[Inputs], list[Factor]]
@@ -117,6 +118,7 @@ class TangentKernel:
     full: bool
     dtype: Any = np.float64
     seeds: int = 1
+    is_compiled: bool = False
 
     @property
     def most_rows(self) -> int:
@@ -126,9 +128,8 @@ class TangentKernel:
     def between(self, left: list[Factor], right: list[Factor]) -> Float[np.ndarray, "S P K Q K"]:
         """The kernel between two batches, from their factors."""
         full = self.full and self.outputs > 1
-        blocks = by_seed(
-            _kernel_block, left, right, on_host=self.dtype, outputs=self.outputs, full=full
-        )
+        compute = partial(by_seed, on_host=self.dtype, is_compiled=self.is_compiled)
+        blocks = compute(_kernel_block, left, right, outputs=self.outputs, full=full)
         return (np.stack(blocks) if self.seeds > 1 else blocks[0][None]).swapaxes(2, 3)
 
     def matrix(

@@ -84,17 +84,21 @@ def _compiled(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]
 
 
 def by_seed(
-    function: Callable[..., Any], *stacked: Any, on_host: Any = np.float64, **options: Any
+    function: Callable[..., Any],
+    *stacked: Any,
+    on_host: Any = np.float64,
+    is_compiled: bool = False,
+    **options: Any,
 ) -> list[Any]:
     """Call `function(*trees, **options)` for each seed along the leading axis of `stacked`.
 
-    On a GPU it is compiled, and computes in float64. Elsewhere NumPy computes it, in the dtype
-    `on_host`, where None keeps that of the arrays; with `on_host="jax"` it is compiled there too.
+    On a GPU, or with `is_compiled`, it is compiled, and computes in float64. Otherwise NumPy
+    computes it, in the dtype `on_host`, where None keeps that of the arrays.
     So the function may use only what NumPy's arrays and JAX's have in common. The result is a list
     with one tree of NumPy arrays for each seed.
     """
     seeds = range(len(jax.tree.leaves(stacked)[0]))
-    if algebra_on_device() or on_host == "jax":
+    if algebra_on_device() or is_compiled:
         with float64():
             results = jax.device_get(_compiled(function, tuple(options.items()))(*stacked))
         return [select_seed(results, seed) for seed in seeds]

@@ -81,8 +81,8 @@ def train_to_convergence(
     setup = replace(setup, training=training, is_compared=False)
 
     def is_over(record: Record) -> bool:
-        has_diverged = not np.isfinite(record.series["loss"][-1])
-        return _has_converged(setup, tolerance, record) or has_diverged
+        has_blown_up = not np.isfinite(record.series["loss"][-1])
+        return _has_converged(setup, tolerance, record) or has_blown_up
 
     outcome = train_seeds(setup, [seed], [_fit], saver, is_over)
     (record,), descent, x = outcome.records, outcome.descent, setup.first_points(DRIFT_POINTS)

@@ -98,8 +98,10 @@ def alignment(moment: Moment, seed: int) -> dict[str, Any]:
 def predictions(moment: Moment, seed: int) -> dict[str, Any]:
     """The values of the network and of its twins at the test inputs."""
     size = moment.setup.examples
-    tested = {name: f[seed, size:].copy() for name, f in moment.values.items()}
-    return {f"{variable_prefix(name)}prediction": f for name, f in tested.items()}
+    return {
+        f"{variable_prefix(name)}prediction": f[seed, size:].copy()
+        for name, f in moment.values.items()
+    }
 
 
 def weights(moment: Moment, seed: int) -> dict[str, Any]:
