@@ -132,13 +132,22 @@ OF_SWEEPS = {
         "The theory's test error at this width, averaged over training sets",
         shared=True,
     ),
+    "theory_test_error_std": Variable(
+        STEP,
+        "Spread between training sets",
+        "The standard deviation of that error between sweeps that each have one training set",
+        shared=True,
+    ),
+    "theory_test_accuracy": Variable(
+        STEP, "Predicted test accuracy", "For classes: the simulated test accuracy", shared=True
+    ),
     "theory_train_loss": Variable(
         STEP, "Predicted training loss", "The theory's training loss", shared=True
     ),
     "theory_simulated": Variable(
         STEP,
         "Simulated",
-        "Whether that test error is a simulation's, since the formula was off",
+        "Whether that test error is a simulation's, since no formula was close",
         shared=True,
     ),
     "sharpness": Variable(

@@ -65,6 +65,8 @@ class Data:
         categorical: Tables: the features to turn into one-hot columns; "*" for all that hold text.
         image_shape: Flat examples are images of this height, width and number of channels.
         keep: Tables: the columns that are features, although they look like row numbers or IDs.
+        resample: In a sweep, each seed draws its own training and test sets, so that the mean over
+            seeds is what the theory predicts.
 
     >>> Data("digits", train=200).train
     200
@@ -90,6 +92,7 @@ class Data:
     categorical: tuple[str, ...] = key((), checks.names)
     image_shape: tuple[int, ...] = key((), checks.each(checks.whole, least=0))
     keep: tuple[str, ...] = key((), checks.names)
+    resample: bool = key(False, checks.flag)
 
     def __post_init__(self) -> None:
         checks.check_keys(self, "data.")

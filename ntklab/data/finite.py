@@ -120,7 +120,7 @@ class Finite(Population):
         train = data.train or max(min(usual, rows - test, self.most_trained), 1)
         return self._task_sizes(train, test)
 
-    def sweep_task(self) -> Task:
+    def sweep_task(self, seed: int = 0) -> Task:
         examples, (train, test, *_) = self.examples, self.sweep_sizes()
         self._check_sizes(train, test)
         if train > self.most_trained:
@@ -128,7 +128,13 @@ class Finite(Population):
                 f"identical rows stay on one side of a split, so data.train = {train} could leave "
                 f"none to test on; lower it to {self.most_trained}"
             )
-        rows, test_rows = self._rows(train, test)
+        is_fixed = train == examples.pool and not (self.data.noise_var or self.data.flip)
+        if self.data.resample and is_fixed:
+            raise Refusal(
+                f"data.resample has nothing to draw from, since all {train} training rows are in "
+                "use; lower data.train"
+            )
+        rows, test_rows = self._rows(train, test, *(coordinates := self._coordinates_of(seed)))
         rows = np.sort(rows) if examples.own_test else rows  # the user's own sets keep their order
         draw, text = self._scaled(rows, test_rows), examples.description
         if scaling_of(self.data) != "none":
@@ -143,7 +149,8 @@ class Finite(Population):
                 text += f" The target is centred and divided by {draw.unit:.6g}."
         text += draw.task.sizes.words()
         text += ", from your own two sets." if examples.own_test else ", drawn at random."
-        return replace(self._noisy(draw).task, description=text + self._noise_words)
+        text += self._resampling_words + self._noise_words
+        return replace(self._noisy(draw, *coordinates).task, description=text)
 
     def for_curve(self, most_samples: int) -> "Finite":
         """A random choice of the rows, and of the user's own test rows, that all trials share."""

@@ -10,7 +10,7 @@ from ntklab.data.task import Task, TaskSizes
 from ntklab.notes import Note
 
 # The first coordinate of a `random_stream`, so that each purpose has numbers of its own.
-TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY, TEST_ORDER = range(6)
+TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY, TEST_ORDER, ORDER = range(7)
 MOST_POOLED = 2000  # the most examples on which a formula measures a kernel
 
 
@@ -66,8 +66,19 @@ class Population(ABC):
         """The sizes of `sweep_task`, which are known without drawing it."""
 
     @abstractmethod
-    def sweep_task(self) -> Task:
-        """The one task that all cells of a sweep train on, with its description."""
+    def sweep_task(self, seed: int = 0) -> Task:
+        """The task that a sweep's cells of this seed train on, with its description.
+
+        It is the same for all seeds unless `data.resample` is set, and for seed 0 in either case.
+        """
+
+    def _coordinates_of(self, seed: int) -> tuple[int, ...]:
+        """The coordinates of a `sweep_task`'s draw. No other draw begins with two zeros."""
+        return (0, 0, seed) if seed and self.data.resample else ()
+
+    @property
+    def _resampling_words(self) -> str:
+        return " Each seed draws its own." if self.data.resample else ""
 
     def for_curve(self, most_samples: int) -> "Population":
         """The examples that a learning curve uses, if its training sets go up to `most_samples`."""

@@ -175,4 +175,4 @@ def source_of(name: str) -> Source:
 def keys_of(name: str) -> tuple[str, ...]:
     """The keys of `Data` that apply to this source."""
     special = ("dim", "powers") if name == "sphere" else source_of(name).keys
-    return ("source", "train", "test", "noise_var", *special)
+    return ("source", "train", "test", "noise_var", "resample", *special)

@@ -93,15 +93,17 @@ def population_of(
     return Finite(data, base_seed, examples, notes=tuple(notes))
 
 
-def load_task(data: Data, base_seed: int = 0) -> Task:
+def load_task(data: Data, base_seed: int = 0, seed: int = 0) -> Task:
     """The task that a sweep with this `data` and `base_seed` trains on.
+
+    With `data.resample` each `seed` of the sweep has its own task. Otherwise all have the same.
 
     >>> load_task(Data("digits")).y.shape
     (64, 10)
     """
     data, base_seed = checks.instance("data", data, Data), checks.seed("base_seed", base_seed)
     population = population_of(data, base_seed)
-    task = population.sweep_task()
+    task = population.sweep_task(checks.seed("seed", seed))
     for each in population.notes:
         checks.warn(each.text)
     return task

@@ -81,10 +81,11 @@ class Sphere(Population):
     def sweep_sizes(self) -> TaskSizes:
         return TaskSizes(self.data.train or 16, self.data.test or 128, self.data.dim)
 
-    def sweep_task(self) -> Task:
+    def sweep_task(self, seed: int = 0) -> Task:
         sizes = self.sweep_sizes()
-        text = f"{self._description}{sizes.words()}, drawn at random."
-        return replace(self.draw(sizes.train, sizes.test).task, description=text)
+        text = f"{self._description}{sizes.words()}, drawn at random.{self._resampling_words}"
+        draw = self.draw(sizes.train, sizes.test, *self._coordinates_of(seed))
+        return replace(draw.task, description=text)
 
     def curve_sizes(self, samples: int) -> TaskSizes:
         return TaskSizes(samples, self.data.test or CURVE_TEST, self.data.dim)

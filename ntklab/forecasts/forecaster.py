@@ -28,6 +28,9 @@ class Forecast:
         best_step: The step with the lowest test error; NaN if it is not known.
         best_error: The test error at `best_step`.
         notes: Doubts about these numbers, or why there are none.
+        standard_error: Of the test error. For a formula it includes the distance to the simulation.
+        spread: The test error's standard deviation between sweeps, which each have one training set.
+        test_accuracy: For classes, the share of test labels that are hit.
     """
 
     test_error: Float[np.ndarray, " t"]
@@ -36,12 +39,19 @@ class Forecast:
     best_step: float = np.nan
     best_error: float = np.nan
     notes: tuple[Note, ...] = ()
+    standard_error: Float[np.ndarray, " t"] | float = np.nan
+    spread: Float[np.ndarray, " t"] | float = np.nan
+    test_accuracy: Float[np.ndarray, " t"] | float = np.nan
 
     @classmethod
     def nothing(cls, steps: np.ndarray, why: Note) -> "Forecast":
         """A forecast without an answer at any of these steps."""
         blank = np.full(len(steps), np.nan)
         return cls(blank, blank, np.zeros(len(steps), bool), notes=(why,))
+
+    def by_step(self, name: str) -> Float[np.ndarray, " t"]:
+        """One of the attributes, with a value for each step even if it was left out."""
+        return np.broadcast_to(getattr(self, name), self.test_error.shape)
 
     def has_note(self, kind: str) -> bool:
         return any(each.kind == kind for each in self.notes)
@@ -56,13 +66,14 @@ class Forecaster(ABC):
         points: Examples on which a formula may measure the kernel, as a task's training set.
         step: The step η, if every training set has the same. If None, each training set takes its
             step from its own kernel, as in a sweep.
-        cache: Results that the forecasters of several widths can share.
+        cache: Results that the forecasters of several widths can share. They must have the same
+            population, points and training.
     """
 
     learner: KernelLearner
     points: Draw
     step: float | None = None
-    cache: dict[Any, float] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
 
     predicts_convergence: ClassVar[bool] = False
     """Whether it predicts where training ends, as a learning curve needs, and not each step."""
@@ -91,6 +102,11 @@ class Forecaster(ABC):
     def most_examples(self) -> float:
         """The largest training set for which there may be an answer."""
         return self.learner.most_examples
+
+    @property
+    def last_step(self) -> int:
+        """The last step that `predict` looks at. It may lie beyond the end of the training."""
+        return self.learner.setup.training.steps
 
     @property
     def label_power(self) -> float:

@@ -4,7 +4,6 @@ A *draw* is one random network, or the limit at infinite width, with one random 
 Draws are numbered from 0. Each is cut into one or more *trials*: a training set with its test set.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -51,6 +50,14 @@ class Trial(NamedTuple):
     task: Task
     unit: float
     """The scale by which the labels were divided, to standardize them; 1 if they were not."""
+
+
+class DrawSizes(NamedTuple):
+    """The numbers of training sets in a draw, of its training points in all, and of test points."""
+
+    sets: int
+    points: int
+    tests: int
 
 
 def initial_scale(plan: Plan) -> float:
@@ -172,18 +179,18 @@ class KernelLearner:
         others = rows if columns == len(x) else inputs.first(rows, padded_columns)
         return self.limit.matrix(rows, others, kind, BLOCK)[: len(x), :columns]
 
-    def _sizes(self, samples: int, draw: int = 0) -> tuple[int, int, int]:
-        """A draw's numbers of training sets, of training points in all, and of test points.
+    def sizes(self, samples: int, draw: int = 0) -> DrawSizes:
+        """The sizes of a draw whose training sets have `samples` examples.
 
         On the sphere several training sets share a network and test points. Elsewhere each set
         scales the data in its own way, and so has its own kernel.
         """
         if not self.population.is_sphere:
             # Small sets differ far more from each other than test sets do, and fill one block.
-            return 1, samples, BLOCK - samples if samples <= BLOCK // 2 else 2 * BLOCK
+            return DrawSizes(1, samples, BLOCK - samples if samples <= BLOCK // 2 else 2 * BLOCK)
         points = max(samples, BLOCK, self.shared_points if draw < MOST_KEPT else 0)
         sets = min(points // samples, max(2 * BLOCK // samples, 1), 12)
-        return sets, points, min(2 * points, 6 * BLOCK)
+        return DrawSizes(sets, points, min(2 * points, 6 * BLOCK))
 
     def _whole(self, size: int, tests: int, draw: int) -> Trial:
         """Draw number `draw` as a single trial, with `size` training and `tests` test points."""
@@ -205,7 +212,7 @@ class KernelLearner:
 
     def trials(self, samples: int, draw: int) -> list[Trial]:
         """One or more independent training sets of this size. Each `draw` has a new network."""
-        sets, size, tests = self._sizes(samples, draw)
+        sets, size, tests = self.sizes(samples, draw)
         if self.population.is_sphere and size == self.shared_points and draw < MOST_KEPT:
             whole = self._kept[draw] = self._kept.get(draw) or self._whole(size, tests, draw)
         else:
@@ -237,7 +244,7 @@ class KernelLearner:
 
     def work(self, samples: int) -> float:
         """Estimate the operations in one draw and its fits, for sets of `samples` examples."""
-        (sets, columns, tests), network = self._sizes(samples), self.setup.network
+        (sets, columns, tests), network = self.sizes(samples), self.setup.network
         rows = samples * self.coupled
         fitting = 2e8 + sets * (2e7 + 10 * min(rows, 200) * rows**2)
         if self.is_infinite:
@@ -246,7 +253,3 @@ class KernelLearner:
         each = sum(shape.pair_flops(True) for shape in network.factor_shapes(True))
         passes = (1 + self.coupled) * network.layout.flops * (2 * columns + tests)
         return fitting + 500 * network.layout.count() + passes + (columns + tests) * columns * each
-
-
-Rate = Callable[[Trial, float], float]
-"""A function that gives the step η from a trial and the top eigenvalue of its training kernel."""

@@ -8,7 +8,7 @@ from ntklab.training.plan import Plan
 
 # To add one, add a row that names its `Forecaster`. The first that applies is used.
 FORECASTERS = (
-    "ntklab.forecasts.full_batch:FullBatchForecaster",
+    "ntklab.forecasts.descent:DescentForecaster",
     "ntklab.forecasts.regression:RegressionForecaster",
 )
 

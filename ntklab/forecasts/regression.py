@@ -9,7 +9,14 @@ from jaxtyping import Bool, Float
 from ntklab.forecasts import fits, formulas
 from ntklab.forecasts.forecaster import Forecast, Forecaster
 from ntklab.forecasts.learner import Trial
-from ntklab.forecasts.simulation import AGREEMENT, CLOSE_AGREEMENT, Estimate, simulate
+from ntklab.forecasts.simulation import (
+    AGREEMENT,
+    CLOSE_AGREEMENT,
+    TEST_ERROR,
+    Draws,
+    Estimate,
+    simulate,
+)
 from ntklab.notes import note
 from ntklab.theory.curves import learning_curve
 from ntklab.theory.pool import held_out_curve
@@ -94,7 +101,7 @@ class RegressionForecaster(Forecaster):
     def _simulated(self, samples: int, formula: float) -> Estimate:
         """The mean error on `samples` examples, closely enough to check this `formula` value."""
 
-        def fit(trial: Trial) -> fits.Fit:
+        def fit_of(trial: Trial) -> fits.Fit:
             # Each training set standardizes its own labels. Convert its error to the scale of the
             # labels in `points`.
             end = fits.at_the_end(trial, self.learner.setup.ridge)
@@ -102,7 +109,8 @@ class RegressionForecaster(Forecaster):
             error, variance = factor * end.test_error, factor**2 * end.test_variance
             return end._replace(test_error=error, test_variance=variance)
 
-        return simulate(self.learner, samples, fit, np.array([formula]), self.floor).test_error
+        draws = Draws(self.learner, samples, lambda trials, _: list(map(fit_of, trials)))
+        return simulate(draws, np.array([formula]), self.floor).scores.of(TEST_ERROR)
 
     def predict(self, samples: int, steps: np.ndarray, agreement: float = AGREEMENT) -> Forecast:
         """The test error of a finite network at the end of training, for `steps` = [∞].

@@ -11,8 +11,7 @@ from ntklab.forecasts.simulation import CLOSE_AGREEMENT
 from ntklab.notes import Note
 from ntklab.theory.descent import RESOLUTION
 
-LONGEST = 10**6  # the most steps of training that the search considers
-STEPS = np.unique(np.geomspace(1, LONGEST, 140).round())
+SEARCHED_STEPS = 140  # the search looks at so many log-spaced numbers of steps
 CLOSE = 1.1  # the search ends when it has bracketed the number of examples within this factor
 NEAR = 0.025  # or when an error is within this share of the target: about one standard error
 
@@ -64,9 +63,10 @@ def to_reach(
     if (first := next(iter(tried.values()))).has_note("not_lazy"):
         return Requirement(why_stopped=first.notes[0])
     closely_checked = set[int]()
+    every_step = np.unique(np.geomspace(1, forecaster.last_step, SEARCHED_STEPS).round())
 
     def try_size(size: int) -> None:
-        tried[size] = forecaster.predict(size, STEPS, CLOSE_AGREEMENT)
+        tried[size] = forecaster.predict(size, every_step, CLOSE_AGREEMENT)
         closely_checked.add(size)
 
     def error_at(size: int) -> float:
@@ -98,16 +98,17 @@ def to_reach(
         return Requirement(np.nan, np.nan, lowest, max(answered, default=0), why)
     errors = tried[size := enough[0]].test_error
     reaches = errors <= max(target, 1.01 * np.min(errors, initial=np.inf, where=~np.isnan(errors)))
-    steps = STEPS[np.argmax(reaches)] if reaches.any() else tried[size].best_step
+    steps = every_step[np.argmax(reaches)] if reaches.any() else tried[size].best_step
     if (doubt := forecaster.laziness(size, int(steps))) and doubt.kind == "not_lazy":
         return Requirement(why_stopped=doubt)
     return Requirement(size, steps, error_at(size), size)
 
 
-def statement(target: float, by_width: Mapping[float, Requirement]) -> str:
+def statement(target: float, by_width: Mapping[float, Requirement], last_step: int) -> str:
     """Say in words how many examples, what width and how many steps reach the `target` error.
 
     `by_width` has the `Requirement` of each width, with the key ∞ for the infinite-width limit.
+    `last_step` is the most steps that the search considered.
     """
     networks = {width: each for width, each in by_width.items() if np.isfinite(width)}
     if reached := {width: each for width, each in networks.items() if np.isfinite(each.samples)}:
@@ -123,7 +124,7 @@ def statement(target: float, by_width: Mapping[float, Requirement]) -> str:
     if searched := [each for each in networks.values() if each.searched]:
         text = (
             f"An error of {target:g} cannot be reached at these widths with up to "
-            f"{min(each.searched for each in searched):,} examples and {LONGEST:,} steps: the "
+            f"{min(each.searched for each in searched):,} examples and {last_step:,} steps: the "
             f"lowest is {min(each.lowest for each in searched):.3g}."
         )
     if stopped := [width for width, each in networks.items() if each.why_stopped]:

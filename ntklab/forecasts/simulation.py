@@ -1,6 +1,7 @@
 """The kernel learner's mean errors over training sets, and how they check a formula."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,18 @@ PRECISE, ROUGH, USABLE = 0.025, 0.04, 0.10
 BUDGET = 6e10  # operations for one simulation: about a second
 FEWEST_DRAWS, MOST_DRAWS = 3, 400
 MOST_DIVERGED = 0.1  # the share of training sets that may diverge, and be left out as in a sweep
+TEST_ERROR, TRAIN_LOSS, ACCURACY = range(3)  # the scores, in their order along an axis "score"
 
 
 class Estimate(NamedTuple):
     """A mean over training sets, for each of some steps or sizes. NaN where there is none."""
 
-    mean: Float[np.ndarray, " n"]
-    standard_error: Float[np.ndarray, " n"]
+    mean: Float[np.ndarray, "*score n"]
+    standard_error: Float[np.ndarray, "*score n"]
+
+    def of(self, score: int) -> "Estimate":
+        """The part of an estimate of all scores that is for one, such as TEST_ERROR."""
+        return Estimate(self.mean[score], self.standard_error[score])
 
     def is_usable(self, floor: float, share: float = USABLE) -> Bool[np.ndarray, " n"]:
         """Where the standard error is at most this `share` of the mean, or at most `floor`."""
@@ -51,76 +57,136 @@ class Estimate(NamedTuple):
         return np.where(usable, values, np.nan), usable & ~agrees
 
 
-class Simulated(NamedTuple):
-    """The mean errors that a simulation found, over the training sets that did not diverge."""
+class Drawn(NamedTuple):
+    """The results of one draw, on those of its training sets that did not diverge."""
 
-    test_error: Estimate
-    train_loss: Estimate
+    scores: Float[np.ndarray, "set score t"]
+    test_variance: Float[np.ndarray, "set t"]
+    """The variance of each test error that comes from the choice of its test points."""
+    tests: int
+    """The number of those test points."""
+    diverged: int
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """A learner's results on its draws 0, 1, 2, … Each is computed when it is first asked for.
+
+    Attributes:
+        learner: Draws the trials.
+        samples: P, the size of each training set.
+        fit: The errors of a draw's trials; None for one that diverges.
+        fit_work: The operations that `fit` takes beyond those that `KernelLearner.work` counts.
+    """
+
+    learner: KernelLearner
+    samples: int
+    fit: Callable[[list[Trial], int], list[Fit | None]]
+    fit_work: float = 0.0
+    _known: dict[int, Drawn] = field(default_factory=dict, init=False)
+
+    def __getitem__(self, draw: int) -> Drawn:
+        if draw not in self._known:
+            trials = self.learner.trials(self.samples, draw)
+            fits = [each for each in self.fit(trials, draw) if each is not None]
+            scores = np.array([(f.test_error, f.train_loss, f.test_accuracy) for f in fits])
+            variances, tests = np.array([f.test_variance for f in fits]), len(trials[0].task.y_test)
+            self._known[draw] = Drawn(scores, variances, tests, len(trials) - len(fits))
+        return self._known[draw]
+
+    @property
+    def work(self) -> float:
+        """The operations that one draw takes."""
+        return self.learner.work(self.samples) + self.fit_work
+
+
+class Simulated(NamedTuple):
+    """The mean scores that a simulation found, over the training sets that did not diverge."""
+
+    scores: Estimate
+    draws: dict[int, Drawn]
+    """The draws that those means are over, by their numbers."""
     diverged: float
     """The share of training sets on which descent diverges."""
 
+    def spread(self, tests: int) -> Float[np.ndarray, " t"]:
+        """The test error's standard deviation between training sets, each with `tests` points."""
+        draws = self.draws.values()
+        errors = np.concatenate([each.scores[:, TEST_ERROR] for each in draws])
+        to_resize = np.concatenate(
+            [each.test_variance * (each.tests / tests - 1) for each in draws]
+        )
+        return np.sqrt(np.maximum(errors.var(axis=0, ddof=1) + to_resize.mean(axis=0), 0))
 
-def _estimate(draws: list[np.ndarray], variances: list[np.ndarray] | None = None) -> Estimate:
-    """The mean of some draws, with its standard error.
 
-    A few draws can agree by chance. So their variance is taken to be at least the mean of
-    `variances`, which is what the choice of test points alone would give.
+def mean_of(draws: dict[int, Drawn]) -> Estimate:
+    """The mean scores of some draws, with their standard errors.
+
+    A few draws can agree by chance. So the variance of their test errors is taken to be at least
+    what the choice of test points alone would give.
     """
-    variance = np.var(draws, axis=0, ddof=1)
-    if variances:
-        variance = np.maximum(variance, np.mean(variances, axis=0))
-    return Estimate(np.mean(draws, axis=0), np.sqrt(variance / len(draws)))
+    means = np.array([each.scores.mean(axis=0) for each in draws.values()])
+    variances = [each.test_variance for each in draws.values()]
+    least = np.mean([v.mean(axis=0) / min(len(v), TEST_SETS) for v in variances], axis=0)
+    variance = means.var(axis=0, ddof=1)
+    variance[TEST_ERROR] = np.maximum(variance[TEST_ERROR], least)
+    return Estimate(means.mean(axis=0), np.sqrt(variance / len(means)))
 
 
-def _is_settled(
-    estimate: Estimate, formula: np.ndarray, floor: float, precision: float, agreement: float
-) -> bool:
-    """Whether each mean has the relative standard error `precision`, or confirms the formula."""
-    gap, (mean, error) = abs(formula - estimate.mean), estimate
-    confirms = (gap <= agreement * mean) & (gap + 2 * error <= 1.5 * agreement * mean)
-    return bool((confirms | estimate.is_usable(floor, precision)).all())
+def draw_until(
+    draws: Draws,
+    fewest: int,
+    estimate_of: Callable[[dict[int, Drawn]], Estimate],
+    is_enough: Callable[[Estimate], bool],
+    floor: float,
+) -> Simulated:
+    """Take draws until their test error `is_enough`, or the budget is spent.
+
+    It takes at least `fewest` if the budget allows, and spends three budgets on an estimate that is
+    not usable after one. `estimate_of` gives the scores from the draws so far, and errors below
+    `floor` count as zero. If too many training sets diverge, the scores are empty.
+    """
+    most = int(np.clip(BUDGET // draws.work, FEWEST_DRAWS, MOST_DRAWS))
+    taken, tried, diverged = dict[int, Drawn](), 0, 0
+    for number in range(MOST_DRAWS):
+        draw = draws[number]
+        tried, diverged = tried + len(draw.scores) + draw.diverged, diverged + draw.diverged
+        if len(draw.scores):
+            taken[number] = draw
+        if diverged > max(1, 2 * MOST_DIVERGED * tried):
+            break
+        if len(taken) >= min(most, fewest):
+            error = estimate_of(taken).of(TEST_ERROR)
+            if len(taken) >= (most if error.is_usable(floor).all() else 3 * most) or is_enough(
+                error
+            ):
+                break
+    if diverged > MOST_DIVERGED * tried:
+        return Simulated(Estimate(*np.empty((2, 3, 0))), {}, diverged / tried)
+    return Simulated(estimate_of(taken), taken, diverged / tried)
 
 
 def simulate(
-    learner: KernelLearner,
-    samples: int,
-    fit: Callable[[Trial], Fit | None],
+    draws: Draws,
     formula: Float[np.ndarray, " t"],
     floor: float,
     precision: float = PRECISE,
     agreement: float = AGREEMENT,
 ) -> Simulated:
-    """Fit new training sets until the test error is known well enough, or the budget is spent.
+    """Fit new training sets until the test error is precise, or clearly confirms the formula.
 
     Args:
-        learner: Draws the trials.
-        samples: P, the size of each training set.
-        fit: A trial's errors, or None if it diverges.
+        draws: The learner's results.
         formula: The test errors that are to be checked; NaN where there are none.
         floor: Errors below this count as zero.
         precision: The standard error to aim at, as a share of the mean.
         agreement: How far the formula may be off, as a share of the mean.
     """
-    most = int(np.clip(BUDGET // learner.work(samples), FEWEST_DRAWS, MOST_DRAWS))
-    least = min(most, 6 if learner.population.is_sphere else 20)  # rare outliers need more draws
-    errors, variances, losses = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
-    tried = diverged = 0
-    for draw in range(MOST_DRAWS):
-        fits = [fit(trial) for trial in learner.trials(samples, draw)]
-        tried, diverged = tried + len(fits), diverged + fits.count(None)
-        if stable := [each for each in fits if each is not None]:
-            errors.append(np.mean([each.test_error for each in stable], axis=0))
-            variance = np.mean([each.test_variance for each in stable], axis=0)
-            variances.append(variance / min(len(stable), TEST_SETS))
-            losses.append(np.mean([each.train_loss for each in stable], axis=0))
-        if diverged > max(1, 2 * MOST_DIVERGED * tried):
-            break
-        if len(errors) >= least:
-            estimate = _estimate(errors, variances)
-            is_spent = len(errors) >= (most if estimate.is_usable(floor).all() else 3 * most)
-            if is_spent or _is_settled(estimate, formula, floor, precision, agreement):
-                break
-    if diverged > MOST_DIVERGED * tried:
-        nothing = Estimate(*np.full((2, len(formula)), np.nan))
-        return Simulated(nothing, nothing, diverged / tried)
-    return Simulated(_estimate(errors, variances), _estimate(losses), diverged / tried)
+
+    def is_enough(estimate: Estimate) -> bool:
+        gap, (mean, error) = abs(formula - estimate.mean), estimate
+        confirms = (gap <= agreement * mean) & (gap + 2 * error <= 1.5 * agreement * mean)
+        return bool((confirms | estimate.is_usable(floor, precision)).all())
+
+    fewest = 6 if draws.learner.population.is_sphere else 20  # rare outliers need more draws
+    return draw_until(draws, fewest, mean_of, is_enough, floor)

@@ -39,6 +39,7 @@ def what_was_trained(run: xr.Dataset) -> str:
         "loss": training.loss != "squared" and training.loss_function.label,
         "noise_var": data.noise_var and f"label noise {data.noise_var:g}",
         "flip": data.flip and f"{data.flip:.0%} of labels flipped",
+        "resample": data.resample and "a training set for each seed",
     }
     if hasattr(config, "ridge"):  # the theory of regression depends on these, so 0 is shown too
         details["noise_var"] = not data.flip and f"label noise {data.noise_var:g}"

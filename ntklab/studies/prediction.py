@@ -16,8 +16,8 @@ from ntklab.data.population import MOST_POOLED
 from ntklab.data.sources import GivenData, with_given
 from ntklab.data.sphere_task import Sphere
 from ntklab.forecasts import formulas, requirements
+from ntklab.forecasts.descent import WIDEST_BUILT
 from ntklab.forecasts.forecaster import Forecast, Forecaster
-from ntklab.forecasts.full_batch import WIDEST_BUILT
 from ntklab.forecasts.learner import MOST_SIMULATED, KernelLearner
 from ntklab.forecasts.registry import forecaster_for
 from ntklab.notes import merged_over_widths, note
@@ -192,7 +192,7 @@ def predict(
     for each in prediction.sweep.data.population.notes:
         checks.warn(each.text)
     total = config.training.steps
-    log_spaced = np.geomspace(1, max(requirements.LONGEST, total), 43).round()
+    log_spaced = np.geomspace(1, max(10**6, total), 43).round()
     steps = np.unique(np.r_[config.training.checkpoint_steps(), log_spaced])
     parts = len(prediction.widths) * (len(prediction.sizes()) + (1 if error else 0))
     progress.begin(parts, parts)
@@ -211,5 +211,5 @@ def predict(
     if error is not None:
         result["samples_needed"] = "width", [each.samples for each in required.values()]
         result["steps_needed"] = "width", [each.steps for each in required.values()]
-        result.attrs["answer"] = requirements.statement(error, required)
+        result.attrs["answer"] = requirements.statement(error, required, 1)
     return variables.describe(result)

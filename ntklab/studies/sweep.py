@@ -3,27 +3,21 @@
 A cell is one network and its twins. Its random numbers depend only on (base_seed, width, seed).
 """
 
-import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.config import SweepConfig, Training, grid
-from ntklab.data.population import MOST_POOLED, Population
+from ntklab.data.population import Population
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import Task
-from ntklab.families.network import Params
-from ntklab.forecasts.forecaster import Forecaster
-from ntklab.forecasts.learner import KernelLearner
-from ntklab.forecasts.registry import forecaster_for, why_no_forecast
 from ntklab.kernels.blocks import even_block
 from ntklab.notes import Note, Setting, note, setting_words
 from ntklab.runs.devices import Hardware
@@ -32,12 +26,12 @@ from ntklab.runs.group import Group
 from ntklab.studies import memory
 from ntklab.studies.code_record import CodeRecord
 from ntklab.studies.study import Common, Study, data_form
-from ntklab.training.descent import Descent
+from ntklab.studies.sweep_theory import SweepTheory
 from ntklab.training.history import history
 from ntklab.training.plan import Plan
 from ntklab.training.probes import probes_of
 from ntklab.training.routine import SavedState, StateSaver, train_seeds
-from ntklab.training.setup import Setup, numerics
+from ntklab.training.setup import Setup
 from ntklab.training.setup_notes import setup_notes
 from ntklab.variables import NamedArrays
 
@@ -53,15 +47,15 @@ class SweepData:
 
     Attributes:
         population: What the task was drawn from.
-        task: The examples that the cells train and test on.
+        task: The examples that the cells train and test on; under `data.resample`, those of seed 0.
+        theory: Predicts the cells' errors.
         limits: The analytic kernel on the task; see `Setup.limits`.
-        theories: The results of `_theory_line` on this task, by (model, width, training).
     """
 
     population: Population
     task: Task
+    theory: SweepTheory
     limits: dict[Any, Any] = field(default_factory=dict)
-    theories: dict[Any, NamedArrays] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers compute the kernel again, rather than each get a copy through the disk."""
@@ -74,12 +68,15 @@ class PlainSweep(NamedTuple):
     config: SweepConfig
     data: SweepData
 
-    def setup(self, width: int, scale: float | None = None) -> Setup:
-        """The setup of its cells at this width, and at this output scale if scales are swept."""
+    def setup(self, width: int, scale: float | None = None, seed: int = 0) -> Setup:
+        """The setup of the cell of this width and seed, and output scale if scales are swept."""
         config, data = self
         training = replace(config.training, output_scale=scale or config.training.output_scale)
-        shared = {"devices": config.devices_per_cell, "limits": data.limits}
-        return Setup.of(config.model, data.task, training, width, **shared)
+        task, limits = data.task, data.limits
+        if config.data.resample and seed:
+            task, limits = data.population.sweep_task(seed), {}
+        devices = config.devices_per_cell
+        return Setup.of(config.model, task, training, width, devices=devices, limits=limits)
 
     def what_checks_see(self) -> Any:
         """A key that is equal only for settings that pass or fail `Setup.check` alike."""
@@ -98,46 +95,6 @@ def _check_axes(config: SweepConfig, given: GivenData | None) -> None:
     if given is not None and "data.source" in config.grid:
         raise Refusal("the data are passed from Python, so a grid cannot vary data.source")
     grid.check_names(config)
-
-
-def _forecaster(
-    setup: Setup, population: Population, start: Params, step: float | None
-) -> Forecaster:
-    """A cell's forecaster. Its pool has N or 3 P points, whichever is more, up to MOST_POOLED."""
-    size = min(max(setup.point_count, 3 * setup.examples), MOST_POOLED)
-    learner = KernelLearner(setup, population, known_start=start)
-    return forecaster_for(setup)(learner, population.pool(size), step)
-
-
-def _why_no_theory(setup: Setup, population: Population) -> str | None:
-    """Why the cells of this setup get no theory line, as the end of a sentence; or None."""
-    if reason := why_no_forecast(setup):
-        return reason
-    if setup.examples > (most := _forecaster(setup, population, None, None).most_examples):
-        return f"it can be checked by simulation on at most {most:,.0f} examples"
-    return None
-
-
-def _theory_line(population: Population, descent: Descent) -> NamedArrays:
-    """Predict the test error and training loss at a descent's width and checkpoints.
-
-    The descent's first network must be seed 0.
-    """
-    setup, start = descent.setup, descent.start
-    if len(descent.seeds) > 1:
-        with numerics(setup.training):
-            start = jax.tree.map(lambda leaf: leaf[:1], start)
-    has_one_step = setup.limit or setup.training.learning_rate  # or each network sets its own
-    step = float(descent.step_sizes[0]) if has_one_step else None
-    steps = setup.training.checkpoint_steps().astype(float)
-    forecast = _forecaster(setup, population, start, step).predict(setup.examples, steps)
-    notes = [asdict(each.at({"width": setup.width})) for each in forecast.notes]
-    return {
-        "theory_test_error": (("step",), forecast.test_error),
-        "theory_train_loss": (("step",), forecast.train_loss),
-        "theory_simulated": (("step",), forecast.is_simulated),
-        "_theory_notes": ((), np.array(json.dumps(notes, default=float))),
-    }
 
 
 class Sweep(Study):
@@ -195,7 +152,7 @@ class Sweep(Study):
         where = setting_words({name: setting[name] for name in of_data})
         if where not in self.data:
             task = population.sweep_task()
-            self.data[where] = SweepData(population, task)
+            self.data[where] = SweepData(population, task, SweepTheory(population))
             self.data_hashes[where] = population.fingerprint(task)
             self.data_forms[where] = data_form(task)
         self.plains[tuple(setting.values())] = plain = PlainSweep(config, self.data[where])
@@ -208,7 +165,8 @@ class Sweep(Study):
         """
         hardware, is_sphere = self.hardware, plain.data.population.is_sphere
         flops = plan.network.layout.step_flops(plan.batch)
-        together = int(JOINT_STEP_FLOPS // (flops + 1)) if hardware.accelerated else 1
+        can_join = hardware.accelerated and not plain.config.data.resample  # they share one task
+        together = int(JOINT_STEP_FLOPS // (flops + 1)) if can_join else 1
         counts = range(1, max(min(together, self.config.seeds, 64), 1) + 1)
         alone, *more = (memory.sweep_peak(plan, is_sphere, seeds) for seeds in counts)
         # Seeds share a device only within half its memory, or 4 GB if that is not known in advance.
@@ -232,7 +190,7 @@ class Sweep(Study):
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
             counts.update([*population.notes, *setup_notes(setup)])
-            if reason := _why_no_theory(setup, population):
+            if reason := plain.data.theory.why_none(setup):
                 counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
             sizes.append((setup.sizes.dim, setup.sizes.outputs, setup.examples))
         notes = []
@@ -258,20 +216,15 @@ class Sweep(Study):
         self.loader.check_unchanged()
         setting, width = self._place(cells[0])
         config, data = plain = self.plains[setting]
-        setup = plain.setup(width, cells[0].get("scale"))
+        setup = plain.setup(width, cells[0].get("scale"), int(cells[0]["seed"]))
         if saver.saved and not _is_on_the_way(saver.saved[0], setup.training):
             saver.saved = ()
         seeds = [(config.base_seed, width, int(cell["seed"])) for cell in cells]
         outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
         outcome.descent.end()  # free the trained weights before the theory measures at w₀
         results = [history(setup, record) for record in outcome.records]
-        if cells[0]["seed"] == 0 and not _why_no_theory(setup, data.population):
-            training = setup.training  # a centred network's theory is the same at any α
-            training = replace(training, output_scale=1) if training.center else training
-            key = setup.model, width, training
-            if key not in data.theories:
-                data.theories[key] = _theory_line(data.population, outcome.descent)
-            results[0] |= data.theories[key]
+        if cells[0]["seed"] == 0 and not data.theory.why_none(setup):
+            results[0] |= data.theory.line(outcome.descent)
         return results
 
 

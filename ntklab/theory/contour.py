@@ -17,66 +17,92 @@ order 1 even at the last step.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Complex, Float
+from jaxtyping import Complex
+
+from ntklab.theory.dynamics import Dynamics
+from ntklab.theory.resolvent import Equation
 
 # The contour is made of straight panels. A panel's length is up to PANEL times its distance from
 # the real axis. If that takes more than MOST_PANELS panels, they are made longer.
 PANEL, MOST_PANELS = 1.5, 160
 
 
-class Dynamics(NamedTuple):
-    """Descent on half the sum of squares: its `steps` t, its `rate` η and its `momentum` β."""
+def corners(dynamics: Dynamics, crossing: float) -> Complex[np.ndarray, " corner"]:
+    """The corners of the contour's upper half, from just left of zero to `crossing`.
 
-    steps: Float[np.ndarray, " t"]
-    rate: float
-    momentum: float
+    `crossing` is the point at which the contour returns to the real axis on the right.
+    """
+    slack = (1 - dynamics.momentum) / (dynamics.peak_rate * float(dynamics.share))
+    shift = dynamics.decay / float(dynamics.share)
+    near = min(slack / max(dynamics.steps.max(), 4), crossing / 4)
 
-    @property
-    def limit(self) -> float:
-        """The stability limit 2 (1 + β) / η: a mode with a larger eigenvalue diverges."""
-        return 2 * (1 + self.momentum) / self.rate
+    def height(x: float) -> float:
+        place = (x + shift) / (dynamics.limit + shift)  # along the ellipse, from 0 to 1
+        return max(min(x, slack * np.sqrt(max(place * (1 - place), 0))), near)
 
-    def residual(self, mu: Complex[np.ndarray, " node"]) -> Complex[np.ndarray, "t node"]:
-        """q_t(μ): the share of its residual that a mode of eigenvalue μ has left after t steps.
+    stretch = PANEL
+    while True:
+        xs = [near]
+        while xs[-1] < crossing and len(xs) <= MOST_PANELS:
+            length = min(stretch * height(xs[-1]), stretch / PANEL * xs[-1])
+            xs.append(min(xs[-1] + length, crossing))
+        if xs[-1] == crossing:
+            break
+        stretch *= 1.2  # at some cost in accuracy, which the caller measures
+    drop = crossing + 1j * height(crossing) * np.r_[3.0 ** -np.arange(1, 5), 0]
+    return np.r_[-near, near * (-1 + 1j), near * 1j, [x + 1j * height(x) for x in xs], drop]
 
-        It solves q_{t+1} = (1 + β - η μ) q_t - β q_{t-1}. That recursion's two roots are written
-        1 - δ, with a `small` and a `large` δ, which keeps their digits when η μ is tiny.
-        """
-        x = self.rate * mu * (1 + 1e-15j)  # the imaginary part keeps the two roots apart
-        half = (1 - self.momentum + x) / 2
-        root = np.sqrt(half * half - x)
-        large = half + np.where((root * half.conj()).real < 0, -root, root)
-        small = x / large
 
-        def power(delta: np.ndarray) -> np.ndarray:
-            size = np.log1p(np.maximum(abs(delta) ** 2 - 2 * delta.real, -1 + 2e-16)) / 2
-            size = np.where(size < -1, np.log(abs(1 - delta) + 1e-300), size)
-            return np.exp(np.outer(self.steps + 1, size + 1j * np.angle(1 - delta)))
+class Crossing(NamedTuple):
+    """The contour crosses the real axis at `at`. Larger eigenvalues are taken to lie at `top`."""
 
-        return (large * power(small) - small * power(large)) / (large - small)
+    at: float
+    top: float
+    beyond: float | None
+    """How many eigenvalues should exceed `at`; None if the contour cuts through their band."""
 
-    def corners(self, crossing: float) -> Complex[np.ndarray, " corner"]:
-        """The corners of the contour's upper half, from just left of zero to `crossing`.
 
-        `crossing` is the point at which the contour returns to the real axis on the right.
-        """
-        slack = (1 - self.momentum) / self.rate
-        near = min(slack / max(self.steps.max(), 4), crossing / 4)
+def crossings_of(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[Crossing]:
+    """The places at which the contour may cross the real axis on its right, the best first.
 
-        def height(x: float) -> float:
-            return max(min(x, slack * np.sqrt(max(x / self.limit * (1 - x / self.limit), 0))), near)
+    The theory takes every eigenfunction for Gaussian, and so spreads the top eigenvalue over a
+    band. But if the top eigenfunction `is_steady`, with about the same size at every point as the
+    constant on a sphere has, then its eigenvalue hardly varies.
+    """
+    values, mass, limit = equation.values, equation.mass, dynamics.limit
+    first = values.max()
+    others = values < first
+    second = values[others].max(initial=0)
+    repulsion = mass[others] @ (values / np.maximum(first - values, first / 2))[others]
+    top = equation.scale - first + repulsion  # the kernel matrix's typical top eigenvalue
+    if not first > 0:
+        return [Crossing(min(2 * top, (top + limit) / 2), 0, 0)] if top < limit else []
+    with np.errstate(all="ignore"):
+        edge = np.nanmin(-equation.ridge_at(-first * (1 + np.geomspace(1e-6, 1e8, 280)))[0])
+        ridges, slopes = equation.ridge_at(-np.linspace(second, first, 102)[1:-1])
+    gap, crossings = -ridges[(slopes > 0) & (ridges < 0)], []
+    if is_steady and top < limit and len(gap) > 2:
+        crossings.append(Crossing(min(np.sqrt(gap.min() * gap.max()), top), top, 1))
+    if edge < 0.98 * limit:
+        places = [min(room * edge, (edge + 3 * limit) / 4) for room in (1.5, 6)]
+        crossings += [Crossing(place, edge, 0) for place in places]
+    last = top if is_steady else 0.97 * limit
+    return [*crossings, Crossing(last, last, None)] if top < limit else crossings
 
-        stretch = PANEL
-        while True:
-            xs = [near]
-            while xs[-1] < crossing and len(xs) <= MOST_PANELS:
-                length = min(stretch * height(xs[-1]), stretch / PANEL * xs[-1])
-                xs.append(min(xs[-1] + length, crossing))
-            if xs[-1] == crossing:
-                break
-            stretch *= 1.2  # at some cost in accuracy, which the caller measures
-        drop = crossing + 1j * height(crossing) * np.r_[3.0 ** -np.arange(1, 5), 0]
-        return np.r_[-near, near * (-1 + 1j), near * 1j, [x + 1j * height(x) for x in xs], drop]
+
+def until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
+    """`dynamics`, with no step far beyond the time in which the slowest mode decays.
+
+    Later steps would change nothing, and would take the contour so near zero that digits are lost.
+    The smallest eigenvalue is about κ (dr/dκ)² at the ridge r = 0, with κ the effective ridge.
+    """
+    fast = 1e4 / (1 - dynamics.momentum)
+    if dynamics.steps.max() <= fast or not dynamics.has_closed_form:
+        return dynamics
+    (ridge,), (kappa,), *_ = equation.solve(np.array([1e-14 * equation.scale * (1 + 0.1j)]))
+    smallest = kappa.real * (ridge.imag / kappa.imag) ** 2
+    slow = 1e3 * (1 - dynamics.momentum) / dynamics.rate / smallest
+    return dynamics._replace(steps=np.fmin(dynamics.steps, np.ceil(max(fast, slow))))
 
 
 def nodes_on(corners: Complex[np.ndarray, " corner"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,22 +1,24 @@
 """The test error and the training loss after t steps of gradient descent, without training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Complex, Float
 from numpy.typing import ArrayLike
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.theory.contour import Dynamics, nodes_on
+from ntklab.theory.contour import Crossing, corners, crossings_of, nodes_on, until_settled
 from ntklab.theory.curves import few_samples_note, low_dim_note, target_of
+from ntklab.theory.densities import densities_of
+from ntklab.theory.dynamics import Dynamics, Schedule, dynamics_of
+from ntklab.theory.minibatch import follow
 from ntklab.theory.mixture import Mixture, Side
-from ntklab.theory.resolvent import Equation, Solution, equation_of
-from ntklab.theory.spectrum import Spectrum, non_negative_vector
+from ntklab.theory.resolvent import Equation, OnSpectrum, Solution, equation_of
+from ntklab.theory.spectrum import Spectrum
 
 RESOLUTION = 1e-8  # an error below this share of the loss at step 0 is returned as 0
-LAST_STEP = 1e18  # the largest number of steps that may be asked for
 NOT_CONVERGED = "The theory's contour integral has not converged, so do not rely on these errors."
 
 
@@ -33,6 +35,8 @@ class TrainingCurve(checks.BriefRepr):
     """The test error caused by each degree of the target, or each eigenvector of a Gram matrix."""
     error_in_degree: Float[np.ndarray, "t degree"] | None
     """The test error that lies in each degree, as experiments measure. None for a Gram matrix."""
+    error_from_batches: Float[np.ndarray, " t"]
+    """The test error caused by the order of the minibatches. `error_from_degree` leaves it out."""
     best_step: int
     """The step with the lowest test error, at or between `steps`."""
     best_error: float
@@ -44,102 +48,83 @@ class TrainingCurve(checks.BriefRepr):
     """For a Gram matrix: the error of descent itself, on a few random splits."""
 
 
-def dynamics_of(steps: ArrayLike, learning_rate: float, momentum: float) -> Dynamics:
-    """Check a training curve's steps, learning rate and momentum, and return them as `Dynamics`."""
-    times = non_negative_vector("steps", steps)
-    if (times % 1).any():
-        raise Refusal(f"each of steps must be a whole number, not {times[times % 1 > 0][0]:g}")
-    checks.whole("the last of steps", times.max(), 0, int(LAST_STEP))
-    rate = checks.positive("learning_rate", learning_rate)
-    return Dynamics(times, rate, checks.fraction("momentum", momentum))
+class BatchNoise(NamedTuple):
+    """What the random order of the examples adds to the errors of the mean predictor."""
+
+    error: Float[np.ndarray, " t"]
+    train_loss: Float[np.ndarray, " t"]
+    in_level: Float[np.ndarray, "t level"]
+    """For a spectrum: the part of `error` that lies in each level."""
 
 
-class Crossing(NamedTuple):
-    """The contour crosses the real axis at `at`. Larger eigenvalues are taken to lie at `top`."""
+class Descended(NamedTuple):
+    """The predictor at each step: its mean over the orders of the examples, and its noise."""
 
-    at: float
-    top: float
-    beyond: float | None
-    """How many eigenvalues should exceed `at`; None if the contour cuts through their band."""
-
-
-def _crossings(equation: Equation, dynamics: Dynamics, is_steady: bool) -> list[Crossing]:
-    """The places at which the contour may cross the real axis on its right, the best first.
-
-    The theory takes every eigenfunction for Gaussian, and so spreads the top eigenvalue over a
-    band. But if the top eigenfunction `is_steady`, with about the same size at every point as the
-    constant on a sphere has, then its eigenvalue hardly varies.
-    """
-    values, mass, limit = equation.values, equation.mass, dynamics.limit
-    first = values.max()
-    others = values < first
-    second = values[others].max(initial=0)
-    repulsion = mass[others] @ (values / np.maximum(first - values, first / 2))[others]
-    top = equation.scale - first + repulsion  # the kernel matrix's typical top eigenvalue
-    if not first > 0:
-        return [Crossing(min(2 * top, (top + limit) / 2), 0, 0)] if top < limit else []
-    with np.errstate(all="ignore"):
-        edge = np.nanmin(-equation.ridge_at(-first * (1 + np.geomspace(1e-6, 1e8, 280)))[0])
-        ridges, slopes = equation.ridge_at(-np.linspace(second, first, 102)[1:-1])
-    gap, crossings = -ridges[(slopes > 0) & (ridges < 0)], []
-    if is_steady and top < limit and len(gap) > 2:
-        crossings.append(Crossing(min(np.sqrt(gap.min() * gap.max()), top), top, 1))
-    if edge < 0.98 * limit:
-        places = [min(room * edge, (edge + 3 * limit) / 4) for room in (1.5, 6)]
-        crossings += [Crossing(place, edge, 0) for place in places]
-    last = top if is_steady else 0.97 * limit
-    return [*crossings, Crossing(last, last, None)] if top < limit else crossings
+    sides: list[Side]
+    """The mean as a sum of ridge regressions, by each of two quadrature rules."""
+    noise: BatchNoise
+    converged: bool
+    notes: tuple[str, ...]
 
 
-def _until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
-    """`dynamics`, with no step far beyond the time in which the slowest mode decays.
-
-    Later steps would change nothing, and would take the contour so near zero that digits are lost.
-    The smallest eigenvalue is about κ (dr/dκ)² at the ridge r = 0, with κ the effective ridge.
-    """
-    fast = 1e4 / (1 - dynamics.momentum)
-    if dynamics.steps.max() <= fast:
-        return dynamics
-    (ridge,), (kappa,), *_ = equation.solve(np.array([1e-14 * equation.scale * (1 + 0.1j)]))
-    smallest = kappa.real * (ridge.imag / kappa.imag) ** 2
-    slow = 1e3 * (1 - dynamics.momentum) / dynamics.rate / smallest
-    return dynamics._replace(steps=np.fmin(dynamics.steps, np.ceil(max(fast, slow))))
+def _residuals(
+    equation: Equation, dynamics: Dynamics, crossing: Crossing, mu: np.ndarray, labels: np.ndarray
+) -> tuple[Complex[np.ndarray, "t node"], BatchNoise]:
+    """q_t(μ) and the batches' noise. `mu` and `labels` are as for `minibatch.follow`."""
+    if dynamics.has_closed_form:
+        zero = np.zeros(len(dynamics.steps))
+        return dynamics.residual(mu), BatchNoise(zero, zero, zero[:, None])
+    densities = densities_of(equation, dynamics, crossing)
+    if (followed := follow(dynamics, densities, mu, labels, equation.samples)) is None:
+        cause = "the noise of the batches" if dynamics.share < 1 else "its schedule"
+        raise Refusal(
+            f"learning_rate is {dynamics.rate:g}, at which {cause} makes descent on "
+            f"{equation.samples:g} examples diverge; lower it, or the momentum"
+        )
+    weights = (
+        densities.test_weights,
+        densities.weights * densities.modes**2,
+        densities.level_weights,
+    )
+    return followed.residual, BatchNoise(*(followed.variance @ each for each in weights))
 
 
 def descend(
     equation: Equation, dynamics: Dynamics, power: np.ndarray, noise: float, is_steady: bool
-) -> tuple[list[Side], bool, tuple[str, ...]]:
-    """Write the predictor at each step as a sum of ridge regressions, by two quadrature rules.
+) -> Descended:
+    """Write the predictor at each step as a sum of ridge regressions, and add the batches' noise.
 
     `power` is the target's mean square in each level of `equation`, and `noise` is the variance of
     the label noise. `is_steady` says whether the kernel's top eigenfunction has about the same size
-    at every point; see `_crossings`.
-
-    Returns:
-        The two sums, as one `Side` for each rule; whether they have converged; and any notes.
+    at every point; see `contour.crossings_of`.
     """
     samples, scale = equation.samples, power.sum() + noise
-    dynamics = _until_settled(equation, dynamics)
-    for crossing in (crossings := _crossings(equation, dynamics, is_steady)):
-        corners, sides, equation.converged = dynamics.corners(crossing.at), [], True
-        at_top = dynamics.residual(np.array([crossing.top + 1e-300])).real * (crossing.beyond != 0)
-        mu, weight, is_first = nodes_on(corners)
+    dynamics = until_settled(equation, dynamics)
+    for crossing in (crossings := crossings_of(equation, dynamics, is_steady)):
+        mu, weight, is_first = nodes_on(corners(dynamics, crossing.at))
+        equation.converged = True
         near = equation.solve(-mu)
-        weights = (dynamics.residual(mu) - at_top) * weight / mu
-        for in_rule, distance in (is_first, 1e11), (~is_first, 2e11):  # a vast ridge predicts zero
-            far = equation.solve(np.array([distance * equation.scale + 0j]))
-            at = Solution(*(np.r_[part[in_rule], end] for part, end in zip(near, far, strict=True)))
-            sides.append(Side(at, np.c_[weights[:, in_rule], at_top / 2]))
         beyond = samples * (1 + (weight / near.kappa).sum().real)
         is_placed = crossing.beyond is None or abs(beyond - crossing.beyond) < 0.02
         if is_placed and equation.converged:
             break
     is_at_risk = not is_steady and len(crossings) == 1 and crossings[0].beyond is None
     if not crossings or (is_at_risk and beyond > 0.5):
+        curvature = float(dynamics.share) * equation.scale + dynamics.decay
+        most = 2 * (1 + dynamics.momentum) / curvature * dynamics.rate / dynamics.peak_rate
         raise Refusal(
             f"learning_rate is {dynamics.rate:g}, at which descent on {samples:g} examples "
-            f"diverges; keep it well below {dynamics.rate * dynamics.limit / equation.scale:.3g}"
+            f"diverges; keep it well below {most:.3g}"
         )
+    labels = -weight * (near.resolvent @ power / samples + noise / near.kappa)
+    nodes, labels = np.r_[mu, crossing.top + 1e-300], np.r_[labels, scale - labels.sum().real]
+    residuals, batch_noise = _residuals(equation, dynamics, crossing, nodes, labels)
+    at_top = residuals[:, -1:].real * (crossing.beyond != 0)
+    weights, sides = (residuals[:, :-1] - at_top) * weight / mu, []
+    for in_rule, distance in (is_first, 1e11), (~is_first, 2e11):  # a vast ridge predicts zero
+        far = equation.solve(np.array([distance * equation.scale + 0j]))
+        at = Solution(*(np.r_[part[in_rule], end] for part, end in zip(near, far, strict=True)))
+        sides.append(Side(at, np.c_[weights[:, in_rule], at_top / 2]))
     # Both rules must give weights that sum to 1, and the same residual for the mean predictor.
     linear = []
     for at, weights in sides:
@@ -152,7 +137,8 @@ def descend(
         notes += ("At this step some training sets may diverge. The errors are those of the rest.",)
     (one, c), (two, c2) = sides
     both = Solution(*map(np.concatenate, zip(two, two.conjugate(), strict=True)))
-    return [Side(one, 2 * c), Side(both, np.c_[c2, c2.conj()])], converged, notes
+    sides = [Side(one, 2 * c), Side(both, np.c_[c2, c2.conj()])]
+    return Descended(sides, batch_noise, converged, notes)
 
 
 def curve_of(
@@ -162,8 +148,8 @@ def curve_of(
     noise: float,
     is_steady: bool,
     shift: tuple[Float[np.ndarray, " level"] | None, float] = (None, 0.0),
-) -> tuple[TrainingCurve, Mixture]:
-    """A training curve without `error_in_degree`, and a `Mixture` whose `in_level` computes it.
+) -> TrainingCurve:
+    """The training curve. Its splits by degree have a column for each level of `equation`.
 
     The arguments are those of `descend`. The best step is also sought between the steps asked for.
     `shift` is for test labels that are not the mean of the training labels. It holds the `overlap`
@@ -174,9 +160,9 @@ def curve_of(
     between = np.unique(np.geomspace(least, max(dynamics.steps.max(), 1), 80).round())
     steps = np.r_[dynamics.steps, between[between <= dynamics.steps.max()]]
     all_steps = dynamics._replace(steps=steps)
-    sides, converged, notes = descend(equation, all_steps, power, noise, is_steady)
+    sides, batch_noise, converged, notes = descend(equation, all_steps, power, noise, is_steady)
     mixture = Mixture(sides[0], sides[1], equation.samples, power, noise)
-    error, loss = mixture.totals()
+    error, loss = np.add(mixture.totals(), batch_noise[:2])
     error += shift[1] - (0 if shift[0] is None else 2 * mixture.unlearned() @ shift[0])
     floor = RESOLUTION * (power.sum() + noise)
     if converged and not min(error.min(), loss.min()) > -1e3 * floor:
@@ -187,8 +173,35 @@ def curve_of(
     mixture.sides = tuple(Side(at, weights[:asked]) for at, weights in sides)  # type: ignore[assignment]
     notes += few_samples_note(np.array([equation.samples]))
     by_level = np.maximum(mixture.from_level(), 0)
-    numbers = dynamics.steps, error[:asked], loss[:asked], by_level, None
-    return TrainingCurve(*numbers, int(steps[best]), float(error[best]), converged, notes), mixture
+    in_level = None
+    if isinstance(equation, OnSpectrum):
+        in_level = np.maximum(mixture.in_level() + batch_noise.in_level[:asked], 0)
+    errors = error[:asked], loss[:asked], by_level, in_level, batch_noise.error[:asked]
+    at_best = int(steps[best]), float(error[best])
+    return TrainingCurve(dynamics.steps, *errors, *at_best, converged, notes)
+
+
+def spectrum_curve(
+    spectrum: Spectrum,
+    target_power: ArrayLike,
+    samples: int,
+    dynamics: Dynamics,
+    noise_var: float,
+    initial: Spectrum | None,
+) -> TrainingCurve:
+    """`training_curve`, with the arguments that describe the descent gathered in `dynamics`."""
+    power, tail_power = target_of(spectrum, target_power, initial)
+    equation = equation_of(spectrum, len(power), samples)
+    noise = checks.non_negative("noise_var", noise_var)
+    is_steady = spectrum.dim is not None and spectrum.log_eigenvalues.argmax() == 0
+    curve = curve_of(equation, dynamics, np.r_[power, tail_power], noise, bool(is_steady))
+    assert curve.error_in_degree is not None
+    return replace(
+        curve,
+        error_from_degree=curve.error_from_degree[:, :-1],  # the last level is the tail
+        error_in_degree=curve.error_in_degree[:, :-1],
+        notes=curve.notes + (low_dim_note(spectrum.dim) if spectrum.dim else ()),
+    )
 
 
 def training_curve(
@@ -201,12 +214,16 @@ def training_curve(
     noise_var: float = 0.0,
     *,
     initial: Spectrum | None = None,
+    batch_size: int | None = None,
+    schedule: Schedule | None = None,
+    weight_decay: float = 0.0,
 ) -> TrainingCurve:
-    """Predict the errors after t steps of full-batch descent on half the sum of squares.
+    """Predict the errors after t steps of descent on half the sum of squares over a batch.
 
-        a ← a - η (K a - y) + β (a - a_before),    f(x) = k(x)ᵀ a
+        v ← β v + (y - K a, on the batch's examples) - γ a,    a ← a + η c_t v,    f(x) = k(x)ᵀ a
 
-    As t grows the error becomes that of `learning_curve` without a ridge.
+    The batches are taken in turn from one random order of the examples after another. As t grows
+    the error becomes that of `learning_curve` with the ridge γ P / B, plus any noise that stays.
 
     Args:
         spectrum: The spectrum of the kernel K, at infinite or at finite width.
@@ -217,22 +234,18 @@ def training_curve(
         momentum: β.
         noise_var: σ², the variance of the label noise.
         initial: For an uncentred network, the spectrum of its NNGP kernel.
+        batch_size: B, the number of examples in a step. Omitted: all of them.
+        schedule: A function from the number t of a step, counted from 0, to the factor c_t.
+        weight_decay: γ, toward the initial weights.
 
     >>> import ntklab
     >>> spectrum = ntklab.sphere_spectrum(ntklab.MLP(depth=1), dim=20)
     >>> curve = training_curve(spectrum, [0, 1], 200, [1, 100, 100_000], 0.002, noise_var=0.5)
     >>> curve.error.round(2)
     array([0.92, 0.07, 0.26])
+    >>> training_curve(spectrum, [0, 1], 200, [100], 0.3, noise_var=0.5, batch_size=2).error.round(2)
+    array([0.0])
     """
-    power, tail_power = target_of(spectrum, target_power, initial)
-    dynamics, count = dynamics_of(steps, learning_rate, momentum), checks.whole("samples", samples)
-    equation = equation_of(spectrum, len(power), count)
-    noise = checks.non_negative("noise_var", noise_var)
-    is_steady = spectrum.dim is not None and spectrum.log_eigenvalues.argmax() == 0
-    curve, mixture = curve_of(equation, dynamics, np.r_[power, tail_power], noise, bool(is_steady))
-    changes = {
-        "error_from_degree": curve.error_from_degree[:, :-1],
-        "error_in_degree": np.maximum(mixture.in_level()[:, :-1], 0),
-        "notes": curve.notes + (low_dim_note(spectrum.dim) if spectrum.dim else ()),
-    }
-    return TrainingCurve(**vars(curve) | changes)
+    count, options = checks.whole("samples", samples), (batch_size, schedule, weight_decay)
+    dynamics = dynamics_of(count, steps, learning_rate, momentum, *options)
+    return spectrum_curve(spectrum, target_power, count, dynamics, noise_var, initial)

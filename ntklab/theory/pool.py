@@ -5,15 +5,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.theory import splits
-from ntklab.theory.contour import Dynamics
 from ntklab.theory.curves import LearningCurve, learning_curve
-from ntklab.theory.descent import TrainingCurve, curve_of, dynamics_of
+from ntklab.theory.descent import TrainingCurve, curve_of
+from ntklab.theory.dynamics import Dynamics, Schedule, dynamics_of
 from ntklab.theory.gram import as_gram, eigenmodes
 from ntklab.theory.resolvent import OnPool
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
@@ -152,21 +152,14 @@ class Pool:
         modes, values = self.modes, self.modes.spectrum.eigenvalues
         notes = _range_notes(modes.spectrum, np.array([float(samples)]))
         equation, shift = OnPool(values, values, samples), (modes.overlap, modes.distance)
-        curve, _ = curve_of(equation, dynamics, modes.power, modes.noise, self.is_steady, shift)
+        curve = curve_of(equation, dynamics, modes.power, modes.noise, self.is_steady, shift)
         return replace(curve, notes=curve.notes + notes)
 
     @cached_property
-    def groups(self) -> Int[np.ndarray, " M"]:
-        return splits.duplicate_groups(self.gram)
-
-    def measured(self, samples: int, gain: splits.Gain) -> tuple[np.ndarray, np.ndarray]:
-        """Fit k(x)ᵀ g(K) y on random splits that have `samples` training points; g is `gain`.
-
-        Returns:
-            The mean held-out error and its standard error, each with one entry per row of `gain`.
-        """
-        given = self.gram, self.groups, self.y, self.y_test, self.modes.noise
-        return splits.held_out_errors(*given, samples, gain)
+    def points(self) -> splits.Points:
+        """The same points, as they are split at random to check the formulas."""
+        groups = splits.duplicate_groups(self.gram)
+        return splits.Points(self.gram, groups, self.y, self.y_test, self.modes.noise)
 
 
 def _given(gram: ArrayLike, y: ArrayLike, noise_var: float, initial: ArrayLike | None) -> Pool:
@@ -203,10 +196,11 @@ def gram_learning_curve(
     """
     pool = _given(gram, y, noise_var, initial)
     curve = held_out_curve(pool.modes, samples, ridge)
-    measured = [pool.measured(round(p), lambda mu: 1 / (mu + ridge)[None]) for p in curve.samples]
+    sizes = map(round, curve.samples)
+    measured = [splits.errors_of_regression(pool.points, size, ridge) for size in sizes]
     mean, error = np.concatenate(measured, axis=1)
     places = [f"at {count:g} samples" for count in curve.samples]
-    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.groups)
+    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.points.groups)
     for note in _singular_note(pool.modes.spectrum, curve.samples):
         checks.warn(note)
     return replace(curve, notes=notes, measured=mean)
@@ -222,6 +216,9 @@ def gram_training_curve(
     noise_var: float = 0.0,
     *,
     initial: ArrayLike | None = None,
+    batch_size: int | None = None,
+    schedule: Schedule | None = None,
+    weight_decay: float = 0.0,
 ) -> TrainingCurve:
     """Predict the held-out error and the training loss after t steps on P of the M points.
 
@@ -231,13 +228,14 @@ def gram_training_curve(
     >>> gram_training_curve(np.eye(40), np.ones(40), 5, [0, 1, 2], 0.5).train_loss.round(4)
     array([1.    , 0.25  , 0.0625])
     """
-    dynamics, count = dynamics_of(steps, learning_rate, momentum), checks.whole("samples", samples)
+    count, options = checks.whole("samples", samples), (batch_size, schedule, weight_decay)
+    dynamics = dynamics_of(count, steps, learning_rate, momentum, *options)
     pool = _given(gram, y, noise_var, initial)
     curve = pool.training_curve(count, dynamics)
     with np.errstate(all="ignore"):  # a split can diverge
-        mean, error = pool.measured(count, lambda mu: (1 - dynamics.residual(mu).real) / mu)
+        mean, error = splits.errors_of_descent(pool.points, count, dynamics)
     places = [f"at step {t:g}" for t in curve.steps]
-    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.groups)
+    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.points.groups)
     if not (mean < 1e3 * (curve.error + pool.modes.power.sum())).all():
         notes += ("At this step some training sets diverge. The errors are those of the rest.",)
     return replace(curve, notes=notes, measured=mean)

@@ -33,6 +33,12 @@ class Curvature(NamedTuple):
     """The largest K(x, x) on the training set."""
 
 
+def curvature_of(kernel: Float[np.ndarray, "P*K P*K"], coupled: int = 1) -> Curvature:
+    """The curvature of a kernel's matrix, which has K = `coupled` rows for each example."""
+    diagonal = kernel.diagonal().reshape(-1, coupled).mean(axis=1)
+    return Curvature(top_eigenvalue(kernel.dot, len(kernel), 1e-6), diagonal.max())
+
+
 @jit_argument
 @dataclass(frozen=True)
 class StreamedKernel:

@@ -187,18 +187,10 @@ class Plan:
             return "shrinking"
         return "matrix" if self.stores_limit else "streamed"
 
-    def step_size(self, curvature: Curvature | None) -> float:
-        """The step η: the user's, or else a quarter of the largest that is stable under a kernel K.
+    def step_size(self, curvature: Curvature | None, examples: int | None = None) -> float:
+        """The step η: the user's, or else `default_step`. The arguments are as for that.
 
-            η = 0.5 / ( h (s λ_max + (1 - s) max_μ K_μμ / (1 - β)) + decay )
-            s = (B - 1) / (P - 1)
-
-        The denominator is the curvature that a batch of B out of P examples sees. It runs from one
-        example's at B = 1 to the whole set's at B = P. Momentum β amplifies the first, noisy part,
-        and h bounds the loss's own curvature. The margin is for narrow networks, whose kernels can
-        be several times larger.
-
-        `curvature` holds λ_max and max K_μμ. It is None where no kernel sets the step.
+        `curvature` is None where no kernel sets the step.
         """
         training = self.training
         if training.learning_rate:
@@ -212,7 +204,23 @@ class Plan:
             )
         if training.relative_rate:
             return training.relative_rate / curvature.top
-        share = (self.batch - 1) / max(self.examples - 1, 1)
+        return self.default_step(curvature, examples)
+
+    def default_step(self, curvature: Curvature, examples: int | None = None) -> float:
+        """A quarter of the largest step η that is stable under a kernel K.
+
+            η = 0.5 / ( h (s λ_max + (1 - s) max_μ K_μμ / (1 - β)) + decay )
+            s = (B - 1) / (P - 1)
+
+        The denominator is the curvature that a batch of B out of P examples sees. It runs from one
+        example's at B = 1 to the whole set's at B = P. Momentum β amplifies the first, noisy part,
+        and h bounds the loss's own curvature. The margin is for narrow networks, whose kernels can
+        be several times larger.
+
+        `curvature` holds λ_max and max K_μμ. P is `examples`, or by default the plan's own.
+        """
+        training, count = self.training, examples or self.examples
+        share = (training.batch(count) - 1) / max(count - 1, 1)
         top, diagonal = (training.loss_function.curvature * k + self.ridge for k in curvature)
         noisy = (1 - share) * diagonal / (1 - training.momentum)
         return float(0.5 / (share * top + noisy + training.decay))

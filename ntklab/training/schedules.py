@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab import references
-from ntklab.checks import Refusal
 from ntklab.config import Training
+from ntklab.theory.dynamics import factors_of
 
 
 def step_factors(training: Training, first: int, end: int) -> Float[np.ndarray, " step"]:
@@ -26,11 +26,5 @@ def step_factors(training: Training, first: int, end: int) -> Float[np.ndarray, 
         factors *= training.drop_factor ** np.searchsorted(drops, t, side="right")
     elif references.is_code(schedule):
         function = references.Loader().load(schedule).value
-        with references.users_code():
-            factors *= [float(function(step)) for step in t.tolist()]
-        if (bad := ~(np.isfinite(factors) & (factors >= 0))).any():
-            raise Refusal(
-                f"training.schedule gives {factors[bad][0]} at step {t[bad][0]}; it must give a "
-                "finite factor of at least 0"
-            )
+        factors *= factors_of("training.schedule", function, range(first, end))
     return factors

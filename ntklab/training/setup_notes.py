@@ -6,6 +6,7 @@ from ntklab import references
 from ntklab.data.task import root_mean_square
 from ntklab.notes import Note, note, warning
 from ntklab.training.setup import Setup
+from ntklab.training.stability import batch_noise_warning
 
 
 def _may_swing_through_zero(setup: Setup) -> bool:
@@ -40,6 +41,8 @@ def _warnings(setup: Setup) -> Iterator[Note]:
             "initial function too, and the weights must move as far as ever to cancel it. "
             "Set training.center to true.",
         )
+    if diverges := batch_noise_warning(setup):
+        yield diverges
     if _may_swing_through_zero(setup):
         yield warning(
             "underdamped_decay",

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from theory.sampled import POWER, kernels_on_sphere
 
 import ntklab
 from ntklab import MLP
-from ntklab.model.activations import ACTIVATIONS
 from ntklab.theory import contour
 
-STEPS, POWER = [1, 3, 10, 100, 1000, 100_000], [0.2, 0.4, 0.4]
+STEPS = [1, 3, 10, 100, 1000, 100_000]
 
 
 def gains(values, steps, rate, momentum):
@@ -39,29 +39,8 @@ def in_modes(kernel, y):
     return values, kernel[size:] @ vectors, vectors.T @ y[:size], y[size:]
 
 
-def on_sphere(net, dim, size, width, count, test=300):
-    rng, phi = np.random.default_rng(0), ACTIVATIONS[net.activation]
-    for _ in range(count):
-        x = rng.standard_normal((size + test, dim))
-        x /= np.linalg.norm(x, axis=1, keepdims=True)
-        harmonics = [
-            np.ones(len(x)),
-            dim**0.5 * x[:, 0],
-            (dim * (dim + 2)) ** 0.5 * x[:, 1] * x[:, 2],
-        ]
-        if width is None:
-            kernel = ntklab.analytic_ntk(net, dim**0.5 * x, dim**0.5 * x[:size])
-        else:
-            z = net.w_std * x @ rng.standard_normal((dim, width)) + net.b_std * rng.standard_normal(
-                width
-            )
-            h, back = phi.function(z), phi.slope(z) * rng.standard_normal(width)
-            inputs = net.w_std**2 * x @ x[:size].T + net.b_std**2
-            kernel = (
-                net.w_std**2 / width * (h @ h[:size].T + back @ back[:size].T * inputs)
-                + net.b_std**2
-            )
-        yield in_modes(kernel, (np.sqrt(POWER) @ harmonics)[:, None])
+def on_sphere(*arguments):
+    return itertools.starmap(in_modes, kernels_on_sphere(*arguments))
 
 
 def worst_gap(draws, theory, shares=(0.25, 0.9), momenta=(0, 0.5, 0.9), noises=(0, 0.3), outputs=1):
