@@ -154,8 +154,8 @@ def predict(
         show(*kind_of(forecast).load("tables")(forecast))
         for text in json.loads(forecast.attrs["theory_notes"]):
             say(f"Note: {text}")
-        if "answer" in forecast.attrs:
-            say(forecast.attrs["answer"])
+        for name in (name for name in ("best_setting", "answer") if name in forecast.attrs):
+            say(forecast.attrs[name])
         folder.mkdir(parents=True, exist_ok=True)
         write_listed(table, forecast.to_dataframe().to_csv)
         save_figure(ntklab.plots.prediction(forecast), picture, write_listed)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,12 +30,21 @@ def dimension(key: str) -> str:
     return key.rpartition(".")[2]
 
 
+@contextmanager
+def refusals_at(setting: Setting) -> Iterator[None]:
+    """Make a refusal within the block name this setting of the grid, if there is a grid."""
+    try:
+        yield
+    except Refusal as error:
+        if not setting:
+            raise
+        raise Refusal(f"in the grid, at {setting_words(setting)}: {error}") from None
+
+
 def _with_grid_values(config: SweepConfig, values: dict[str, Any]) -> SweepConfig:
     """The config without its grid, and with these values of its dotted keys."""
-    try:
+    with refusals_at(values):
         return replace(config, grid={}).with_values(nested(values) | {"widths": config.widths})
-    except Refusal as error:
-        raise Refusal(f"in the grid, at {setting_words(values)}: {error}") from None
 
 
 def _unset_if_none(key: str, value: Any) -> Any:

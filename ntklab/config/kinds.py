@@ -68,7 +68,9 @@ KINDS = {
         tables="ntklab.report.tables:curve_tables",
         answer="ntklab.claims.examples:examples_needed",
     ),
-    "prediction": RunKind("prediction", SweepConfig, tables="ntklab.report.tables:forecast_tables"),
+    "prediction": RunKind(
+        "prediction", SweepConfig, tables="ntklab.report.forecast_tables:forecast_tables"
+    ),
 }
 
 

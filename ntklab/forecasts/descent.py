@@ -136,9 +136,8 @@ class DescentForecaster(Forecaster):
         """The formula's curve; None if no formula applies, or if it does not converge."""
         learner, data = self.learner, self.learner.population.data
         has_pool = learner.is_infinite and 2 * samples <= len(self.points.task.x)
-        if not (
-            learner.setup.training.loss_function.is_squared_error and (self.spectra or has_pool)
-        ):
+        is_squared = learner.setup.training.loss_function.is_squared_error
+        if not (is_squared and (self.spectra or has_pool)):
             return None
         dynamics = self.descent.dynamics(samples, steps, self.descent.typical_step(samples))
         try:
@@ -165,9 +164,8 @@ class DescentForecaster(Forecaster):
         """The formula's curve, and a simulation that is precise enough to check it."""
         curve, draws = self._routes(samples, steps)
         formula = curve.error if curve else np.full(len(steps), np.nan)
-        return curve, simulate(
-            draws, formula, self.floor, ROUGH if is_rough else PRECISE, agreement
-        )
+        precision = ROUGH if is_rough else PRECISE
+        return curve, simulate(draws, formula, self.floor, precision, agreement)
 
     def _beside(
         self, limit: "DescentForecaster", samples: int, steps: np.ndarray, is_rough: bool
@@ -181,10 +179,8 @@ class DescentForecaster(Forecaster):
             return None
         known = answer(limit, samples, steps, simulated, curve, CLOSE_AGREEMENT)
         scores = Estimate(*np.copy(simulated.scores))
-        scores.mean[TEST_ERROR], scores.standard_error[TEST_ERROR] = (
-            known.test_error,
-            known.standard_error,
-        )
+        scores.mean[TEST_ERROR] = known.test_error
+        scores.standard_error[TEST_ERROR] = known.standard_error
         draws = self.descent.draws(samples, steps), limit._routes(samples, steps)[1]
         precisions = (FINE_ENOUGH, ROUGH) if is_rough else (FINE, PRECISE)
         paired = simulate_beside(*draws, scores, self.floor, *precisions)
@@ -199,12 +195,8 @@ class DescentForecaster(Forecaster):
         """Simulate the learner, and check the formula against that. Arguments as for `predict`."""
         is_rough = samples != self.learner.setup.examples and agreement == AGREEMENT
         # An analytic kernel can cost far more than a network's, as it does for convolutions.
-        is_cheap = self._limit and self._limit.learner.work(samples) <= BUDGET
-        if (
-            self._limit
-            and is_cheap
-            and (paired := self._beside(self._limit, samples, steps, is_rough))
-        ):
+        limit = self._limit if self._limit and self._limit.learner.work(samples) <= BUDGET else None
+        if limit and (paired := self._beside(limit, samples, steps, is_rough)):
             return paired
         curve, simulated = self._simulated(samples, steps, agreement, is_rough)
         return answer(self, samples, steps, simulated, curve, agreement, by_step)

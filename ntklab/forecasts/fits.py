@@ -49,9 +49,8 @@ def _losses(
     `y` holds the labels, `less_first` the labels less the initial function f₀, and `change` f - f₀.
     """
     f = y - less_first.reshape(y.shape) + change.reshape(-1, *y.shape)
-    return loss.per_example(f.reshape(-1, y.shape[1]), np.tile(y, (len(f), 1))).reshape(
-        len(f), -1
-    ), f
+    losses = loss.per_example(f.reshape(-1, y.shape[1]), np.tile(y, (len(f), 1)))
+    return losses.reshape(len(f), -1), f
 
 
 def _scored(

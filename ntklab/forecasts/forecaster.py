@@ -29,7 +29,7 @@ class Forecast:
         best_error: The test error at `best_step`.
         notes: Doubts about these numbers, or why there are none.
         standard_error: Of the test error. For a formula it includes the distance to the simulation.
-        spread: The test error's standard deviation between sweeps, which each have one training set.
+        spread: The test error's standard deviation between sweeps with one training set each.
         test_accuracy: For classes, the share of test labels that are hit.
     """
 

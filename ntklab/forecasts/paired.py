@@ -63,6 +63,5 @@ def simulate_beside(
         return simulated
     mean, of_ratio = simulated.scores
     of_the_limit = limit.standard_error * np.minimum(mean / (limit.mean + 1e-300), LARGEST_SLOPE)
-    return simulated._replace(
-        scores=Estimate(mean, np.hypot(of_ratio, np.nan_to_num(of_the_limit)))
-    )
+    standard_error = np.hypot(of_ratio, np.nan_to_num(of_the_limit))
+    return simulated._replace(scores=Estimate(mean, standard_error))

@@ -157,9 +157,8 @@ def draw_until(
             break
         if len(taken) >= min(most, fewest):
             error = estimate_of(taken).of(TEST_ERROR)
-            if len(taken) >= (most if error.is_usable(floor).all() else 3 * most) or is_enough(
-                error
-            ):
+            allowed = most if error.is_usable(floor).all() else 3 * most
+            if len(taken) >= allowed or is_enough(error):
                 break
     if diverged > MOST_DIVERGED * tried:
         return Simulated(Estimate(*np.empty((2, 3, 0))), {}, diverged / tried)

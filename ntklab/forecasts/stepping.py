@@ -61,10 +61,8 @@ class KernelDescent:
             return self._analytic_curvature(self.points.x[:samples])
         rest = np.maximum(spectrum.mass - spectrum.eigenvalues, 0)
         root = np.sqrt(samples * spectrum.eigenvalues) + np.sqrt(rest)
-        top = (
-            root**2 - spectrum.mass
-        ).max() + spectrum.trace  # the highest edge of a degree's band
-        return Curvature(float(top), spectrum.trace)
+        band_edges = root**2 - spectrum.mass + spectrum.trace  # the upper one, for each degree
+        return Curvature(float(band_edges.max()), spectrum.trace)
 
     def typical_step(self, samples: int) -> float:
         """The step η that a formula uses: the sweep's own, or that of a typical training set."""

@@ -1,43 +1,110 @@
 """The plot of a prediction."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ntklab.claims.settings import INTERVAL
+from ntklab.notes import setting_words
 from ntklab.plots import style
 from ntklab.plots.curve import SAMPLES
 from ntklab.plots.layout import Ax, figure_of, panels
-from ntklab.plots.sweep import AXIS_LABELS
+from ntklab.plots.sweep import AXIS_LABELS, axis_label
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import config_of
+from ntklab.results.datasets import all_settings, config_of, grid_dims, predicted_end
+
+MOST_SETTINGS = len(style.COLOURS)
+NOTE = (
+    f"Means over training sets, by formula or by simulation. Bands: ±{INTERVAL} standard errors. "
+    "Rings: the best time to stop."
+)
+
+
+class Series(NamedTuple):
+    """A part of a prediction that gets one colour: a setting of its grid, or a width."""
+
+    part: xr.Dataset
+    colour: Any
+    label: str | None
+
+
+def _with_band(axes: Axes, part: xr.Dataset, dim: str, **keywords: Any) -> None:
+    """Draw the test error along its one dimension, with its interval."""
+    # A setting has no values at the coordinates that only other settings have.
+    part = part.isel({dim: (part.test_error > 0) & (part[dim] > 0) & np.isfinite(part[dim])})
+    error, reach = part.test_error.values, INTERVAL * part.test_error_se.values
+    axes.plot(part[dim], error, **keywords)
+    low, high = np.maximum(error - reach, error / 10), error + reach
+    axes.fill_between(part[dim], low, high, color=keywords["color"], alpha=0.18, linewidth=0)
+
+
+def _at_one_width(drawn: list[Axes], series: Series) -> None:
+    """Draw a width's test error by step and by examples, and any accuracy by step."""
+    part, colour, label = series
+    by_step = part.sel(samples=int(part.examples))
+    _with_band(drawn[0], by_step, "step", color=colour, label=label)
+    step = max(by_step.best_step.item(), 1)
+    style.points(drawn[0], step, by_step.best_error, size=1.6, color=colour, fillstyle="none")
+    for axes in drawn[1:2]:
+        last = config_of(part).training.steps
+        _with_band(axes, part.sel(step=last), "samples", color=colour, label=label)
+    for axes in drawn[3:]:
+        accuracy = by_step.test_accuracy[1:].dropna("step")
+        axes.plot(accuracy.step, accuracy, color=colour, label=label)
+
+
+def _by_width(axes: Axes, series: Series) -> None:
+    """Draw a setting's final test error against the width, and the limit's as a dashed level."""
+    end = predicted_end(series.part)
+    _with_band(axes, end, "width", color=series.colour, marker="o", label=series.label)
+    for limit in end.test_error.values[np.isinf(end.width.values)]:
+        axes.axhline(limit, color=series.colour, linestyle="--", linewidth=1.2)
+
+
+def _common(values: list[int], noun: str) -> str:
+    """Such as `300 steps`, if all the settings have the same number."""
+    return f"{values[0]} {noun}" if len(set(values)) == 1 else f"its own {noun}"
 
 
 def prediction(run: xr.Dataset, ax: Ax = None) -> Figure:
-    """What `ntklab.predict` returned: the test error by step, by examples and by width."""
-    train, steps, widths = run.attrs["train"], config_of(run).training.steps, run.width.values
-    error, finite = run.test_error.where(run.test_error > 0), np.isfinite(widths)
-    colours = [*style.ordered_colours(finite.sum()), style.text_colour()]
-    note = "Means over training sets, by formula or by simulation. Rings: the best time to stop."
-    with panels(ax, 3, f"Predicted: {title_of(run)}", note) as drawn:
-        for width, colour in zip(widths, colours, strict=False):
-            errors, label = error.sel(width=width), f"m = {width:g}".replace("inf", "∞")
-            drawn[0].plot(run.step[1:], errors.sel(samples=train)[1:], color=colour, label=label)
-            best = run.sel(width=width, samples=train)
-            step = max(best.best_step.item(), 1)
-            style.points(drawn[0], step, best.best_error, size=1.6, color=colour, fillstyle="none")
-            for axes in drawn[1:2]:
-                axes.plot(run.samples, errors.sel(step=steps), color=colour, label=label)
-        for axes in drawn[2:]:
-            by_width = error.sel(samples=train, step=steps).values
-            axes.plot(widths[finite], by_width[finite], "o-", color=style.BLUE)
-            for limit in by_width[~finite]:
-                axes.axhline(limit, color=style.text_colour())
-        titles = (
-            f"With {train} examples",
-            f"After {steps} steps",
-            f"{train} examples, {steps} steps",
-        )
-        labels = "Step", SAMPLES, AXIS_LABELS["width"]
-        for axes, title, label in zip(drawn, titles, labels, strict=False):
-            style.log_log(axes, title=title, xlabel=label, ylabel="Test error (mean squared)")
+    """What `ntklab.predict` returned: the test error by step, by examples and by width.
+
+    Classes get a fourth panel, for the accuracy. There is a line for each width, or for each
+    setting of a grid.
+    """
+    widths, every, note = run.width.values, all_settings(run, grid_dims(run)), NOTE
+    finite = widths[np.isfinite(widths)]
+    if grid_dims(run):
+        labels = style.labels_of([setting_words(each) for each in every], 60)
+        labels = [label.replace(", ", ",\n") for label in labels]
+        settings = list(map(Series, map(run.sel, every), style.COLOURS, labels))
+        lines = [each._replace(part=each.part.sel(width=finite[-1])) for each in settings]
+        note += f" Where the width does not vary, it is {finite[-1]:.0f}."
+        if len(every) > MOST_SETTINGS:
+            note += f" Only {MOST_SETTINGS} of {len(every)} settings are shown."
+    else:
+        settings = [Series(run, style.BLUE, None)]
+        colours = [*style.ordered_colours(len(finite)), style.text_colour()]
+        labels = [f"m = {width:g}".replace("inf", "∞") for width in widths]
+        lines = list(map(Series, (run.sel(width=width) for width in widths), colours, labels))
+    note += " Dashed: infinite width." if len(finite) < len(widths) else ""
+    examples = _common([int(each.part.examples) for each in settings], "examples")
+    steps = _common([config_of(each.part).training.steps for each in settings], "steps")
+    count = 4 if "test_accuracy" in run else 3
+    with panels(ax, count, f"Predicted: {title_of(run)}", note) as drawn:
+        for each in lines:
+            _at_one_width(drawn, each)
+        for each in settings if drawn[2:] else ():
+            _by_width(drawn[2], each)
+        titles = f"With {examples}", f"After {steps}", f"{examples}, {steps}".capitalize()
+        ylabel = f"Test error ({axis_label(run, 'test_error').lower()})"
+        xlabels = "Step", SAMPLES, AXIS_LABELS["width"]
+        for axes, title, xlabel in zip(drawn, titles, xlabels, strict=False):
+            style.log_log(axes, title=title, xlabel=xlabel, ylabel=ylabel)
+        for axes in drawn[3:]:
+            axes.set(title=titles[0], xlabel="Step", ylabel="Test accuracy")
+            style.log_scale(axes, "x")
     return figure_of(drawn)

@@ -10,7 +10,7 @@ from ntklab.claims.regimes import typical_final
 from ntklab.claims.verdict import Claim, Verdict
 from ntklab.notes import value_words
 from ntklab.results.curve_notes import gap_words
-from ntklab.results.datasets import axis_of, config_of, grid_dims, slices
+from ntklab.results.datasets import axis_of, grid_dims, slices
 from ntklab.results.summary import summarize
 
 SWEEP_ROWS = (
@@ -154,30 +154,3 @@ def verdict_table(verdicts: dict[str, Verdict]) -> Table:
         row = [label, f"{'≤ ' if first.kind == 'bound' else ''}{first.expected:g}", allowed(first)]
         rows.append(row + [text for claim in claims for text in (fitted(claim), claim.status)])
     return Table("Exponents of lazy training", header, rows)
-
-
-def forecast_tables(run: xr.Dataset) -> list[Table]:
-    """What `predict` returned, by step, by examples and by width."""
-    train, last = run.attrs["train"], config_of(run).training.steps
-    widths = [f"{width:.10g}" for width in run.width.values]
-
-    def table(title: str, dim: str, part: xr.Dataset) -> Table:
-        errors, simulated = part.test_error.values.T, part.simulated.values.T
-        cells = zip(part[dim].values, errors, simulated, strict=True)
-        rows = [[str(at), *map(starred, map(number, errors), flags)] for at, errors, flags in cells]
-        key = "; * simulated, since the formula is off" if part.simulated.any() else ""
-        return Table(f"{title}, by width{key}", [dim, *widths], rows)
-
-    at_size, steps = run.sel(samples=train), np.unique([*10 ** np.arange(7), last])
-    end, names = at_size.sel(step=last), ("test_error", "train_loss")
-    rows = [[f"{name} at step {last}", *map(number, end[name].values)] for name in names]
-    for name in ("best_error", "best_step", "samples_needed", "steps_needed"):
-        if name in at_size:
-            form = ".3g" if name == "best_error" else ".0f"
-            rows.append([name, *(number(value, form) for value in at_size[name].values)])
-    target = ", and what the target needs" if "answer" in run.attrs else ""
-    return [
-        table(f"Test error with {train} examples", "step", at_size.sel(step=steps)),
-        table(f"Test error after {last} steps", "samples", run.sel(step=last)),
-        Table(f"With {train} examples{target}", ["width", *widths], rows),
-    ]

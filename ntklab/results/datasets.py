@@ -109,6 +109,11 @@ def final(run: xr.Dataset, name: str, layer: int | str | None = None) -> xr.Data
     return values
 
 
+def predicted_end(run: xr.Dataset) -> xr.Dataset:
+    """One setting of a prediction, by width, at its config's own examples and last step."""
+    return run.sel(samples=int(run.examples), step=config_of(run).training.steps)
+
+
 def by_setting(
     run: xr.Dataset, name: str, values_of: Callable[[xr.Dataset], xr.DataArray] | None = None
 ) -> xr.DataArray:

@@ -6,7 +6,7 @@ A cell is one network and its twins. Its random numbers depend only on (base_see
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ntklab import references
 from ntklab.checks import Refusal
-from ntklab.config import SweepConfig, Training, grid
+from ntklab.config import Data, SweepConfig, Training, grid
 from ntklab.data.population import Population
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import Task
@@ -86,7 +86,8 @@ class PlainSweep(NamedTuple):
         return self.config.model, id(self.data), training
 
 
-def _check_axes(config: SweepConfig, given: GivenData | None) -> None:
+def check_axes(config: SweepConfig, given: GivenData | None) -> None:
+    """Refuse axes that contradict each other, or the data `given` from Python."""
     sets_scale = config.training.output_scale != 1 or "training.output_scale" in config.grid
     if config.scales and len(config.widths) > 1:
         raise Refusal("scales are swept at a single width; give widths one value, such as 128")
@@ -100,6 +101,8 @@ def _check_axes(config: SweepConfig, given: GivenData | None) -> None:
 class Sweep(Study):
     """A sweep's config, with the data and the code of each setting of its grid.
 
+    `opened` holds the sources that have been read, so that several sweeps read a file only once.
+
     Attributes:
         axis: What is swept: "width" or "scale".
         grid: The grid's axes.
@@ -108,30 +111,33 @@ class Sweep(Study):
         costs: The result of `_cost`, by those coordinates followed by the width.
     """
 
-    def __init__(self, config: SweepConfig, given: GivenData | None, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        config: SweepConfig,
+        given: GivenData | None,
+        hardware: Hardware,
+        opened: dict[Data, Population] | None = None,
+    ) -> None:
         self.config, self.hardware, self.grid = config, hardware, grid.axes_of(config)
-        _check_axes(config, given)
+        check_axes(config, given)
         self.axis = "scale" if config.scales else "width"
         self.kind, self.loader = f"{self.axis} sweep", references.Loader()
         self.plains: dict[tuple, PlainSweep] = {}
         self.costs: dict[tuple, tuple[float, list[float]]] = {}
         self.data: dict[str, SweepData] = {}
         self.data_hashes, self.data_forms = {}, {}
-        open_data = cache(partial(population_of, base_seed=0, given=given))  # each file only once
-        checked, setups = set(), []
+        checked, setups, opened = set(), [], {} if opened is None else opened
         for setting, each in [(at, c.loaded(self.loader)) for at, c in grid.settings(config)]:
-            try:
-                plain = self._add(setting, each, open_data(each.data))
+            with grid.refusals_at(setting):
+                if each.data not in opened:
+                    opened[each.data] = population_of(each.data, 0, given)
+                plain = self._add(setting, each, opened[each.data])
                 if plain.what_checks_see() not in checked:
                     checked.add(plain.what_checks_see())
                     plain.setup(each.widths[0]).check(each.widths[-1])
                 for setup in map(plain.setup, each.widths):
                     self.costs[*setting.values(), setup.width] = self._cost(setup, plain)
                     setups.append((setting_words(setting), setup))
-            except Refusal as error:
-                if not setting:
-                    raise
-                raise Refusal(f"in the grid, at {setting_words(setting)}: {error}") from None
         self.code = CodeRecord.of(setups)
         where, first = next(iter(self.data.items()))
         self.description = first.task.description

@@ -3,7 +3,7 @@
 The theory of regression gives the effective ridge κ at every ridge r. Three functions of κ are sums
 over modes, with weights that are not negative:
 
-    1 / κ = Σ_i ρ_i / (μ_i + r)                 ρ_i is the share of the eigenvalues that are near μ_i
+    1 / κ = Σ_i ρ_i / (μ_i + r)                 ρ_i is the share of the eigenvalues near μ_i
     trace - (κ - r) = Σ_i τ_i / (μ_i + r)       τ_i is the test error of a unit of variance there
     κ - r = Σ_k m_k κ / (μ_k + κ)               how one example acts on itself through the others
 

@@ -243,7 +243,8 @@ def training_curve(
     >>> curve = training_curve(spectrum, [0, 1], 200, [1, 100, 100_000], 0.002, noise_var=0.5)
     >>> curve.error.round(2)
     array([0.92, 0.07, 0.26])
-    >>> training_curve(spectrum, [0, 1], 200, [100], 0.3, noise_var=0.5, batch_size=2).error.round(2)
+    >>> curve = training_curve(spectrum, [0, 1], 200, [100], 0.3, noise_var=0.5, batch_size=2)
+    >>> curve.error.round(2)
     array([0.0])
     """
     count, options = checks.whole("samples", samples), (batch_size, schedule, weight_decay)

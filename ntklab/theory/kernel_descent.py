@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from ntklab.theory.dynamics import Dynamics
 
 Slope = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""The cost's derivative in the outputs f, from f and the labels y. It is f - y for squared error."""
+"""The cost's derivative in the outputs f, given f and the labels y: f - y for squared error."""
 
 STEP_OVERHEAD = 1e6  # NumPy's calls in one step take as long as so many operations
 NOISY_RISE = 3.0  # a loss that ends at so many times its first value has diverged, and is not noise
@@ -43,7 +43,7 @@ def descend_on(
     first: Float[np.ndarray, "sets P C"] | None = None,
     rates: Float[np.ndarray, " sets"] | None = None,
 ) -> Float[np.ndarray, "t sets P C"]:
-    """The coefficients a of f = f₀ + K a after each of `dynamics.steps`. They overflow if it diverges.
+    """The coefficients a of f = f₀ + K a after each of `dynamics.steps`. They may overflow.
 
     Args:
         kernels: K on each training set, as for `kernel_times`.

@@ -19,8 +19,9 @@ of an example's residuals x at two steps, its covariance within an epoch is
 
 and there is none between epochs. The second term makes the noise cancel over an epoch, since each
 example comes once. For s < t it is taken to be α_t √(M(t, t) M(s, s)), with the α_t that gives the
-right sum over s. That is exact for modes much slower than an epoch, and the term hardly acts on much
-faster ones. Then each step needs only the step before, and the cost is linear in the steps.
+right sum over s. That is exact for modes much slower than an epoch, and the term hardly acts on
+much faster ones. Then each step needs only the step before, and the cost is linear in the steps.
+A mode's own share of M is taken out of its noise, since that share is its mean step.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ from jaxtyping import Complex, Float
 from ntklab.theory.densities import Densities
 from ntklab.theory.dynamics import Dynamics
 
-# A mode's state holds x, n, a, v, and the sum of b x over the epoch so far; then the p_k and the w_k.
+# A mode's state holds x, n, a, v and the sum of b x over the epoch so far; then the p_k and w_k.
 RESIDUAL, NOISE, COEFFICIENT, VELOCITY, EPOCH_SUM, MEMORY = range(6)
 # Descent has come to rest once the loss has stayed below SETTLED times its first value for QUIET
 # steps. It has diverged once the loss is BLOWN_UP times that value.
@@ -118,7 +119,7 @@ class Moments:
         return self.masses @ states - self.densities.modes * states[..., COEFFICIENT, :]
 
     def advance(self, matrix: Float[np.ndarray, "state state"], visit: Visit) -> float:
-        """Fill in x and n, and apply the visit's `matrix`. Return M(t, t), the batch's mean loss."""
+        """Fill in x and n, and apply the visit's `matrix`. Return the batch's loss, M(t, t)."""
         mean, covariance, response = self.mean, self.covariance, self.response
         x = mean[RESIDUAL] = 1 - self.mu * mean[COEFFICIENT] + _times(self.masses, mean)
         response[RESIDUAL] = self._noise_in_x(response)
@@ -140,9 +141,8 @@ class Moments:
         response[NOISE] = amplitude
 
         self.mean = _times(matrix, mean)
-        self.covariance = matrix @ (matrix @ covariance.reshape(len(matrix), -1)).reshape(
-            covariance.shape
-        )
+        from_left = matrix @ covariance.reshape(len(matrix), -1)
+        self.covariance = matrix @ from_left.reshape(covariance.shape)
         self.response = matrix @ response
         self.amplitude_sum += visit.share * amplitude
         if visit.ends_epoch:

@@ -59,7 +59,7 @@ def _mean_and_error(errors: list[np.ndarray]) -> Measured:
 
 
 def _errors_of_gain(points: Points, samples: int, gain: Gain) -> Measured:
-    """The held-out error of k(x)ᵀ g(K) y. The label noise is averaged over exactly, and not drawn."""
+    """The held-out error of k(x)ᵀ g(K) y. The mean over the label noise is exact."""
     # The operations of one split: its overhead, its eigenvectors, and predictions for some 50 fits.
     work, errors = 1e7 + samples * (10 * samples**2 + 2 * len(points.y) * (samples + 50)), []
     for train, test in points.splits(samples, work):

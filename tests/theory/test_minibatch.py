@@ -48,7 +48,8 @@ def random_case(seed, is_finite):
     assert curve.converged
     gaps = abs(curve.error / test - 1).max(), abs(curve.train_loss / train - 1)[train > 0.01].max()
     print(
-        f"\n{net.activation}, depth {net.depth}, width {width}, d = {dim}, P = {size}, B = {batch}, "
+        f"\n{net.activation}, depth {net.depth}, width {width}, d = {dim}, P = {size}, "
+        f"B = {batch}, "
         f"β = {momentum}, {name}, decay {decay:.2g}, noise {noise}, {boldness} times the default "
         f"step: {gaps[0]:.1%} in the test error, {gaps[1]:.1%} in the loss"
     )
