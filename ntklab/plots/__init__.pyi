@@ -5,9 +5,9 @@ from .curve import spectrum as spectrum
 from .forecast import prediction as prediction
 from .grid import across_grid as across_grid
 from .grid import regime_map as regime_map
+from .losses import loss as loss
 from .style import styled as styled
 from .sweep import coordinate_check as coordinate_check
-from .sweep import loss as loss
 from .sweep import over_time as over_time
 from .sweep import probes as probes
 from .sweep import scaling as scaling

@@ -17,7 +17,7 @@ from ntklab.checks import Refusal
 from ntklab.claims.rates import RATES, comparable_finals, contenders
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.notes import Setting, setting_words, value_words
-from ntklab.plots import style, sweep
+from ntklab.plots import losses, style, sweep
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import Run, all_settings, axis_of, grid_dims, median_interval, opened
@@ -151,7 +151,7 @@ def sweep_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
         names = "train_loss", "test_error"
         across = {f"{name}_across_grid": partial(across_grid, name=name) for name in names}
         return {"regime_map": regime_map, **across}
-    functions: list[Any] = [sweep.scaling, sweep.loss, sweep.weight_movement, sweep.over_time]
+    functions: list[Any] = [sweep.scaling, losses.loss, sweep.weight_movement, sweep.over_time]
     if "preactivation_change" in run:
         functions.append(sweep.coordinate_check)
     if sweep.probed(run) or "kernel_eigenvalue" in run:

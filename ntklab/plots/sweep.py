@@ -39,7 +39,7 @@ SPREAD = "Points: geometric mean over seeds. Bars: one standard deviation."
 MOST_LAYERS = 12
 
 
-def _one_sweep(run: Run) -> xr.Dataset:
+def one_sweep(run: Run) -> xr.Dataset:
     """Open a run, and refuse it unless it is a sweep without a grid, or one setting of a grid."""
     if "seed" not in (run := opened(run)).coords:
         raise Refusal(f"this plot needs a sweep, and this run is a {kind_of(run).noun}")
@@ -57,16 +57,29 @@ def axis_label(run: xr.Dataset, name: str) -> str:
     return VARIABLES[name].formula if name in VARIABLES else ""
 
 
-def _panels(run: xr.Dataset, ax: Ax, count: int, more: str = "") -> Any:
-    """`panels`, with the run's title, and a note on its seeds that ends with `more`."""
-    note = SPREAD if run.sizes["seed"] > 1 else "One seed."
+def sweep_panels(run: xr.Dataset, ax: Ax, count: int, more: str = "", points: str = SPREAD) -> Any:
+    """`panels`, with the run's title, and a note that says what the `points` are, and `more`."""
+    note = points if run.sizes["seed"] > 1 else "One seed."
     counts = {who: int(run[name].sum()) for name, who in SUBJECTS.items() if name in run}
     if lost := [f"{count} {who}" for who, count in counts.items() if count]:
         note += f" Diverged, and left out of the means: {', '.join(lost)}."
     return panels(ax, count, title_of(run), note + more)
 
 
-def _why_empty(run: xr.Dataset, name: str) -> str:
+def limit_label(run: xr.Dataset) -> str:
+    """What a legend calls the twin of infinite width."""
+    is_mup = config_of(run).model.scaling.learns_features
+    return "NTK twin, not\nmuP's limit" if is_mup else "Infinite width"
+
+
+def theory_key(is_in_range: bool) -> dict[str, Any]:
+    """The label and the dashes of a theory line. Out of its range, the network is not lazy."""
+    if is_in_range:
+        return {"label": "Theory", "linestyle": "-"}
+    return {"label": "Theory, out of\nits range", "linestyle": ":"}
+
+
+def why_empty(run: xr.Dataset, name: str) -> str:
     """Why a variable has nothing to show on a logarithmic axis."""
     twin = f"{name.partition('_')[0]}_diverged"
     if run.diverged.all():
@@ -120,22 +133,16 @@ def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
         label = f"{SYMBOLS[axis]} = {size:g}"
         style.points(axes, steps, mean[i], bars[:, i], color=colour, label=label)
         _line_with_key(axes, steps, twin[i], colour, "Linear twins", linestyle="--")
-        label, dashes = ("Theory, out of\nits range", ":") if rich[i] else ("Theory", "-")
-        positive = np.where(theory[i] > 0, theory[i], np.nan)
-        _line_with_key(axes, steps, positive, colour, label, thickness=2.2, alpha=0.3, ls=dashes)
-        if name == "train_loss" and run.diverged[i].any():
-            losses = run.step_loss.values[i, run.diverged.values[i].argmax(), 1:]
-            every, crosses = np.arange(1, len(losses) + 1), {"marker": "x", "markevery": 0.1}
-            _line_with_key(axes, every, losses, colour, "A diverged seed", linestyle=":", **crosses)
+        positive, key = np.where(theory[i] > 0, theory[i], np.nan), theory_key(not rich[i])
+        _line_with_key(axes, steps, positive, colour, thickness=2.2, alpha=0.3, **key)
     if f"limit_{name}" in run and np.isfinite(limit := mean_and_bars(f"limit_{name}")[0][-1]).any():
-        is_mup = config_of(run).model.scaling.learns_features
-        label = "NTK twin, not\nmuP's limit" if is_mup else "Infinite width"
-        style.line(axes, steps, limit, thickness=0.8, color=style.text_colour(), label=label)
+        colour = style.text_colour()
+        style.line(axes, steps, limit, thickness=0.8, color=colour, label=limit_label(run))
     if name == "sharpness":
         _stability_limit(axes, run)
     axes.set(title=label_of(name), xlabel="Step", ylabel=axis_label(run, name))
     if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
-        style.say_why_empty(axes, _why_empty(run, name))
+        style.say_why_empty(axes, why_empty(run, name))
         return
     if first:
         style.log_scale(axes, "x")
@@ -169,7 +176,7 @@ def with_fit(axes: Axes, run: xr.Dataset, name: str, layer: int | None = None) -
     Any power law that lazy training predicts is dashed, and starts at the fit's first point.
     """
     if not against_size(axes, run, name, layer):
-        style.say_why_empty(axes, _why_empty(run, name))
+        style.say_why_empty(axes, why_empty(run, name))
         return
     heading = axes.get_title() + (f", layer {layer}" if layer else "")
     lazy = next((e for e in expectations(run) if (e.name, e.layer) == (name, layer)), None)
@@ -210,7 +217,7 @@ def _by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
     if has_any:
         size_axes(axes, run[axis_of(run)].values)
     else:
-        style.say_why_empty(axes, _why_empty(run, name))
+        style.say_why_empty(axes, why_empty(run, name))
 
 
 def _chosen(run: xr.Dataset, names: Any, usual: Sequence[str], needs_steps: bool) -> list[str]:
@@ -224,18 +231,13 @@ def _chosen(run: xr.Dataset, names: Any, usual: Sequence[str], needs_steps: bool
 
 def over_time(run: Run, ax: Ax = None, names: str | Sequence[str] | None = None) -> Figure:
     """Draw the variables `names` by step; by default kernel drift, gaps to twins and accuracy."""
-    chosen = _chosen(run := _one_sweep(run), names, IN_TIME, needs_steps=True)
+    chosen = _chosen(run := one_sweep(run), names, IN_TIME, needs_steps=True)
     has_theory = any(f"theory_{name}" in run for name in chosen)
     more = " The theory is a mean over training sets." if has_theory else ""
-    with _panels(run, ax, len(chosen), more) as drawn:
+    with sweep_panels(run, ax, len(chosen), more) as drawn:
         for axes, name in zip(drawn, chosen, strict=False):
             _against_step(axes, run, name)
     return figure_of(drawn)
-
-
-def loss(run: Run, ax: Ax = None) -> Figure:
-    """The training loss and the test error of the networks, their twins and the theory."""
-    return over_time(run, ax, ["train_loss", "test_error"])
 
 
 def probed(run: xr.Dataset) -> list[str]:
@@ -246,10 +248,10 @@ def probed(run: xr.Dataset) -> list[str]:
 
 def probes(run: Run, ax: Ax = None) -> Figure:
     """Sharpness, alignment and the user's own numbers by step, and the kernel's spectrum."""
-    names, axis = probed(run := _one_sweep(run)), axis_of(run)
+    names, axis = probed(run := one_sweep(run)), axis_of(run)
     if not (count := len(names) + ("kernel_eigenvalue" in run)):
         raise Refusal("this run has no probe to draw; set training.probes")
-    with _panels(run, ax, count) as drawn:
+    with sweep_panels(run, ax, count) as drawn:
         for axes, name in zip(drawn, names, strict=False):
             _against_step(axes, run, name)
         for axes in drawn[len(names) :]:
@@ -266,7 +268,7 @@ def probes(run: Run, ax: Ax = None) -> Figure:
 
 def weight_movement(run: Run, ax: Ax = None) -> Figure:
     """How far the weights move: during training, and in the end by layer."""
-    with _panels(run := _one_sweep(run), ax, 2) as drawn:
+    with sweep_panels(run := one_sweep(run), ax, 2) as drawn:
         _against_step(drawn[0], run, "weight_change")
         drawn[0].set_title("All weights, during training")
         for axes in drawn[1:]:
@@ -276,9 +278,9 @@ def weight_movement(run: Run, ax: Ax = None) -> Figure:
 
 def coordinate_check(run: Run, ax: Ax = None) -> Figure:
     """Each layer's change in pre-activations against the width. Under muP every line is flat."""
-    if "preactivation_change" not in (run := _one_sweep(run)):
+    if "preactivation_change" not in (run := one_sweep(run)):
         raise Refusal("this run has no preactivation_change; run a sweep of an MLP in a new folder")
-    with _panels(run, ax, 1, " Under muP every line should be flat.") as (axes,):
+    with sweep_panels(run, ax, 1, " Under muP every line should be flat.") as (axes,):
         _by_layer(axes, run, "preactivation_change", "Output")
         axes.set_title(f"Coordinate check: {axes.get_title().lower()}")
     return figure_of([axes])
@@ -286,8 +288,8 @@ def coordinate_check(run: Run, ax: Ax = None) -> Figure:
 
 def scaling(run: Run, ax: Ax = None, names: str | Sequence[str] | None = None) -> Figure:
     """Draw final values by width or scale, with fitted power laws. `names` picks the variables."""
-    chosen = _chosen(run := _one_sweep(run), names, SCALED, needs_steps=False)
-    with _panels(run, ax, len(chosen)) as drawn:
+    chosen = _chosen(run := one_sweep(run), names, SCALED, needs_steps=False)
+    with sweep_panels(run, ax, len(chosen)) as drawn:
         for axes, name in zip(drawn, chosen, strict=False):
             with_fit(axes, run, name)
     return figure_of(drawn)

@@ -15,7 +15,8 @@ from ntklab.results.summary import summarize
 
 SWEEP_ROWS = (
     *("train_loss", "test_error", "linear_test_error", "limit_test_error"),
-    *("theory_test_error", "ratio_to_theory", "test_accuracy", "limit_test_accuracy"),
+    *("theory_test_error", "theory_test_error_std", "ratio_to_theory"),
+    *("test_accuracy", "limit_test_accuracy", "theory_test_accuracy"),
     *("weight_change", "feature_change", "kernel_error", "kernel_drift", "linear_gap", "limit_gap"),
     *("sharpness", "alignment", "learning_rate", "diverged"),
 )

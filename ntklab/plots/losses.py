@@ -1,0 +1,145 @@
+"""A sweep's training loss and test error, beside those of its twins and of the theory."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ntklab.plots import style
+from ntklab.plots.layout import Ax, figure_of
+from ntklab.plots.sweep import (
+    AXIS_LABELS,
+    SYMBOLS,
+    axis_label,
+    limit_label,
+    one_sweep,
+    size_axes,
+    sweep_panels,
+    theory_key,
+    why_empty,
+)
+from ntklab.results.datasets import Run, axis_of, config_of, mean_and_spread
+from ntklab.results.sweep_notes import is_rich
+from ntklab.variables import label_of
+
+NAMES = "train_loss", "test_error"
+# The theory is a mean, so the points are too.
+POINTS = "Points: mean over seeds. Bars: standard error."
+# Where each panel stands in a figure of its own. A row has one of NAMES, and the sizes rise to the
+# right. The first panels are those of the largest size, since a caller may give only a few axes.
+PLACES = 1, 4, 0, 3, 2, 5
+
+
+def _mean(part: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the seeds that did not diverge, and its standard error. Zero becomes NaN."""
+    mean, deviation, count = mean_and_spread(part[name].where(~part.diverged), "seed")
+    return mean.where(mean > 0).values, (deviation / np.sqrt(count)).values
+
+
+def _theory(axes: Axes, part: xr.Dataset, name: str, dim: str, is_lazy: np.ndarray) -> None:
+    """Draw the theory along `dim`, dotted where it is not `is_lazy`, with any band of spread."""
+    x, values = part[dim].values, part[f"theory_{name}"].where(lambda v: v > 0).values
+    is_beside_rich = np.convolve(~is_lazy, np.ones(3))[1:-1] > 0  # so that the two lines join
+    for is_in_range, shown in (True, is_lazy), (False, is_beside_rich):
+        if np.isfinite(line := np.where(shown, values, np.nan)).any():
+            axes.plot(x, line, color=style.GREEN, **theory_key(is_in_range))
+    if f"theory_{name}_std" in part and not config_of(part).data.resample:
+        spread = part[f"theory_{name}_std"].values
+        low, high = np.maximum(values - spread, values / 10), values + spread
+        axes.fill_between(x, low, high, color=style.GREEN, alpha=0.18, linewidth=0)
+
+
+def _compare(axes: Axes, part: xr.Dataset, name: str, dim: str, is_lazy: np.ndarray) -> None:
+    """Draw the networks, their twins and the theory along the one dimension `dim` of `part`."""
+    x = part[dim].values
+    style.points(axes, x, *_mean(part, name), color=style.BLUE, label="Networks")
+    if f"theory_{name}" in part:
+        _theory(axes, part, name, dim, np.broadcast_to(is_lazy, x.shape))
+    twins: dict[str, Any] = {
+        "linear": {"color": style.ORANGE, "linestyle": "--", "label": "Linear twins"},
+        "limit": {"color": style.text_colour(), "thickness": 0.4, "label": limit_label(part)},
+    }
+    for twin, look in twins.items():
+        if (key := f"{twin}_{name}") in part and np.isfinite(mean := _mean(part, key)[0]).any():
+            style.line(axes, x, mean, **look)
+    axes.set(ylabel=axis_label(part, name))
+
+
+def _has_values(axes: Axes, run: xr.Dataset, name: str) -> bool:
+    """Whether a panel shows anything. If it does not, the reason is written across it."""
+    if not (has_values := any(np.isfinite(line.get_ydata()).any() for line in axes.lines)):
+        style.say_why_empty(axes, why_empty(run, name))
+    return has_values
+
+
+def _by_step(axes: Axes, run: xr.Dataset, name: str, index: int) -> None:
+    """Draw a variable against the step, at the width or the scale with this `index`."""
+    axis = axis_of(run)
+    part = run.isel({axis: index, "step": slice(1, None)})
+    _compare(axes, part, name, "step", ~is_rich(run).values[index])
+    if name == "train_loss" and part.diverged.any():
+        losses = part.step_loss.values[part.diverged.values.argmax(), 1:]
+        steps, label = np.arange(len(losses)) + 1, "A diverged seed"
+        style.line(axes, steps, losses, "x:", color=style.RED, markevery=0.1, label=label)
+    axes.set(title=f"{label_of(name)}, {SYMBOLS[axis]} = {part[axis].item():g}", xlabel="Step")
+    if _has_values(axes, run.isel({axis: [index]}), name):
+        style.log_log(axes)
+
+
+def _at_the_end(axes: Axes, run: xr.Dataset, name: str) -> None:
+    """Draw a variable's last value against the width or the scale."""
+    axis = axis_of(run)
+    # A predicted loss that has fallen by decades is too rough to compare between widths.
+    end = run.isel(step=-1).drop_vars("theory_train_loss", errors="ignore")
+    _compare(axes, end, name, axis, ~is_rich(run).values)
+    axes.set(title=f"{label_of(name)}, step {run.step.values[-1]}", xlabel=AXIS_LABELS[axis])
+    if _has_values(axes, run, name):
+        size_axes(axes, run[axis].values.astype(float))
+
+
+def _share_range(pair: tuple[Axes, Axes]) -> None:
+    """Give two panels the same vertical range, unless one is empty."""
+    if all(axes.get_yscale() == "log" for axes in pair):
+        lows, highs = zip(*(axes.get_ylim() for axes in pair), strict=True)
+        for axes in pair:
+            axes.set_ylim(min(lows), max(highs))
+            style.log_scale(axes, "y")
+
+
+def _on_the_theory(run: xr.Dataset) -> str:
+    """The caption's sentences on what the theory is a mean of, and how far a sweep may be off."""
+    if "theory_test_error" not in run or run.theory_test_error.isnull().all():
+        return ""
+    if config_of(run).data.resample:
+        return " The theory is a mean over training sets, and each seed has its own."
+    text = " The theory is a mean over training sets, and this sweep has one."
+    end = run.isel(step=-1)
+    share = end.get("theory_test_error_std", np.nan) / end.theory_test_error.where(lambda e: e > 0)
+    if not (known := share.dropna(axis := axis_of(run))).size:
+        return text
+    return (
+        f"{text} Band: their standard deviation, which ends at {known[-1].item():.0%} of the test "
+        f"error for {SYMBOLS[axis]} = {known[axis][-1].item():g}."
+    )
+
+
+def loss(run: Run, ax: Ax = None) -> Figure:
+    """The training loss and the test error of the networks, their twins and the theory.
+
+    The panels show both by step at the largest width or scale, then at the smallest, and then
+    their last values at every one.
+    """
+    is_one = (run := one_sweep(run)).sizes[axis_of(run)] == 1
+    kinds = [partial(_by_step, index=-1), partial(_by_step, index=0), partial(_at_the_end)]
+    every = [partial(draw, name=name) for draw in kinds[: 1 if is_one else 3] for name in NAMES]
+    with sweep_panels(run, ax, len(every), _on_the_theory(run), POINTS) as drawn:
+        in_order = drawn if is_one or ax is not None else [drawn[place] for place in PLACES]
+        for axes, draw in zip(in_order, every, strict=False):
+            draw(axes, run)
+        if len(drawn) == len(PLACES):
+            for pair in zip(in_order[:2], in_order[2:4], strict=True):
+                _share_range(pair)
+    return figure_of(drawn)
