@@ -23,6 +23,13 @@ def notes_on(run):
     return [str(note) for note in kind_of(run).load("notes")(run)]
 
 
+def words_in(figure):
+    """All the text of a figure."""
+    from matplotlib.text import Text
+
+    return " ".join(text.get_text() for text in figure.findobj(Text)).replace("\n", " ")
+
+
 def computed(config, out, data=None):
     """Compute a sweep or a curve in the folder `out`, without drawing it."""
     from ntklab.results.exports import export

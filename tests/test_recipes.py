@@ -42,8 +42,8 @@ def extended(tmp_path):
 def test_a_new_family_forecast_and_loss_can_be_swept(extended):
     run = extended(
         "--model.source gated --model.options.gain 2 --widths 256 --seeds 1 --data.dim 8 "
-        "--training.steps 40 --training.checkpoints 2 --training.schedule cosine "
-        "--training.learning_rate 0.1 --grid training.loss=squared,huber"
+        "--training.steps 40 --training.checkpoints 2 "
+        "--training.learning_rate 0.05 --grid training.loss=squared,huber"
     ).squeeze()
     squared, huber = run.sel(loss="squared"), run.sel(loss="huber")
     assert list(run.layer) == ["u", "v", "w"]
@@ -51,8 +51,7 @@ def test_a_new_family_forecast_and_loss_can_be_swept(extended):
         assert each.train_loss[-1] < each.train_loss[0] / 2
         np.testing.assert_allclose(each.linear_train_loss, each.train_loss, rtol=0.25)
     assert huber.train_loss[0] < squared.train_loss[0] / 2  # as √(1 + r²) - 1 < r² / 2
-    assert squared.theory_simulated.all() and huber.theory_test_error.isnull().all()
-    np.testing.assert_allclose(squared.theory_test_error, squared.test_error, rtol=0.3)
+    np.testing.assert_allclose(run.theory_test_error, run.test_error, rtol=0.3)
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

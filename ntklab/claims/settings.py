@@ -43,7 +43,7 @@ def _ranked(run: xr.Dataset, settings: list[Setting]) -> str:
             f"Next is {described(others[0])}."
         )
     if blank := [setting_words(each) for i, each in enumerate(settings) if i not in known]:
-        text += f" These have no prediction, and may do better: {'; '.join(blank)}."
+        text += f" These have no prediction, and were not compared: {'; '.join(blank)}."
     return f"{text} The intervals are ±{INTERVAL} standard errors."
 
 

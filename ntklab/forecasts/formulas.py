@@ -51,7 +51,7 @@ def spectra_of(learner: KernelLearner) -> tuple[Spectrum, Spectrum | None]:
 
     def spectrum(kind: str) -> Spectrum:
         if _has_exact_spectrum(setup):
-            return sphere_spectrum(setup.model, dim, degrees, kind=kind)  # type: ignore[arg-type]
+            return sphere_spectrum(setup.model, dim, degrees, kind=kind, width=setup.width)  # type: ignore[arg-type]
         return sphere_spectrum(kernel_by_cosine(learner.limit, dim, dim**0.5, kind), dim, degrees)
 
     if not (scale := initial_scale(setup)):

@@ -19,7 +19,7 @@ from ntklab.results.datasets import all_settings, config_of, grid_dims, predicte
 MOST_SETTINGS = len(style.COLOURS)
 NOTE = (
     f"Means over training sets, by formula or by simulation. Bands: ±{INTERVAL} standard errors. "
-    "Rings: the best time to stop."
+    "Rings: the lowest error."
 )
 
 
@@ -64,9 +64,9 @@ def _by_width(axes: Axes, series: Series) -> None:
         axes.axhline(limit, color=series.colour, linestyle="--", linewidth=1.2)
 
 
-def _common(values: list[int], noun: str) -> str:
-    """Such as `300 steps`, if all the settings have the same number."""
-    return f"{values[0]} {noun}" if len(set(values)) == 1 else f"its own {noun}"
+def _counts(values: list[int], noun: str) -> str:
+    """The settings' numbers in words, such as `300 steps` or `50 or 100 examples`."""
+    return f"{' or '.join(map(str, sorted(set(values))))} {noun}"
 
 
 def prediction(run: xr.Dataset, ax: Ax = None) -> Figure:
@@ -91,19 +91,21 @@ def prediction(run: xr.Dataset, ax: Ax = None) -> Figure:
         labels = [f"m = {width:g}".replace("inf", "∞") for width in widths]
         lines = list(map(Series, (run.sel(width=width) for width in widths), colours, labels))
     note += " Dashed: infinite width." if len(finite) < len(widths) else ""
-    examples = _common([int(each.part.examples) for each in settings], "examples")
-    steps = _common([config_of(each.part).training.steps for each in settings], "steps")
+    examples = _counts([int(each.part.examples) for each in settings], "examples")
+    steps = _counts([config_of(each.part).training.steps for each in settings], "steps")
     count = 4 if "test_accuracy" in run else 3
     with panels(ax, count, f"Predicted: {title_of(run)}", note) as drawn:
         for each in lines:
             _at_one_width(drawn, each)
         for each in settings if drawn[2:] else ():
             _by_width(drawn[2], each)
-        titles = f"With {examples}", f"After {steps}", f"{examples}, {steps}".capitalize()
+        titles = f"With {examples}", f"After {steps}", f"{examples},\n{steps}"
         ylabel = f"Test error ({axis_label(run, 'test_error').lower()})"
         xlabels = "Step", SAMPLES, AXIS_LABELS["width"]
         for axes, title, xlabel in zip(drawn, titles, xlabels, strict=False):
             style.log_log(axes, title=title, xlabel=xlabel, ylabel=ylabel)
+        for axes in drawn[2:3]:
+            style.log_scale(axes, "x", list(finite))
         for axes in drawn[3:]:
             axes.set(title=titles[0], xlabel="Step", ylabel="Test accuracy")
             style.log_scale(axes, "x")

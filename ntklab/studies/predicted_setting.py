@@ -132,7 +132,9 @@ class Prediction:
                 forecast = Forecast.nothing(steps, note("too_many_outputs", wording, most=most))
             else:
                 forecast = forecaster.predict(samples, steps)
-            yield samples, replace(forecast, notes=(*forecast.notes, doubt)) if doubt else forecast
+            if doubt and np.isfinite(forecast.test_error).any():
+                forecast = replace(forecast, notes=(*forecast.notes, doubt))
+            yield samples, forecast
 
     def steps(self) -> np.ndarray:
         """The steps to predict at: the config's checkpoints, and log-spaced others."""

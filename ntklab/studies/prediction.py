@@ -1,5 +1,6 @@
 """What a sweep would give, from the theory and a simulation of the kernel learner."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -32,15 +33,24 @@ def _joined(parts: list[xr.Dataset], axes: dict[str, grid.Axis]) -> xr.Dataset:
     return parts[0]
 
 
+def _with_setting(text: str, setting: Setting, lacking: list[Setting]) -> str:
+    """A sentence, after as few values of its `setting` as rule out those that are `lacking` it."""
+    for count in range(len(setting) + 1):
+        for names in itertools.combinations(setting, count):
+            if not any(all(other[name] == setting[name] for name in names) for other in lacking):
+                where = setting_words({name: setting[name] for name in names})
+                return f"With {where}. {text}" if names else text
+    raise AssertionError("two settings of a grid are the same")
+
+
 def _placed(texts: list[list[str]], settings: list[Setting]) -> list[str]:
-    """The sentences of all settings. Each names its setting, unless all the settings have it."""
-    common = [text for text in texts[0] if all(text in others for others in texts)]
-    return common + [
-        f"With {setting_words(setting)}. {text}"
-        for setting, own in zip(settings, texts, strict=True)
-        for text in own
-        if text not in common
-    ]
+    """The sentences of all settings, each once. One that only some have says which those are."""
+    pairs, placed = list(zip(settings, texts, strict=True)), []
+    for setting, own in pairs:
+        for text in own:
+            lacking = [other for other, theirs in pairs if text not in theirs]
+            placed.append(_with_setting(text, setting, lacking))
+    return list(dict.fromkeys(placed))
 
 
 def _check_has_answer(results: list[Predicted], settings: list[Setting]) -> None:

@@ -245,7 +245,7 @@ def training_curve(
     array([0.92, 0.07, 0.26])
     >>> curve = training_curve(spectrum, [0, 1], 200, [100], 0.3, noise_var=0.5, batch_size=2)
     >>> curve.error.round(2)
-    array([0.0])
+    array([0.5])
     """
     count, options = checks.whole("samples", samples), (batch_size, schedule, weight_decay)
     dynamics = dynamics_of(count, steps, learning_rate, momentum, *options)

@@ -90,7 +90,7 @@ def _times(matrix: np.ndarray, states: np.ndarray) -> np.ndarray:
     return (matrix @ states.view(float)).view(states.dtype)
 
 
-class Moments:
+class ModeStates:
     """The mean and the covariance of each mode's state, over the orders of the examples.
 
     The mean is followed at complex eigenvalues, for the contour integral, and with y = 1. The
@@ -175,17 +175,17 @@ def follow(
         labels: Weights for which Re Σ labels · F(μ) = yᵀ F(K) y / P, for any polynomial F.
         samples: P, the number of training examples.
     """
-    moments, first_loss = Moments(densities, mu, labels, samples), labels.sum().real
+    states, first_loss = ModeStates(densities, mu, labels, samples), labels.sum().real
     transition = lru_cache(maxsize=8)(partial(_transition, dynamics, densities))
     steps, order = np.unique(dynamics.steps, return_inverse=True)
     visits, step, quiet, residuals, variances = _visits(dynamics), 0, 0, [], []
     for wanted in steps.tolist():
         while step < wanted and quiet < QUIET:
             visit = next(visits)
-            if not (loss := moments.advance(transition(visit), visit)) <= BLOWN_UP * first_loss:
+            if not (loss := states.advance(transition(visit), visit)) <= BLOWN_UP * first_loss:
                 return None
             step += visit.ends_step
             quiet = quiet + 1 if loss <= SETTLED * first_loss else 0
-        residuals.append(1 - mu * moments.mean[COEFFICIENT])
-        variances.append(np.maximum(moments.covariance[COEFFICIENT, COEFFICIENT], 0))
+        residuals.append(1 - mu * states.mean[COEFFICIENT])
+        variances.append(np.maximum(states.covariance[COEFFICIENT, COEFFICIENT], 0))
     return Followed(np.array(residuals)[order], np.array(variances)[order])

@@ -181,6 +181,17 @@ def test_networks_follow_the_theory_in_time_and_noise_makes_an_early_stop_best(n
         assert (theory.best_step.iloc[0] < 500) == (noise > 0)
 
 
+@pytest.mark.slow
+def test_networks_and_kernel_descent_follow_the_theory_at_each_batch_size(numbers):
+    for _, part in numbers("batch_sizes").groupby("batch_size"):
+        theory, measured = part.dropna(subset="theory_error"), part.dropna(subset="network")
+        expected = np.interp(measured.step, theory.step, theory.theory_error)
+        for name in "network", "kernel_descent":
+            assert (
+                abs(measured[name] - expected) < 0.1 * expected + 2 * measured[f"{name}_sem"]
+            ).all()
+
+
 def test_networks_follow_the_theory_of_their_own_width(numbers):
     table = numbers("curves_by_width").query("samples >= 50").dropna(subset="width_theory_error")
     gap = abs(table.test_error - table.width_theory_error)

@@ -38,24 +38,50 @@ def test_trained_networks_follow_the_theory_of_their_width(compute, model, width
     assert "ratio_to_theory" in ntklab.summarize(run)
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+DECAY = {"weight_decay": 0.05, "decay_toward": "initial"}
+DIGITS = Data("digits", train=100)
+
+
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("model", "data", "widths", "training"),
     [
-        ({"training": Training(batch_size=2)}, "minibatches"),
-        ({"training": Training(optimizer="adam")}, "not adam"),
-        ({"training": Training(loss="cross_entropy"), "data": Data("digits")}, "not cross_entropy"),
-        ({"model": MLP(parameterization="mup")}, "learn features"),
+        (MLP(1), DATA, (96,), {"batch_size": 4, "schedule": "cosine", "steps": 200} | DECAY),
+        slow(MLP(1), DATA, (96, 512), {"batch_size": 1}),
+        slow(MLP(2), DATA, (96, 512), {"batch_size": 1, "relative_rate": 0.4}),
+        slow(MLP(3, "erf"), DATA, (128, 512), {"batch_size": 7, "momentum": 0.9}),
+        slow(MLP(2, "gelu"), DATA, (96, 512), {"batch_size": 32, "schedule": "steps"} | DECAY),
+        slow(MLP(2, parameterization="standard"), DATA, (128, 512), {"batch_size": 4}),
+        slow(MLP(2), Data(), (128, 1024), {"batch_size": 2, "steps": 300}),
+        slow(MLP(2), DIGITS, (128, 512), {"batch_size": 10, "schedule": "warmup"}),
     ],
 )
-def test_where_it_does_not_apply_it_says_so(change, reason):
-    with pytest.raises(ntklab.Refusal, match=reason):
-        ntklab.predict(replace(LAZY, **change))
+def test_under_minibatches_the_networks_mean_is_the_line(compute, model, data, widths, training):
+    config = replace(LAZY, model=model, data=replace(data, resample=True), widths=widths, seeds=24)
+    run = compute(config.with_values({"training": {"learning_rate": None} | training}))
+    ratio = run.test_error.mean("seed") / run.theory_test_error
+    print(f"largest gap: {float(abs(ratio - 1).max()):.1%}")
+    np.testing.assert_allclose(ratio, 1, atol=0.12)
+
+
+@pytest.mark.parametrize(
+    ("seed", "widths"),
+    [(0, SweepConfig().widths[:3]), *(slow(seed, SweepConfig().widths) for seed in range(10, 15))],
+)
+def test_the_line_does_not_zigzag_with_the_width(compute, seed, widths):
+    line = compute(SweepConfig(widths=widths, seeds=1, base_seed=seed)).theory_test_error
+    rise = line.values[1:] / line.values[:-1] - 1
+    print(f"largest rise: {rise.max():.1%}")
+    assert rise.max() <= 0.02
 
 
 def test_a_sweep_says_where_its_line_is_absent_or_out_of_range(compute):
-    small = SweepConfig(widths=(16,), seeds=1, training=Training(steps=20, batch_size=3))
+    small = SweepConfig(widths=(16,), seeds=1, training=Training(steps=20, weight_decay=0.1))
     run = compute(small)
-    assert "theory_test_error" not in run and "minibatches" in run.attrs["left_out"]
+    assert "theory_test_error" not in run and "toward zero" in run.attrs["left_out"]
     rich = compute(replace(small, training=Training(steps=20, output_scale=0.1, relative_rate=0.2)))
     assert "does not describe those networks" in notes_on(rich)[-1]
 
