@@ -94,8 +94,7 @@ def answer(
         first_at_best = np.argmax(mean <= (1 + 1e-4) * mean.min() + floor)
         best = float(steps[first_at_best]), float(np.nanmin(error))
     standard_error = np.hypot(estimate.standard_error, error - estimate.mean)
-    others = loss, simulated.spread(setup.sizes.test), simulated.scores.mean[ACCURACY].clip(0, 1)
-    loss, spread, accuracy = np.where(is_blank, np.nan, others)
-    return Forecast(
-        error, loss, is_simulated, *best, tuple(notes), standard_error, spread, accuracy
-    )
+    accuracy, spread = simulated.scores.of(ACCURACY), simulated.spread(setup.sizes.test)
+    parts = loss, spread, accuracy.mean.clip(0, 1), accuracy.standard_error
+    loss, *others = np.where(is_blank, np.nan, parts)
+    return Forecast(error, loss, is_simulated, *best, tuple(notes), standard_error, *others)

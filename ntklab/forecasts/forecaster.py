@@ -31,6 +31,7 @@ class Forecast:
         standard_error: Of the test error. For a formula it includes the distance to the simulation.
         spread: The test error's standard deviation between sweeps with one training set each.
         test_accuracy: For classes, the share of test labels that are hit.
+        accuracy_error: The standard error of `test_accuracy`.
     """
 
     test_error: Float[np.ndarray, " t"]
@@ -42,6 +43,7 @@ class Forecast:
     standard_error: Float[np.ndarray, " t"] | float = np.nan
     spread: Float[np.ndarray, " t"] | float = np.nan
     test_accuracy: Float[np.ndarray, " t"] | float = np.nan
+    accuracy_error: Float[np.ndarray, " t"] | float = np.nan
 
     @classmethod
     def nothing(cls, steps: np.ndarray, why: Note) -> "Forecast":

@@ -31,13 +31,15 @@ class Series(NamedTuple):
     label: str | None
 
 
-def _with_band(axes: Axes, part: xr.Dataset, dim: str, **keywords: Any) -> None:
-    """Draw the test error along its one dimension, with its interval."""
+def _with_band(
+    axes: Axes, part: xr.Dataset, dim: str, name: str = "test_error", **keywords: Any
+) -> None:
+    """Draw a variable along its one dimension, with its interval."""
     # A setting has no values at the coordinates that only other settings have.
-    part = part.isel({dim: (part.test_error > 0) & (part[dim] > 0) & np.isfinite(part[dim])})
-    error, reach = part.test_error.values, INTERVAL * part.test_error_se.values
-    axes.plot(part[dim], error, **keywords)
-    low, high = np.maximum(error - reach, error / 10), error + reach
+    part = part.isel({dim: (part[name] > 0) & (part[dim] > 0) & np.isfinite(part[dim])})
+    mean, reach = part[name].values, INTERVAL * part[f"{name}_se"].values
+    axes.plot(part[dim], mean, **keywords)
+    low, high = np.maximum(mean - reach, mean / 10), mean + reach
     axes.fill_between(part[dim], low, high, color=keywords["color"], alpha=0.18, linewidth=0)
 
 
@@ -52,8 +54,7 @@ def _at_one_width(drawn: list[Axes], series: Series) -> None:
         last = config_of(part).training.steps
         _with_band(axes, part.sel(step=last), "samples", color=colour, label=label)
     for axes in drawn[3:]:
-        accuracy = by_step.test_accuracy[1:].dropna("step")
-        axes.plot(accuracy.step, accuracy, color=colour, label=label)
+        _with_band(axes, by_step, "step", "test_accuracy", color=colour, label=label)
 
 
 def _by_width(axes: Axes, series: Series) -> None:

@@ -12,6 +12,7 @@ AT_THE_END = {
     "test_error": ".3g",
     "test_error_se": ".2g",
     "test_accuracy": ".3f",
+    "test_accuracy_se": ".3f",
     "train_loss": ".3g",
 }
 OVER_ALL_STEPS = {"best_error": ".3g", "best_step": ".0f"}
@@ -28,13 +29,10 @@ def _errors(part: xr.Dataset) -> list[str]:
     return list(map(starred, map(number, part.test_error.values), part.simulated.values))
 
 
-def _errors_with_se(part: xr.Dataset) -> list[str]:
-    """As `_errors`, each with its standard error: `0.12 ± 0.003*`."""
-    columns = part.test_error.values, part.test_error_se.values, part.simulated.values
-    return [
-        starred(number(error) + ("" if np.isnan(se) else f" ± {se:.2g}"), is_simulated)
-        for error, se, is_simulated in zip(*columns, strict=True)
-    ]
+def _with_se(part: xr.Dataset, name: str) -> list[str]:
+    """A variable by width, with its standard error: `0.12 ± 0.003`."""
+    pairs = zip(_numbers(part, name), part[f"{name}_se"].values, strict=True)
+    return [text + ("" if np.isnan(se) else f" ± {se:.2g}") for text, se in pairs]
 
 
 def _numbers(part: xr.Dataset, name: str) -> list[str]:
@@ -48,12 +46,17 @@ def _of_grid(run: xr.Dataset, dims: list[str]) -> list[Table]:
         ", ".join(map(value_words, setting.values())): predicted_end(run.sel(setting))
         for setting in all_settings(run, dims)
     }
-    rows, heading = [[label, *_errors_with_se(end)] for label, end in ends.items()], ", ".join(dims)
-    tables = [_table("test_error ± standard error at the last step, by width", heading, rows, run)]
-    for name in (name for name in ("test_accuracy", *FOR_THE_TARGET) if name in run):
+    tables, heading = [], ", ".join(dims)
+    for name in (name for name in ("test_error", "test_accuracy") if name in run):
+        rows = []
+        for label, end in ends.items():
+            stars = end.simulated.values & (name == "test_error")
+            rows.append([label, *map(starred, _with_se(end, name), stars)])
+        title = f"{name} ± standard error at the last step, by width"
+        tables.append(_table(title, heading, rows, run))
+    for name in (name for name in FOR_THE_TARGET if name in run):
         rows = [[label, *_numbers(end, name)] for label, end in ends.items()]
-        when = " at the last step" if name in AT_THE_END else ""
-        tables.append(_table(f"{name}{when}, by width", heading, rows, run))
+        tables.append(_table(f"{name}, by width", heading, rows, run))
     return tables
 
 

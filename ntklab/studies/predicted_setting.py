@@ -35,6 +35,7 @@ BY_STEP = {
     "train_loss": "train_loss",
     "simulated": "is_simulated",
 }
+FOR_CLASSES = {"test_accuracy": "test_accuracy", "test_accuracy_se": "accuracy_error"}
 
 
 class Predicted(NamedTuple):
@@ -145,8 +146,7 @@ class Prediction:
     def _dataset(self, forecasts: dict[float, dict[int, Forecast]]) -> xr.Dataset:
         """The numbers, from the forecasts by width and by number of examples."""
         rows, dims = [row.values() for row in forecasts.values()], ("width", "samples", "step")
-        has_classes = self.sweep.data.task.classes
-        by_step = BY_STEP | ({"test_accuracy": "test_accuracy"} if has_classes else {})
+        by_step = BY_STEP | (FOR_CLASSES if self.sweep.data.task.classes else {})
         arrays: dict[str, Any] = {
             name: (dims, [[each.by_step(part) for each in row] for row in rows])
             for name, part in by_step.items()

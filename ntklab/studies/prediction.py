@@ -81,11 +81,11 @@ def predict(
 
     Returns:
         `test_error`, its standard error `test_error_se`, `train_loss`, `simulated` and, for
-        classes, `test_accuracy`. They are by width, samples and step, where width ∞ is the limit.
-        `examples` is the config's own number of samples. `best_error` and `best_step` are for a
-        stop at the best time. With a `target_error` also `samples_needed` and `steps_needed` by
-        width, and the attribute `answer`. With a grid, the attribute `best_setting` says which
-        setting has the lowest error, or that this cannot be told.
+        classes, `test_accuracy` and `test_accuracy_se`. They are by width, samples and step, where
+        width ∞ is the limit. `examples` is the config's own number of samples. `best_error` and
+        `best_step` are for a stop at the best time. With a `target_error` also `samples_needed` and
+        `steps_needed` by width, and the attribute `answer`. With a grid, the attribute
+        `best_setting` says which setting has the lowest error, or that this cannot be told.
 
     >>> import numpy as np
     >>> forecast = predict(SweepConfig(widths=(32,), data={"dim": 20}, model={"depth": 1}))

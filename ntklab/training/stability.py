@@ -25,9 +25,10 @@ MOST_EXAMPLES, BUDGET = 2000, 3e10
 ORDERS = 3  # it is repeated in so many orders, and diverges if most of them do
 
 DIVERGES = (
-    "With batches of {batch}, the step {step:.3g} will diverge. It is below the kernel's stability "
-    "limit, but the noise of the batches grows from step to step. Lower training.{key}, or raise "
-    "training.batch_size. The default step would be {default:.3g}."
+    "With batches of {batch}, the step {step:.3g} is too large. It is below the kernel's stability "
+    "limit, but the noise of the batches grows from step to step, so a network will diverge or "
+    "cease to be lazy. Lower training.{key}, or raise training.batch_size. The default step would "
+    "be {default:.3g}."
 )
 
 

@@ -23,12 +23,18 @@ def test_depths_under_cross_entropy_are_predicted(compute, batch):
         training=Training(batch_size=batch, loss="cross_entropy", output_scale=30.0),
         grid={"model.depth": [1, 2, 4]},
     )
-    run = compute(replace(config, base_seed=5))[["test_error", "test_accuracy"]].mean("seed")
+    seeds = compute(replace(config, base_seed=5))[["test_error", "test_accuracy"]]
+    run = seeds.mean("seed")
     forecast = ntklab.predict(config).sel(width=run.width, samples=100, step=run.step[1:])
     in_loss = abs(forecast.test_error / run.test_error - 1).max(skipna=False).item()
-    in_accuracy = abs(forecast.test_accuracy - run.test_accuracy).max(skipna=False).item()
-    print(f"\nlargest gaps: {in_loss:.1%} in the loss, {in_accuracy:.3f} in the accuracy")
-    assert in_loss < 0.15 and in_accuracy < 0.06 and forecast.simulated.all()
+    gap = abs(forecast.test_accuracy - run.test_accuracy)
+    at_end = gap.isel(step=-1).max(skipna=False).item()
+    print(f"\nlargest gaps: {in_loss:.1%} in the loss; {at_end:.3f} in the last accuracy")
+    print(f"largest gap in the accuracy at any step: {gap.max().item():.3f}")
+    assert in_loss < 0.15 and at_end < 0.06 and forecast.simulated.all()
+    # In the first steps the accuracy differs by 0.1 between training sets, so both means are rough.
+    error = np.hypot(forecast.test_accuracy_se, seeds.test_accuracy.std("seed") / 12**0.5)
+    assert (gap < 3.5 * error).all()
     assert run.test_error.isel(step=-1).idxmin("depth").item() == 1
     assert "the lowest predicted test error is that of depth = 1 " in forecast.best_setting
 

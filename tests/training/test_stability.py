@@ -1,10 +1,11 @@
 """The warning that the noise of minibatches will make a run diverge, against what then happens."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import RESIDUAL, notes_on
+from helpers import RESIDUAL
 
 import ntklab
 from ntklab import MLP, Data, SweepConfig, Training
@@ -20,22 +21,31 @@ NOISY = SweepConfig(
 
 
 def is_warned(run):
-    return any("the noise of the batches" in note for note in notes_on(run))
+    return "the noise of the batches" in run.attrs["notes"]
 
 
 def both(compute, config, **training):
-    """Whether a run was warned of, and the share of its networks that then diverged."""
+    """Whether a run was warned of, and the share of its linear twins that then diverged.
+
+    The networks themselves can recover, by a catapult.
+    """
     run = compute(config.with_values({"training": training}))
-    return is_warned(run), run.diverged.mean().item()
+    return is_warned(run), run.linear_diverged.mean().item()
 
 
-def test_it_warns_before_training_of_a_run_that_then_diverges(compute, cli, tmp_path):
+def test_a_run_that_is_warned_of_diverges(compute):
     """K(x, x) is 4, so a single example overshoots from a step of 0.5."""
     assert both(compute, NOISY, learning_rate=0.4) == (False, 0)
     assert both(compute, NOISY, learning_rate=0.6) == (True, 1)
-    flags = "--model.depth 1 --data.dim 20 --data.train 64 --training.batch-size 1 --dry-run"
-    said = cli("sweep", *flags.split(), "--training.learning_rate", 0.6, "--out", tmp_path / "new")
-    assert "the noise of the batches" in " ".join(" ".join(said[1:]).split())
+
+
+def test_the_warning_comes_before_any_training(compute, tmp_path):
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises(ntklab.NTKLabWarning, match="the noise"),
+    ):
+        compute(NOISY.with_values({"training": {"learning_rate": 0.6}}), tmp_path / "run")
+    assert not list(tmp_path.glob("run/cells/*"))
 
 
 @pytest.mark.slow
@@ -54,5 +64,5 @@ def test_the_warning_and_the_divergence_begin_together(compute, batch, momentum)
 def test_a_model_without_a_limit_is_warned_of_too(compute, tmp_path):
     (tmp_path / "net.py").write_text(RESIDUAL)
     config = replace(NOISY, model=ntklab.Model(f"{tmp_path}/net.py:build"))
-    assert both(compute, config, relative_rate=0.3) == (False, 0)
-    assert both(compute, config, relative_rate=1.5) == (True, 1)
+    assert both(compute, config, learning_rate=0.3) == (False, 0)
+    assert both(compute, config, learning_rate=1.5) == (True, 1)
