@@ -18,8 +18,8 @@ MEASURED = {"test_error": "network", "limit_test_error": "kernel_descent"}
 def batch_sizes(options: FigureOptions) -> pd.DataFrame:
     """The mean test error by step and batch size, with a new training set for each seed.
 
-    A batch of B takes the step η = 1 / (B λ₀ + K(x, x)). That is about half of the largest stable
-    one, whether the top eigenvalue λ₀ or the noise of the batches sets it.
+    A batch of B takes the step η = 1 / (B λ₀ + K(x, x)). That stays below both limits on the step:
+    that of the top eigenvalue λ₀, and that of the batches' noise.
     """
     width, steps = options.widths_or((1024,), (512,))[-1], options.pick(3000, 1000)
     seeds, spectrum, parts = options.seeds_or(16, 8), sphere_spectrum(NET, DIM), []
@@ -59,9 +59,6 @@ def draw_batch_sizes(table: pd.DataFrame) -> Figure:
     style.log_log(axes, xlabel="Step", ylabel="Test error")
     style.legend(figure)
     drawn = f"Means over {seeds} training sets. Bars: standard error."
-    style.footnote(
-        figure,
-        f"{drawn if seeds > 1 else 'One training set.'} Each batch size takes about half of its "
-        "largest stable step.",
-    )
+    drawn = drawn if seeds > 1 else "One training set."
+    style.footnote(figure, f"{drawn} η = 1 / (B λ₀ + K(x, x)).")
     return figure

@@ -67,7 +67,7 @@ FIGURES = {
     "large_d_stages": Entry(mode_errors.stages, mode_errors.draw_stages),
     "ensemble_band": Entry(predicted.ensemble_band, predicted.draw_ensemble_band, 20),
     "early_stopping": Entry(predicted.early_stopping, predicted.draw_early_stopping, 150),
-    "batch_sizes": Entry(batches.batch_sizes, batches.draw_batch_sizes, 150),
+    "batch_sizes": Entry(batches.batch_sizes, batches.draw_batch_sizes, 60),
     "curves_by_width": Entry(predicted.curves_by_width, predicted.draw_curves_by_width, 80),
     "overfitting": Entry(predicted.overfitting, predicted.draw_overfitting, 80),
     "lazy_to_rich": Entry(beyond.lazy_to_rich, beyond.draw_lazy_to_rich, 40),

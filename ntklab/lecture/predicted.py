@@ -143,7 +143,8 @@ def draw_overfitting(table: pd.DataFrame) -> Figure:
     for axes in grid[:2]:
         style.log_scale(axes, "y")
     style.legend(figure)
-    quartile_note(figure, table, "seed", "Lines: theory. Only the readout is trained.")
+    more = "Lines: theory, over all training sets; the seeds share one. Only the readout trains."
+    quartile_note(figure, table, "seed", more)
     return figure
 
 
