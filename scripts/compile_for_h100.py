@@ -1,18 +1,16 @@
 """Compile the training and probe programs for H100s, from shapes alone, and check their memory.
 
     pip install --no-deps jax-cuda12-plugin==V jax-cuda12-pjrt==V nvidia-cuda-nvcc-cu12
-    python scripts/compile_for_h100.py
+    python scripts/compile_for_h100.py [SEED]
 
 V is JAX's version. It needs no GPU and runs nothing, so it says nothing of speed or of results.
 """
 
+import math
 import os
-import re
 import sys
-
-from ntklab.data.task import TaskSizes
-from ntklab.training.plan import Plan
-from ntklab.training.tuned import Tuned
+from functools import partial
+from pathlib import Path
 
 os.environ |= {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
 
@@ -22,13 +20,14 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ntklab
-from ntklab.families.mlp import Layer
-from ntklab.families.network import sharding_of
+from ntklab.families.network import sharding_of, trained_part
+from ntklab.runs.devices import Hardware
 from ntklab.studies import memory
 from ntklab.training import loop, measure
-from ntklab.training.autodiff import Autodiff, Start
-from ntklab.training.clock import Segment
+from ntklab.training.autodiff import Autodiff, Linearized, Start
+from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.setup import Setup, numerics
+from ntklab.training.tuned import Tuned
 
 # An H100 SXM, from NVIDIA's specifications, in the fields of XLA's GpuDeviceInfoProto.
 MEMORY = 84_978_434_048
@@ -42,62 +41,105 @@ CARD = f"""gpu_device_info {{
     shared_memory_per_core: 233472
     block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }} platform_name: "CUDA" dnn_version_info {{major: 9}}"""
+JAX_SHARE = 0.75  # of a card's memory, unless XLA_CLIENT_MEM_FRACTION says otherwise
 
 
-def programs(config, width, cards):
-    """A sweep's loop and its probe, with the arguments that `Descent` gives them."""
-    cluster = topologies.get_topology_desc(
-        "h100", "cuda", target_config=CARD, topology=f"1x1x{cards}"
+def cases(seed):
+    """Yield (config, width, cards): three that the docs quote, and ten at random."""
+    yield ntklab.SweepConfig(), 32_768, 1
+    yield ntklab.SweepConfig(), 131_072, 4
+    yield ntklab.SweepConfig.from_toml(Path(__file__).with_name("gpu_sweep.toml")), 32_768, 1
+    rng = np.random.default_rng(seed)
+    for index in range(10):
+        depth, cards = 1 + index % 4, (1, 3, 4)[index % 3]
+        optimizer = [{}, {"momentum": 0.9}, {"optimizer": "adam"}][rng.integers(3)]
+        train, test, dim = (int(rng.choice(each)) for each in ([16, 128, 500], [128, 512], [8, 64]))
+        training = optimizer | {"batch_size": (None, 1, 8)[rng.integers(3)]}
+        width = int(rng.integers(16, 40)) * 768
+        if depth == 1:  # its weights fill a card only if the inputs are large
+            width, dim = 16 * width, 3072
+        data = {"train": train, "test": test, "dim": dim}
+        config = ntklab.SweepConfig(model={"depth": depth}, data=data, training=training)
+        yield config, width + (index in (1, 2, 5)), cards  # then the cards do not divide it
+
+
+def on_each_card(*trees):
+    """The bytes of these arrays that one card holds."""
+    leaves = jax.tree.leaves(trees)
+    return sum(a.dtype.itemsize * math.prod(a.sharding.shard_shape(a.shape)) for a in leaves)
+
+
+def peaks(setup):
+    """Each program's peak on one card, with the weights and states that wait beside it.
+
+    The programs get the arguments that `Descent` gives them.
+    """
+    size = f"1x1x{setup.devices}"
+    cluster = topologies.get_topology_desc("h100", "cuda", target_config=CARD, topology=size)
+    mesh, network, rule = (
+        Mesh(np.array(cluster.devices), ("width",)),
+        setup.network,
+        setup.update_rule,
     )
-    mesh, task = Mesh(np.array(cluster.devices), ("width",)), ntklab.load_task(config.data)
-    setup = Setup.of(config.model, task, config.training, width, devices=cards)
 
     def whole(*shape, dtype="float32"):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
 
-    network, points = setup.network, whole(*setup.points.shape)
-    arrays = [
-        jax.ShapeDtypeStruct((1, *leaf.shape), "float32", sharding=sharding_of(leaf.shape, mesh))
-        for leaf in network.layout.leaves
-    ]
-    start = tuple(map(Layer, arrays[::2], arrays[1::2]))
-    parts = Start(start, whole(1, len(setup.points), 1)), network, points, whole()
+    def spread(array):
+        return array.update(sharding=sharding_of(array.shape[1:], mesh))
+
+    start = jax.tree.map(lambda a: spread(a.update(shape=(1, *a.shape))), network.shapes)
+    points, y = whole(*setup.points.shape), whole(*setup.task.y.shape)
+    parts = Start(start, whole(1, setup.point_count, y.shape[1])), network, points, whole()
     engine = Tuned(*parts, setup.held_steps) if setup.engine == "tuned" else Autodiff(*parts)
-    rates = loop.Hyperparameters(*[whole(1)] * 4)
-    state = loop.State(
-        start,
-        jax.eval_shape(
-            lambda *a: loop.initial_optimizer_state(setup.update_rule, *a), engine, rates, start
-        ),
-    )
-    segment = Segment(whole(dtype="int32"), None, None)
-    with numerics(config.training):
-        return {
-            "training": loop.advance.at["most"]
-            .lower(setup.update_rule, engine, whole(*task.y.shape), rates, state, segment)
-            .compile(),
-            "probes": measure.measure.at["most"]
-            .lower(network, start, start, points, setup.compared_count, len(setup.points))
-            .compile(),
-        }
+    learners = {"training": engine}
+    if setup.linear_twin == "weight":
+        learners["linear twin"] = Linearized(*parts)
+    rates, change = loop.Hyperparameters(*[whole(1)] * 4), trained_part(network.layout, start)
+    optimizer = jax.eval_shape(partial(loop.initial_optimizer_state, rule), engine, rates, change)
+    state = loop.State(change, jax.tree.map(spread, optimizer))
+    batches = whole(1, CAPACITY, setup.batch, dtype="int32")
+    segment = Segment(whole(dtype="int32"), batches if setup.batch < y.shape[0] else None, None)
 
+    measured = network, start, change, points, *setup.measured_rows()
+    probes = measure.measure.at["most"].lower(*measured).compile()
+    hidden = zip(probes.out_info.hidden, probes.output_shardings.hidden, strict=True)
+    first_hidden = on_each_card([whole(*a.shape).update(sharding=where) for a, where in hidden])
 
-def check(width, cards):
-    config, peaks, faults = ntklab.SweepConfig(devices_per_cell=cards), [], []
-    for name, program in programs(config, width, cards).items():
+    def peak(program, its_state):
         used = program.memory_analysis()
-        outputs = used.output_size_in_bytes - used.alias_size_in_bytes
-        peaks.append(used.argument_size_in_bytes + used.temp_size_in_bytes + outputs)
-        print(f"Width {width:,} on {cards} H100: {name} take {peaks[-1] / 1e9:.1f} GB on each")
-        if cards > 1 and re.search(rf"\[(1,)?{width},{width}\]", program.as_text()):
-            faults.append(f"{name} hold a whole square matrix on one card")
-    plan = Plan(config.model, config.training, width, TaskSizes(16, 128, 8), devices=cards)
-    estimate = memory.sweep_peak(plan, is_sphere=True).device
-    print(f"  The estimate is {estimate / 1e9:.1f} GB")
-    faults += ["it does not fit"] * (max(peaks) > MEMORY)
-    faults += ["the estimate is low, or over 15% high"] * (not 1 <= estimate / max(peaks) <= 1.15)
-    return faults
+        own = used.argument_size_in_bytes + used.temp_size_in_bytes + used.output_size_in_bytes
+        waiting = len(learners) * on_each_card(state) - on_each_card(its_state) + first_hidden
+        return own - used.alias_size_in_bytes + waiting
+
+    found = {}
+    for name, learner in learners.items():
+        lowered = loop.advance.at["most"].lower(rule, learner, y, rates, state, segment)
+        found[name] = peak(lowered.compile(), state)
+    return found | {"probes": peak(probes, change)}
+
+
+def is_right(config, width, cards):
+    """Whether the estimate is up to 15% above the compiler's figure, and accepts only what fits."""
+    task, training = ntklab.load_task(config.data), config.training
+    setup = Setup.of(config.model, task, training, width, devices=cards)
+    with numerics(training):
+        found = peaks(setup)
+    hardware = Hardware("H100", JAX_SHARE * MEMORY, "gpu", 1, devices=cards)
+    estimate, compiled = memory.sweep_peak(setup, is_sphere=True), max(found.values())
+    ratio, fits = estimate.on(hardware) / compiled, estimate.fits(hardware)
+    is_good = 1 <= ratio <= 1.15 and (compiled <= hardware.memory or not fits)
+    print(
+        f"Depth {config.model.depth}, width {width:,} on {cards}, {training.optimizer}, momentum "
+        f"{training.momentum}, batch {setup.batch} of {setup.examples}, {len(task.x_test)} tests:\n"
+        f"  {', '.join(f'{name} {size / 1e9:.2f}' for name, size in found.items())} GB; the "
+        f"estimate is {estimate.on(hardware) / 1e9:.2f} GB, or {ratio:.3f} times that"
+        f"{'' if fits else '; too large'}{'' if is_good else '; WRONG'}",
+        flush=True,
+    )
+    return is_good
 
 
 if __name__ == "__main__":
-    sys.exit("; ".join(check(32_768, 1) + check(131_072, 4)) or None)
+    results = [is_right(*case) for case in cases(int(sys.argv[1]) if sys.argv[1:] else 0)]
+    sys.exit(None if all(results) else "An estimate is low, or over 15% high.")

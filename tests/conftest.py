@@ -52,7 +52,9 @@ def undrawn(monkeypatch):
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    from ntklab.kernels.jax_tools import enable_x64
+
+    with enable_x64(True):
         yield
 
 

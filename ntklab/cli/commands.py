@@ -299,6 +299,7 @@ def check(*, device: str = "auto") -> int:
     from ntklab.studies.machine_check import compare_with_cpu, speeds
 
     chosen = find_devices(checks.choice("device", device, ("auto", "gpu", "tpu")))[0]
+    find_devices("cpu")  # refuse at once if there is none to compare with
     if chosen.platform == "cpu":
         say("JAX finds no GPU or TPU here, so this only checks that the CPU repeats itself.")
     differences = compare_with_cpu(device)

@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ntklab.runs.processes import end_with
+
 Writer = Callable[[], object]
 Finish = Callable[[Callable[[Sequence[Writer]], None]], None]
 """Finishes a run, given a function that calls independent writers. It may be run twice."""
@@ -31,13 +33,15 @@ def _side_by_side(writers: Sequence[Writer]) -> None:
     In turn, the default sweep takes 4% longer on two cores, and the smallest sweep 19%.
     """
     cores = min(len(os.sched_getaffinity(0)), len(writers))
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(
+        cores, multiprocessing.get_context("fork"), end_with, (os.getpid(),)
+    ) as pool:
         list(pool.map(operator.call, writers))
 
 
-def _serve(warm_up: Writer, finish: Finish, orders: Any, commands_end: Any) -> None:
-    """Be the second process: warm up, wait for the order, and finish."""
-    commands_end.close()  # so that the pipe ends with the command, however that ends
+def _serve(warm_up: Writer, finish: Finish, orders: Any, command: int) -> None:
+    """Be the second process: warm up, wait for the order of the process `command`, and finish."""
+    end_with(command)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ["JAX_PLATFORMS"] = "cpu"  # the command holds the accelerator's memory
     try:
@@ -59,7 +63,7 @@ def finisher(warm_up: Writer, finish: Finish) -> Iterator[Callable[[], None]]:
         yield partial(finish, _in_turn)
         return
     orders, commands_end = multiprocessing.Pipe(duplex=False)
-    arguments = warm_up, finish, orders, commands_end
+    arguments = warm_up, finish, orders, os.getpid()
     process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
     process.start()
 

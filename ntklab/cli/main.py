@@ -11,9 +11,9 @@ from ntklab import __version__
 from ntklab.checks import NTKLabWarning, Refusal
 from ntklab.cli import terminal
 from ntklab.cli.arguments import parse
-from ntklab.cli.cache import keep_compiled_programs
 from ntklab.cli.commands import COMMANDS
 from ntklab.references import USERS_CODE
+from ntklab.runs.cache import keep_compiled_programs, mend_cache_on_errors
 from ntklab.runs.progress import Terminated, Unfinished
 
 # 0 is success, and 1 a verdict other than "lazy".
@@ -54,6 +54,7 @@ def run(arguments: list[str]) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", NTKLabWarning)
             warnings.showwarning = terminal.show_warning  # type: ignore[assignment]
+            mend_cache_on_errors()
             return COMMANDS[name](**keywords)
     except BrokenPipeError:  # the reader, such as `head`, has gone
         os._exit(141)

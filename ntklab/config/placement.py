@@ -11,6 +11,10 @@ Device = Literal["auto", "cpu", "gpu", "tpu"]
 Executor = Literal["local", "slurm"]
 # ntklab sets these options of sbatch itself.
 RESERVED_OPTIONS = ("job-name", "array", "output", "error", "signal", "wrap", "wait")
+NO_CPU = (
+    "this needs JAX's CPU backend too, which has not started; add cpu to JAX_PLATFORMS, as in "
+    "JAX_PLATFORMS=cuda,cpu or tpu,cpu."
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Slurm:
         partition: The partition to run in. Omitted: the cluster's default.
         account: The account to charge. Omitted: your default.
         minutes: The time limit.
-        memory_gb: The host memory.
+        memory_gb: The host memory. If `options` asks for memory, cells are only checked against it.
         cpus: The number of CPU cores.
         gpus: The number of GPUs, of which a task uses devices_per_cell.
         gpu_type: The kind of GPU, such as a100. Omitted: any.

@@ -57,7 +57,7 @@ class Column(NamedTuple):
             return self.column
         group = r"[.' \xa0\u202f]" if self.decimal == "," else r"[,' \xa0\u202f]"
         pattern = rf"[-+]?[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?:\{self.decimal}\d*)?"
-        grouped = self.column.str.fullmatch(pattern)
+        grouped = self.column.str.fullmatch(pattern, na=False)
         text = self.column.mask(grouped, self.column.str.replace(group, "", regex=True))
         return text.str.translate(str.maketrans(",.", ".,")) if self.decimal == "," else text
 
@@ -69,7 +69,7 @@ class Column(NamedTuple):
         column = self.with_decimal_point()
         if holds_text(column) and not (number := are_numbers(column)).all():
             self.refuse(
-                column.str.fullmatch(DECIMAL_COMMA, case=False),
+                column.str.fullmatch(DECIMAL_COMMA, case=False, na=False),
                 f"is not a number with the decimal mark {self.decimal!r}; correct it"
                 if self.decimal
                 else "has a decimal comma or a thousands separator; set data.decimal to the mark "

@@ -114,7 +114,7 @@ def _check_last_is_target(sheet: Sheet, frame: pd.DataFrame, data: Data) -> None
 def _check_no_totals(sheet: Sheet, frame: pd.DataFrame, left_out: Collection[str]) -> None:
     """Refuse a row that sums up the others: by its name in an ID column, or by its numbers."""
     for name in (name for name in left_out if name in frame and holds_text(frame[name])):
-        is_total = frame[name].str.fullmatch(TOTAL)
+        is_total = frame[name].str.fullmatch(TOTAL, na=False)
         if is_total.any() and frame[name].nunique() > len(frame) / 2:
             _refuse_total(sheet, is_total.idxmax())
     numbers = frame.drop(columns=list(left_out), errors="ignore").select_dtypes("number")

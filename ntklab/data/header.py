@@ -66,16 +66,16 @@ def has_header(path: Path, head: pd.DataFrame, target_column: str | None) -> boo
     """
     _check_no_title(path, head)
     row, first, below = head.index[0], head.iloc[0], head.iloc[1:]
-    cells, text = pd.Series(head.to_numpy().ravel(), dtype="str").str, first.astype("str").str
-    numbers = cells.fullmatch(NUMBER, case=False).to_numpy().reshape(head.shape)
+    cells, text = pd.Series(head.to_numpy().ravel(), dtype=object).str, first.str
+    numbers = cells.fullmatch(NUMBER, case=False, na=False).to_numpy().reshape(head.shape)
     is_number, is_over_numbers = numbers[0], numbers[1:].mean(axis=0) > 0.5
-    is_word = ~is_number & first.notna() & ~text.fullmatch(MISSING, case=False)
+    is_word = ~is_number & first.notna() & ~text.fullmatch(MISSING, case=False, na=False)
     recurs = (below == first).any()
     is_name, has_label = is_word & ~recurs, (is_word & recurs).any()
     if not is_number.any() and ((is_name & is_over_numbers).any() or not has_label):
         return True
     # One word above numbers may be a bad cell, so it takes two such words to show a header.
-    names_over_numbers = (is_name & is_over_numbers & ~text.match(NUMBER_LIKE)).sum()
+    names_over_numbers = (is_name & is_over_numbers & ~text.match(NUMBER_LIKE, na=False)).sum()
     if (names_over_numbers > 1 and not has_label) or target_column in set(first[is_name]):
         return True
 
@@ -83,7 +83,7 @@ def has_header(path: Path, head: pd.DataFrame, target_column: str | None) -> boo
     are_unlike, are_spaced, rise = _look_like_names(values.reshape(head.shape)[:, is_number])
     has_blank_corner = pd.isna(first.iloc[0])  # as above an index
     is_over_classes = (is_word & (below.nunique() <= len(below) / 2)).any()
-    names_target = (is_name & text.fullmatch(TARGET_NAME, case=False)).any()
+    names_target = (is_name & text.fullmatch(TARGET_NAME, case=False, na=False)).any()
     signs = sum(map(bool, [are_unlike, is_number.sum() > 3, is_over_classes, has_blank_corner]))
     stands_out = names_over_numbers and (names_target or are_unlike or are_spaced or rise)
     are_names = stands_out or (are_spaced and (names_target or signs > 1))

@@ -118,7 +118,8 @@ def _openml(data: Data) -> RawRows:
     target = pd.Series(bunch.target)
     frame = pd.concat([pd.DataFrame(bunch.data), target.rename(target.name or "target")], axis=1)
     names = {number: str(name) for number, name in enumerate(frame, start=1)}
-    frame = frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "str"))
+    for column in frame.select_dtypes(exclude="number"):
+        frame[column] = frame[column].astype(object).map(str, na_action="ignore").astype(object)
     frame = frame.set_axis(list(names), axis=1).set_axis(range(1, len(frame) + 1))
     nominal = data.target_column is None and not pd.api.types.is_numeric_dtype(target)
     column = data.target_column or names[len(names)]

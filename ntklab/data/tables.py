@@ -17,6 +17,9 @@ from ntklab.data.header import NUMBER, has_header, header_names
 HEAD = 300  # so many rows are first read as text, to judge the header and the decimal mark
 THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+"
 SEPARATORS = {"tab": "\t", "space": r"\s+"}  # those that `data.separator` gives as words
+# Before 3.1 pandas gets a float's last digit wrong unless it is asked. Later ones warn if asked.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+EXACT_FLOATS: dict[str, Any] = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 
 
 def read_table(path: Path, data: Data) -> Sheet:
@@ -116,6 +119,7 @@ def _read_rows(
                 keep_default_na=False,
                 skip_blank_lines=False,
                 skipinitialspace=True,
+                **EXACT_FLOATS,
                 **options,
             )
     except pd.errors.ParserError as error:
@@ -133,7 +137,7 @@ def _read_rows(
             at = text.index[np.argmax(index == code) // text.shape[1]]
             raise Refusal(f"{path}: a quote in row {at} runs on into the next row; remove it")
     stripped = np.array([word or None for word in words], object)[index].reshape(text.shape)
-    text = pd.DataFrame(stripped, text.index, text.columns, dtype="str")
+    text = pd.DataFrame(stripped, text.index, text.columns, dtype=object)
     cells = pd.concat([cells.drop(columns=text.columns), text], axis=1)[cells.columns]
     kept = cells.notna().to_numpy().any(axis=1) & ~cells.index.isin(data.skip_rows)
     return cells if kept.all() else cells[kept]
@@ -150,8 +154,9 @@ def _check_points(sheet: Sheet, separator: str, data: Data) -> None:
     if _shows_decimal_point(sheet.cells):
         return
     for name, column in sheet.named().drop(columns=list(data.drop), errors="ignore").items():
-        dotted = column[column.str.fullmatch(THOUSANDS)]
-        if len(dotted) and (separator == ";" or column.str.fullmatch(r"[-+]?\d{1,3}").any()):
+        dotted = column[column.str.fullmatch(THOUSANDS, na=False)]
+        has_short = column.str.fullmatch(r"[-+]?\d{1,3}", na=False).any()
+        if len(dotted) and (separator == ";" or has_short):
             raise Refusal(
                 f"{sheet.source}, row {dotted.index[0]}, column {name!r}: the point in "
                 f"{dotted.iloc[0]!r} is ambiguous; set data.decimal to '.' if it is the decimal "

@@ -44,6 +44,10 @@ class Leaf(NamedTuple):
     square: bool = False
     """Whether it is a hidden-to-hidden matrix, where the family knows."""
 
+    def count_on_each(self, devices: int) -> int:
+        """How many of its numbers each of so many devices holds."""
+        return math.prod(self.shape) // (1 if split_axis(self.shape, devices) is None else devices)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -151,14 +155,18 @@ def chosen_layers(
     return tuple(layer in chosen for layer in layers)
 
 
-def sharding_of(shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
-    """How to spread an array of this shape, with a leading axis of seeds, over `mesh`.
+def split_axis(shape: tuple[int, ...], devices: int) -> int | None:
+    """Along which axis an array is split among so many devices: the longest that they divide.
 
-    It is split along the longest axis that the number of devices divides. A vector is small,
-    and every device gets the whole of it.
+    It is None if each device gets the whole array, as for a vector, which is small.
     """
-    axes = [axis for axis, size in enumerate(shape) if size % mesh.size == 0 and len(shape) > 1]
-    split = max(axes, key=lambda axis: shape[axis], default=None)
+    axes = [axis for axis, size in enumerate(shape) if size % devices == 0 and len(shape) > 1]
+    return max(axes, key=lambda axis: shape[axis], default=None)
+
+
+def sharding_of(shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
+    """How to spread an array of this shape, with a leading axis of seeds, over `mesh`."""
+    split = split_axis(shape, mesh.size)
     names = ["width" if axis == split else None for axis in range(len(shape))]
     return NamedSharding(mesh, PartitionSpec(None, *names))
 

@@ -2,13 +2,12 @@
 
 from functools import lru_cache, singledispatch
 
-import jax
-
 from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import Network, NetworkSpec
+from ntklab.kernels.jax_tools import enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP
@@ -44,5 +43,5 @@ def network_of(model: Architecture, spec: NetworkSpec) -> Network:
 
 @lru_cache(maxsize=256)
 def _cached_network(model: Architecture, spec: NetworkSpec) -> Network:
-    with jax.enable_x64(spec.dtype == "float64"):
+    with enable_x64(spec.dtype == "float64"):
         return build_network(model, spec)

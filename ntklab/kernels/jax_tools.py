@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend import core
+
+from ntklab.checks import Refusal
+from ntklab.config.placement import NO_CPU
+
+# These two have moved since JAX 0.7, and no version has them in both places.
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+_trace_state = (
+    core if hasattr(core, "get_opaque_trace_state") else jax.core
+).get_opaque_trace_state
 
 AnyArray = jax.Array | np.ndarray
 Class = TypeVar("Class", bound=type)
@@ -52,9 +61,9 @@ def is_traced(*trees: Any) -> bool:
 
 def is_tracing() -> bool:
     """Whether this call is made under `jax.jit`, `grad` or `vmap`, whatever its arguments."""
-    now = get_opaque_trace_state()
+    now = _trace_state()
     with jax.core.eval_context():
-        return bool(now != get_opaque_trace_state())
+        return bool(now != _trace_state())
 
 
 def full_precision() -> AbstractContextManager[Any]:
@@ -67,8 +76,11 @@ def float64() -> Iterator[None]:
     """Compute in float64: on the current device, or on the host if that is a TPU."""
     device = current_device()
     if device.platform == "tpu":
-        device = jax.local_devices(backend="cpu")[0]
-    with jax.enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+        try:
+            device = jax.local_devices(backend="cpu")[0]
+        except RuntimeError:
+            raise Refusal(NO_CPU) from None
+    with enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
         yield
 
 

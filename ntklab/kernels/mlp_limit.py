@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from ntklab.kernels import _neural_tangents, hermite
@@ -51,19 +51,25 @@ class MLPLimit(Limit):
         stax = _neural_tangents.load("stax")
         dense = stax.Dense(self.width, self.w_std, self.b_std if self.bias else None, self.style)[2]
         phi = hermite.activation_layer(self.activation, self.terms)[2]
+
+        def through_dense(k: Any, trained: Any) -> Any:
+            left, right = (jnp.where(trained, each, 1) for each in self.shrinkage or (1, 1))
+            below = left * right * k.ntk
+            k = dense(k.replace(ntk=below))
+            return k.replace(
+                nngp=left * right * k.nngp,
+                cov1=left**2 * k.cov1,
+                cov2=right**2 * k.cov2,
+                ntk=jnp.where(trained, k.ntk, self.w_std**2 * below),
+            )
+
+        def through_layer(k: Any, trained: Any) -> tuple[Any, None]:
+            return through_dense(phi(k), trained), None
+
         with jax.numpy_rank_promotion("allow"):
-            k = stax.Identity()[2](x1, x2, diagonal_spatial=True)
-            for layer, trained in enumerate(self.trained):
-                k = phi(k) if layer else k
-                left, right = self.shrinkage if self.shrinkage and trained else (1, 1)
-                below = left * right * k.ntk
-                k = dense(k.replace(ntk=below))
-                k = k.replace(
-                    nngp=left * right * k.nngp,
-                    cov1=left**2 * k.cov1,
-                    cov2=right**2 * k.cov2,
-                    ntk=k.ntk if trained else self.w_std**2 * below,
-                )
+            k = through_dense(stax.Identity()[2](x1, x2, diagonal_spatial=True), self.trained[0])
+            # A deep network is slow to compile unless it loops. Four layers in one pass are fused.
+            k, _ = lax.scan(through_layer, k, np.array(self.trained[1:], bool), unroll=4)
         return getattr(k, kind)
 
     def shrunk(self, left: float, right: float) -> "MLPLimit":

@@ -227,17 +227,25 @@ def _widened(value: Array) -> Array:
     return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
 
 
+def _called_by(*eqns: core.JaxprEqn) -> list[core.Jaxpr]:
+    """The programs that these operations call, such as a loop's body or a condition's branches."""
+    values = [value for eqn in eqns for value in eqn.params.values()]
+    parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+    opened = [part.jaxpr if isinstance(part, core.ClosedJaxpr) else part for part in parts]
+    return [part for part in opened if isinstance(part, core.Jaxpr)]
+
+
 def uses(jaxpr: core.Jaxpr, *primitives: str) -> bool:
     """Whether a program, or one that it calls, has an operation of one of these names."""
     here = any(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
-    return here or any(uses(inner, *primitives) for inner in core.subjaxprs(jaxpr))
+    return here or any(uses(inner, *primitives) for inner in _called_by(*jaxpr.eqns))
 
 
 def coarsest_epsilon(jaxpr: core.Jaxpr) -> float:
     """The machine epsilon of the least precise floats that a program computes."""
     types = {getattr(v.aval, "dtype", bool) for eqn in jaxpr.eqns for v in eqn.outvars}
     here = [float(jnp.finfo(dtype).eps) for dtype in types if jnp.issubdtype(dtype, jnp.floating)]
-    return max([np.finfo(float).eps.item(), *here, *map(coarsest_epsilon, core.subjaxprs(jaxpr))])
+    return max([np.finfo(float).eps.item(), *here, *map(coarsest_epsilon, _called_by(*jaxpr.eqns))])
 
 
 def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
@@ -247,7 +255,7 @@ def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
         if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
             flops += 2 * (_places(eqn) or 1) * _size(eqn.outvars[0])
             numbers += _size(eqn.outvars[0])
-        for inner in core.jaxprs_in_params(eqn.params):
+        for inner in _called_by(eqn):
             inner_flops, inner_numbers = _cost(inner)
             flops += eqn.params.get("length", 1) * inner_flops
             numbers += eqn.params.get("length", 1) * inner_numbers
@@ -257,4 +265,4 @@ def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
 def largest_array(jaxpr: core.Jaxpr) -> int:
     """The size of the largest array that a program makes."""
     sizes = [_size(variable) for eqn in jaxpr.eqns for variable in eqn.outvars]
-    return max([1, *sizes, *map(largest_array, core.subjaxprs(jaxpr))])
+    return max([1, *sizes, *map(largest_array, _called_by(*jaxpr.eqns))])

@@ -3,22 +3,25 @@
 import math
 import os
 import platform
+import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import psutil
 
 from ntklab.checks import Refusal
-from ntklab.config import Placement
+from ntklab.config.placement import NO_CPU, Placement
+from ntklab.runs.processes import in_new_process
 
-T = TypeVar("T")
 LIBRARIES = ("ntklab", "jax", "jaxlib", "optax", "neural-tangents", "numpy", "scipy")
+NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -28,7 +31,7 @@ class Hardware:
 
     Attributes:
         description: Its kind of device, for messages and for run.json.
-        memory: The memory of one device, in bytes; infinite where it cannot be known in advance.
+        memory: The bytes that it can have on each device; infinite if that is not known yet.
         platform: "cpu", "gpu" or "tpu".
         workers: How many workers there are.
         host_memory: The worker's share of the host's memory, in bytes.
@@ -50,12 +53,11 @@ class Hardware:
 
 
 class Survey(NamedTuple):
-    """The devices that JAX finds: their platform, model (`kind`), number, and the bytes of one."""
+    """The devices that JAX finds: their platform, model (`kind`), and the free bytes of each."""
 
     platform: str
     kind: str
-    number: int
-    memory: float
+    memory: list[float]
 
 
 def find_devices(kind: str, least: int = 1) -> list[Any]:
@@ -66,7 +68,9 @@ def find_devices(kind: str, least: int = 1) -> list[Any]:
     try:
         devices = jax.local_devices(backend=None if kind == "auto" else kind)
     except RuntimeError as error:
-        if kind in ("auto", "cpu"):
+        if kind == "cpu":
+            raise Refusal(f"{NO_CPU} JAX says: {error}") from None
+        if kind == "auto":
             raise Refusal(
                 f"JAX could not start its {kind} backend; check JAX_PLATFORMS, or use --device "
                 f"cpu. JAX says: {error}"
@@ -89,19 +93,50 @@ def has_gpu_plugin() -> bool:
     return os.environ.get("JAX_PLATFORMS") != "cpu" and any("tpu" not in name for name in plugins)
 
 
-def in_new_process(environment: dict[str, str], function: Callable[..., T], *arguments: Any) -> T:
-    """Call a function in a process that ends afterwards, and so gives its devices back."""
-    import loky  # unlike multiprocessing, it does not run the user's script again
+def _free_on_gpus() -> list[float]:
+    """The bytes that no process holds on each visible GPU; empty if nvidia-smi cannot say."""
+    command = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+        cards = [line.split(", ") for line in listing.stdout.splitlines()]
+        visible = visible_gpus() or [index for index, *_ in cards]
+        return [
+            float(mebibytes) * 2**20
+            for name in visible
+            for index, uuid, mebibytes in cards
+            if name == index or uuid.startswith(name)
+        ]
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return []
 
-    with loky.ProcessPoolExecutor(1, env=environment) as pool:
-        return pool.submit(function, *arguments).result()  # type: ignore[no-any-return]
+
+def visible_gpus() -> list[str]:
+    """The numbers or UUIDs in CUDA_VISIBLE_DEVICES; empty if that is not set."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
 
 
 def survey(kind: str, least: int) -> Survey:
-    """Start JAX, and describe the devices that `find_devices` returns."""
-    first, *others = find_devices(kind, least)
-    memory = (first.memory_stats() or {}).get("bytes_limit", float("inf"))
-    return Survey(first.platform, first.device_kind, 1 + len(others), memory)
+    """Start JAX, and describe the devices that `find_devices` returns.
+
+    JAX's `bytes_limit` is a fixed share of a card. It can be had only as far as the card is free or
+    already in this process's pool, and this process's own arrays count against it.
+    """
+    devices, memory = find_devices(kind, least), []
+    if devices[0].platform == "tpu":
+        find_devices("cpu")  # which does the float64 algebra
+    free = _free_on_gpus() if devices[0].platform == "gpu" else []
+    for device, unheld in zip(devices, chain(free, repeat(math.inf)), strict=False):
+        stats = device.memory_stats() or {}
+        most = min(stats.get("bytes_limit", math.inf), unheld + stats.get("pool_bytes", 0))
+        memory.append(most - stats.get("bytes_in_use", 0))
+    return Survey(devices[0].platform, devices[0].device_kind, memory)
+
+
+def usable_cores() -> int:
+    """How many cores this process may use, within any allocation of a job or a container."""
+    import loky
+
+    return int(loky.cpu_count())
 
 
 def _cgroup_limits() -> list[int]:
@@ -117,12 +152,14 @@ def _cgroup_limits() -> list[int]:
     return [int(limit) for limit in stated if limit.isdigit()]
 
 
-def host_memory() -> float:
-    """The machine's memory in bytes, or the lower limit that a cgroup or `ulimit -v` sets."""
-    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
-    if sys.platform == "linux":
-        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
-    return float(min(limit for limit in limits if limit > 0))
+def host_memory(processes: int = 1) -> float:
+    """The bytes that each of so many `processes` can have.
+
+    They share the machine's memory, or a cgroup's. The limit of `ulimit -v` is for each by itself.
+    """
+    shared = min(limit for limit in (psutil.virtual_memory().total, *_cgroup_limits()) if limit > 0)
+    own = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if sys.platform == "linux" else 0
+    return float(min(shared / processes, own if own > 0 else math.inf))
 
 
 def find_hardware(placement: Placement) -> Hardware:
@@ -138,21 +175,26 @@ def find_hardware(placement: Placement) -> Hardware:
         if slurm.gpus and placement.device != "cpu":
             return Hardware("Slurm tasks (GPU)", math.inf, "gpu", workers, host, per_cell, has_gpus)
         return Hardware("Slurm tasks (CPU)", host, "cpu", workers, host, per_cell, has_gpus)
-    if has_gpus and placement.workers != 1:
-        no_preallocation = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        seen = in_new_process(no_preallocation, survey, placement.device, per_cell)
-    else:
-        seen = survey(placement.device, per_cell)
-    most = seen.number // per_cell if seen.platform == "gpu" else 1  # one process owns a TPU host
+    # Workers need this process to leave the GPUs alone, so another one counts them.
+    may_have_workers = placement.workers != 1 and (placement.workers or placement.device != "cpu")
+    look = partial(survey, placement.device, per_cell)
+    is_from_afar = has_gpus and may_have_workers
+    seen = in_new_process(NO_PREALLOCATION, look) if is_from_afar else look()
+    most = len(seen.memory) // per_cell if seen.platform == "gpu" else 1  # one owns a TPU host
     workers = placement.workers or most
-    host, is_elsewhere = host_memory() / workers, has_gpus and workers > 1
+    if is_from_afar and workers == 1:
+        seen = look()  # what this process holds, as a notebook may, is free to it alone
+    host, is_elsewhere = host_memory(workers), has_gpus and workers > 1
     if seen.platform == "cpu":
-        description = f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
+        description = f"CPU ({platform.machine()}, {usable_cores()} cores)"
         return Hardware(description, host, "cpu", workers, host, per_cell, is_elsewhere)
     if workers > most:
         raise Refusal(f"workers is {workers}, but each needs its own device; set it to {most}")
-    description = f"{seen.platform.upper()} ({seen.kind})"
-    return Hardware(description, seen.memory, seen.platform, workers, host, per_cell, is_elsewhere)
+    description, memory = (
+        f"{seen.platform.upper()} ({seen.kind})",
+        seen.memory[: workers * per_cell],
+    )
+    return Hardware(description, min(memory), seen.platform, workers, host, per_cell, is_elsewhere)
 
 
 def environment(hardware: Hardware) -> dict[str, str]:

@@ -16,11 +16,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ntklab.config import Placement
 from ntklab.runs import slurm
-from ntklab.runs.devices import Hardware
+from ntklab.runs.devices import Hardware, usable_cores, visible_gpus
 from ntklab.runs.folder import RunFolder, cell_names
 from ntklab.runs.group import (
     RECEIVED,
@@ -30,6 +30,7 @@ from ntklab.runs.group import (
     stop_if_signalled,
     stopping_on_signals,
 )
+from ntklab.runs.processes import new_worker
 from ntklab.runs.progress import Progress, Terminated, Unfinished
 
 SMALL_GROUP = 0.75e9  # the most peak bytes, the process's included, of a second thread's group
@@ -65,8 +66,13 @@ def execute(work: Work, groups: list[Group]) -> None:
 
 
 def sharing_blas() -> AbstractContextManager[Any]:
-    """Give BLAS half the cores. Two threads that each use all cores are several times slower."""
-    return threadpool_limits(max((os.cpu_count() or 1) // 2, 1), "blas")
+    """Give BLAS half the usable cores, unless the user gave it fewer.
+
+    Two threads that each use all cores are several times slower.
+    """
+    blas = ThreadpoolController().select(user_api="blas")
+    given = [library["num_threads"] for library in blas.info()]
+    return blas.limit(limits=max(min([usable_cores() // 2, *given]), 1))  # type: ignore[no-any-return]
 
 
 def _in_this_process(work: Work, groups: list[Group]) -> None:
@@ -124,9 +130,8 @@ def worker_environments(hardware: Hardware) -> list[dict[str, str]]:
     """Each worker's environment variables, which give it its own GPUs, or only the CPU."""
     if not hardware.accelerated:
         return [{"JAX_PLATFORMS": "cpu"}] * hardware.workers
-    visible, each = os.environ.get("CUDA_VISIBLE_DEVICES"), hardware.devices
-    every = list(map(str, range(hardware.workers * each)))
-    names = visible.replace(" ", "").split(",") if visible else every
+    each = hardware.devices
+    names = visible_gpus() or list(map(str, range(hardware.workers * each)))
     parts = (names[index * each : (index + 1) * each] for index in range(hardware.workers))
     return [{"CUDA_VISIBLE_DEVICES": ",".join(part)} for part in parts]
 
@@ -138,11 +143,7 @@ def _in_worker(job: Job, group: Group, folder: RunFolder, placement: Placement) 
 
 def _on_workers(work: Work, groups: list[Group]) -> None:
     """Hand each group to the next idle worker process, and pass SIGTERM on to those at work."""
-    import loky  # unlike multiprocessing, it does not run the user's script again in each worker
-
-    # The timeout ends an idle worker, and so one whose parent was killed.
-    environments = worker_environments(work.hardware)
-    pools = [loky.ProcessPoolExecutor(1, timeout=10, env=each) for each in environments]
+    pools = list(map(new_worker, worker_environments(work.hardware)))
     waiting, idle = groups[::-1], list(pools)
     running: dict[Any, tuple[Any, Group, Any]] = {}
     try:

@@ -5,7 +5,7 @@ import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,44 @@ def write_whole(path: Path, contents: str | bytes) -> None:
 
 
 def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    """Store named arrays as NPZ."""
-    write_atomically(path, lambda file: np.savez(file, allow_pickle=False, **arrays))
+    """Store named arrays as NPZ. Unlike `np.savez`, this takes any names, and never pickles."""
+
+    def write(partial: Path) -> None:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, np.asarray(array), allow_pickle=False)
+
+    write_atomically(path, write)
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Read an NPZ file. A damaged one fails its CRC, with an UNREADABLE error."""
     with path.open("rb") as raw, np.load(raw, allow_pickle=False) as file:
         return dict(file)
+
+
+class StoredArrays(Mapping[str, np.ndarray]):
+    """The arrays of an NPZ file. Each is read when it is asked for, and is not kept.
+
+    The constructor checks all the CRCs, and raises an UNREADABLE error if the file is damaged.
+    """
+
+    def __init__(self, path: Path) -> None:
+        with zipfile.ZipFile(path) as file:
+            if damaged := file.testzip():
+                raise zipfile.BadZipFile(damaged)
+            self.path, self.names = path, [name.removesuffix(".npy") for name in file.namelist()]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with np.load(self.path, allow_pickle=False) as file:
+            return file[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 def save_named_arrays(path: Path, named: NamedArrays) -> None:

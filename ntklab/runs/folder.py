@@ -151,11 +151,11 @@ class RunFolder:
         self.state_path(cell).parent.mkdir(exist_ok=True)
         files.save_arrays(self.state_path(cell), state | {"_state_id": self.state_id})
 
-    def read_state(self, cell: Cell) -> dict[str, np.ndarray] | None:
+    def read_state(self, cell: Cell) -> files.StoredArrays | None:
         """What `write_state` stored; None if it is missing, damaged or another run's."""
         try:
-            state = files.load_arrays(self.state_path(cell))
-            return state if state.pop("_state_id") == self.state_id else None
+            state = files.StoredArrays(self.state_path(cell))
+            return state if state["_state_id"] == self.state_id else None
         except UNREADABLE:
             return None
 

@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -71,7 +71,7 @@ class FolderStateSaver:
     folder: RunFolder
     placement: Placement
     cells: list[Cell]
-    saved: Sequence[dict[str, np.ndarray]]
+    saved: Sequence[Mapping[str, np.ndarray]]
     advance: Callable[[float], None]
     last: float = field(default_factory=time.monotonic)
     finished: bool = False
@@ -82,10 +82,10 @@ class FolderStateSaver:
             return self.placement.keep_state
         return bool(RECEIVED) or time.monotonic() - self.last >= self.placement.save_every
 
-    def save(self, states: Sequence[dict[str, np.ndarray]]) -> None:
+    def save(self, states: Sequence[Mapping[str, np.ndarray]]) -> None:
         self.last = time.monotonic()
         for cell, state in zip(self.cells, states, strict=True):
-            self.folder.write_state(cell, state)
+            self.folder.write_state(cell, dict(state))
         if not self.finished:
             stop_if_signalled()
 

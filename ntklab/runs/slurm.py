@@ -19,6 +19,7 @@ from typing import Any
 
 from ntklab.checks import Refusal
 from ntklab.config import Placement, Slurm
+from ntklab.runs.cache import mend_cache_on_errors
 from ntklab.runs.files import write_whole
 from ntklab.runs.folder import Cell, RunFolder, cell_name, cell_names
 from ntklab.runs.group import Group, Job, compute_group, stopping_on_signals
@@ -29,6 +30,7 @@ GRACE = 90.0  # seconds for a file to show on NFS, which caches for 60
 PATIENCE = 180.0  # seconds for which squeue may keep failing
 FAILED = {"FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"}
 ENDED = {*FAILED, "COMPLETED", "PREEMPTED", "REVOKED"}
+MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}  # sbatch takes only one of them
 
 
 def check_slurm() -> None:
@@ -57,6 +59,7 @@ def run_task(group: Group, folder: RunFolder, placement: Placement) -> None:
     job, job_id = pickle.loads((folder.path / JOB_FILE).read_bytes()), os.environ["SLURM_JOB_ID"]
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # the last task's own id is the array's too
         job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    mend_cache_on_errors()
     try:
         with stopping_on_signals(signal.SIGTERM, signal.SIGUSR2):
             compute_group(job, group, folder, placement)
@@ -74,11 +77,17 @@ def run_task(group: Group, folder: RunFolder, placement: Placement) -> None:
 def _parameters(slurm: Slurm, gpus: int) -> dict[str, Any]:
     """What submitit needs to ask for a task with these settings, and so many GPUs."""
     options = {key.replace("_", "-"): v for key, v in slurm.options.items() if v is not False}
+    if not gpus:  # sbatch rejects these in a task without GPUs
+        options = {key: value for key, value in options.items() if not key.endswith("-per-gpu")}
+    cpus, has_memory = options.pop("cpus-per-task", slurm.cpus), MEMORY_OPTIONS & set(options)
+    has_cpus = "cpus-per-gpu" in options
     return {
         **{key: getattr(slurm, key) for key in ("partition", "account", "qos", "constraint")},
         "time": slurm.minutes,
-        "mem": f"{math.ceil(slurm.memory_gb * 1024)}M",
-        "cpus_per_task": slurm.cpus,
+        "mem": None if has_memory else f"{math.ceil(slurm.memory_gb * 1024)}M",
+        "cpus_per_task": None if has_cpus else cpus,
+        # From Slurm 22.05 to 23.02, srun does not inherit this from sbatch.
+        "srun_args": [] if has_cpus else [f"--cpus-per-task={cpus}"],
         "gres": ":".join(filter(None, ["gpu", slurm.gpu_type, str(gpus)])) if gpus else None,
         "signal_delay_s": min(120, 20 * slurm.minutes),
         "additional_parameters": ({} if "no-requeue" in options else {"requeue": True}) | options,

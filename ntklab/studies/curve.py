@@ -85,7 +85,7 @@ class Curve(Study):
         self.hardware, most = hardware, config.samples[-1]
         whole = population_of(config.data, config.base_seed, given, CurveConfig().data.dim)
         self.population = whole.for_curve(most)
-        for width in (math.inf, *config.widths[-1:]):
+        for width in (math.inf, *reversed(config.widths)):
             plan = self._plan(most, width)
             memory.check_fits(plan, self._peak_of(width), whole.is_sphere, hardware, "samples")
 

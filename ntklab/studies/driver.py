@@ -19,7 +19,7 @@ from ntklab.config.kinds import KINDS
 from ntklab.config.stored import Manifest
 from ntklab.data.sources import GivenData, with_given
 from ntklab.notes import Note
-from ntklab.runs import devices, executors, slurm
+from ntklab.runs import devices, executors, processes, slurm
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Cell, RunFolder, cell_names, cells_of
 from ntklab.runs.progress import Progress
@@ -48,7 +48,7 @@ def _prepare(
             return function(*arguments)
 
     cpu_only = {"JAX_PLATFORMS": "cpu"}
-    return devices.in_new_process(cpu_only, call) if hardware.is_elsewhere else call()
+    return processes.in_new_process(cpu_only, call) if hardware.is_elsewhere else call()
 
 
 def _open_study(resumed: Resumed, given: GivenData | None, hardware: Hardware) -> Study:

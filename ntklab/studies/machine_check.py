@@ -56,7 +56,7 @@ def _timed(work: str, flops: float, call: Callable[[], object], count: int = 1) 
 
 
 def speeds(device: Any, width: int | None = None) -> list[Speed]:
-    """Time a large matrix product, a training step and the empirical NTK, all in float32."""
+    """Time a large matrix product, a training step and the empirical NTK, and name their dtypes."""
     chosen, net, dim, steps = find_devices(device)[0], MLP(), 16, 4
     width = width or (2048 if chosen.platform == "cpu" else 16384)
     training = Training(steps=100, checkpoints=tuple(range(0, 100, steps)), learning_rate=1e-4)
@@ -75,8 +75,15 @@ def speeds(device: Any, width: int | None = None) -> list[Speed]:
         kernel_flops = 2 * batch * network.layout.flops + 0.75 * batch**2 * pairs  # K is symmetric
         step_flops = network.layout.step_flops(batch)
         kernel = partial(empirical_ntk, net, params, task.x)
+        where = "on the host and " if chosen.platform == "tpu" else ""
         return [
-            _timed(f"A product of two {width} × {width} matrices", 2 * width**3, square),
-            _timed(f"A step at width {width}, batch {batch}", step_flops, train, steps),
-            _timed(f"The empirical NTK of {batch} points", kernel_flops, kernel),
+            _timed(
+                f"A product of two {width} × {width} matrices, in float32", 2 * width**3, square
+            ),
+            _timed(f"A step at width {width}, batch {batch}, in float32", step_flops, train, steps),
+            _timed(
+                f"The empirical NTK of {batch} points, {where}summed in float64",
+                kernel_flops,
+                kernel,
+            ),
         ]

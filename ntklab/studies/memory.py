@@ -8,37 +8,51 @@ from typing import NamedTuple
 from ntklab.checks import Refusal
 from ntklab.data.sphere_task import POLES
 from ntklab.data.task import TaskSizes
+from ntklab.families.network import split_axis
 from ntklab.forecasts.learner import simulation_numbers
 from ntklab.kernels.regression import CHOLESKY_FROM
 from ntklab.runs.devices import Hardware
-from ntklab.training.arrays import Allocation, arrays_of
+from ntklab.training.arrays import UNPADDED, Allocation, arrays_of
 from ntklab.training.plan import Plan
 
 PROCESS = 0.5e9  # the bytes of Python, JAX and the compiled programs
+# With several devices, a matrix that they do not divide may have up to so many numbers.
+MOST_UNSPLIT = 2**24
+GPU_SHARE = (
+    "That is JAX's share of the card, which XLA_CLIENT_MEM_FRACTION sets, less what this process "
+    "or another already holds. "
+)
 
 
 class Peak(NamedTuple):
-    """A cell's peak bytes: on each device, on the host, and extra on each device if it is a TPU."""
+    """A cell's peak bytes, in the places that an `Allocation` has."""
 
     device: float
     host: float
+    on_gpu: float
     on_tpu: float
+    in_transit: float
+
+    def on_host(self, hardware: Hardware) -> float:
+        """The bytes of `hardware.host_memory` that the cell takes, apart from any CPU devices'."""
+        return self.host + (self.in_transit if hardware.accelerated or hardware.devices > 1 else 0)
 
     def on(self, hardware: Hardware) -> float:
         """The bytes of `hardware.memory` that the cell takes. CPU devices use the host's memory."""
         if not hardware.accelerated:
-            return self.host + hardware.devices * self.device
-        return self.device + (self.on_tpu if hardware.platform == "tpu" else 0)
+            return self.on_host(hardware) + hardware.devices * self.device
+        return self.device + (self.on_tpu if hardware.platform == "tpu" else self.on_gpu)
 
     def fits(self, hardware: Hardware) -> bool:
-        return self.on(hardware) <= hardware.memory and self.host <= hardware.host_memory
+        is_on_host = self.on_host(hardware) <= hardware.host_memory
+        return is_on_host and self.on(hardware) <= hardware.memory
 
 
 def _peak(arrays: list[Allocation], sizes: TaskSizes, is_sphere: bool) -> Peak:
     """Add up the arrays' bytes. Drawing a sphere's examples, earlier, may set the host's peak."""
-    _, device, host, on_tpu = zip(*arrays, strict=True)
+    total = Peak(*map(sum, zip(*(array[1:] for array in arrays), strict=True)))
     drawing = 8 * (sizes.train + sizes.test) * (7 * POLES + 3 * sizes.dim) if is_sphere else 0
-    return Peak(sum(device), PROCESS + max(sum(host), drawing), sum(on_tpu))
+    return total._replace(host=PROCESS + max(total.host, drawing))
 
 
 def sweep_peak(plan: Plan, is_sphere: bool, seeds: int = 1, cells: int = 1) -> Peak:
@@ -87,8 +101,13 @@ def _resized(plan: Plan, size: str, value: int) -> Plan:
     return replace(plan, sizes=plan.sizes._replace(**{size: value}))  # type: ignore[arg-type]
 
 
-def _remedy(plan: Plan, fits: Callable[[Plan], bool], train_key: str, is_sphere: bool) -> str:
-    """Name the size that would have to shrink least, on a log scale, and a value that would fit."""
+def _remedy(
+    plan: Plan, fits: Callable[[Plan], bool], train_key: str, is_sphere: bool, width_unit: int
+) -> str:
+    """Name the size that would have to shrink least, on a log scale, and a value that would fit.
+
+    Only multiples of `width_unit` are tried as widths.
+    """
     sizes = {
         "width": ("width", plan.width),
         "train": (train_key, plan.sizes.train),
@@ -102,14 +121,29 @@ def _remedy(plan: Plan, fits: Callable[[Plan], bool], train_key: str, is_sphere:
     for size, (key, now) in sizes.items():
         # A model that is not cheap to size takes time to trace, and may refuse odd widths. So its
         # width is only halved until it fits.
-        only_halves, low, high = size == "width" and not is_cheap, 0, now
+        only_halves, unit = size == "width" and not is_cheap, width_unit if size == "width" else 1
+        low, high = 0, math.ceil(now / unit)
         while high - low > 1 and not (only_halves and low):
             middle = (low + high) // 2
-            low, high = (middle, high) if fits(_resized(plan, size, middle)) else (low, middle)
-        if low and (kept := math.log1p(low) / math.log1p(now)) > best:
-            remedy = f"{'A' if only_halves else 'The largest'} {key} that would fit is {low}"
+            does_fit = fits(_resized(plan, size, middle * unit))
+            low, high = (middle, high) if does_fit else (low, middle)
+        if low and (kept := math.log1p(low * unit) / math.log1p(now)) > best:
+            remedy = f"{'A' if only_halves else 'The largest'} {key} that would fit is {low * unit}"
             best = kept
     return remedy
+
+
+def check_is_spread(plan: Plan) -> None:
+    """Refuse a plan with a large matrix that each of several devices would hold whole."""
+    devices, width = plan.devices, plan.width
+    for shape in (leaf.shape for leaf in plan.network.layout.leaves if len(leaf.shape) > 1):
+        if math.prod(shape) > MOST_UNSPLIT and split_axis(shape, devices) is None:
+            nearest = round(width / devices) * devices
+            raise Refusal(
+                f"devices_per_cell is {devices}, which divides no axis of a matrix of shape "
+                f"{shape} at width {width}, so each device would hold all of it; change "
+                f"devices_per_cell{f', or use width {nearest}' if nearest != width else ''}"
+            )
 
 
 def check_fits(
@@ -118,20 +152,26 @@ def check_fits(
     """Refuse a plan that cannot fit, and say which size to lower.
 
     Args:
-        plan: The largest cell of a run.
+        plan: A cell of a run.
         peak_of: `sweep_peak`, `curve_peak` or `regression_peak`.
         is_sphere: Whether the examples are drawn from a sphere.
         hardware: What the cell will have.
         train_key: The config key that sets the number of training examples.
     """
+    check_is_spread(plan)
     if (peak := peak_of(plan, is_sphere)).fits(hardware):
         return
-    remedy = _remedy(plan, lambda p: peak_of(p, is_sphere).fits(hardware), train_key, is_sphere)
+    unit = plan.devices * (UNPADDED if hardware.platform == "gpu" else 1)  # others can take more
+    remedy = _remedy(
+        plan, lambda other: peak_of(other, is_sphere).fits(hardware), train_key, is_sphere, unit
+    )
     needed, available, where = peak.on(hardware), hardware.memory, hardware.description
     if needed <= available:
-        needed, available, where = peak.host, hardware.host_memory, "the host"
+        needed, available, where = peak.on_host(hardware), hardware.host_memory, "the host"
+        remedy = f"On Slurm, raise slurm.memory_gb. {remedy}"
     elif hardware.accelerated:
-        remedy = f"devices_per_cell spreads a network over several. {remedy}"
+        share = GPU_SHARE if hardware.platform == "gpu" else ""
+        remedy = f"{share}devices_per_cell spreads a network over several. {remedy}"
     what = "the kernel" if peak_of is regression_peak else f"width {plan.width}"
     raise Refusal(
         f"{what} with {plan.examples} training examples and {plan.training.steps} steps needs an "

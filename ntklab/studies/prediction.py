@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import jax
 import xarray as xr
 
 from ntklab import checks, variables
@@ -13,6 +14,7 @@ from ntklab.config import Data, SweepConfig, grid
 from ntklab.data.population import Population
 from ntklab.data.sources import GivenData, with_given
 from ntklab.notes import Setting, setting_words
+from ntklab.runs.devices import find_devices
 from ntklab.runs.progress import Progress
 from ntklab.studies.predicted_setting import Predicted, Prediction
 from ntklab.studies.sweep import check_axes
@@ -98,6 +100,14 @@ def predict(
         raise Refusal("predict takes no scales; give it a grid over training.output_scale instead")
     config = replace(config, data=with_given(config.data, data))
     check_axes(config, data)
+    with jax.default_device(find_devices(config.device, config.devices_per_cell)[0]):
+        return _predicted(config, target, data, progress)
+
+
+def _predicted(
+    config: SweepConfig, target: float | None, data: GivenData | None, progress: Progress
+) -> xr.Dataset:
+    """`predict`, once its arguments are checked."""
     settings, predictions, opened = [], [], dict[Data, Population]()
     for setting, plain in grid.settings(config):
         with grid.refusals_at(setting):

@@ -136,6 +136,7 @@ class Sweep(Study):
                     checked.add(plain.what_checks_see())
                     plain.setup(each.widths[0]).check(each.widths[-1])
                 for setup in map(plain.setup, each.widths):
+                    self._check_fits(setup, plain.data.population)  # an odd width can need more
                     self.costs[*setting.values(), setup.width] = self._cost(setup, plain)
                     setups.append((setting_words(setting), setup))
         self.code = CodeRecord.of(setups)
@@ -144,6 +145,10 @@ class Sweep(Study):
         if len(self.data) > 1:
             self.description += f" That is at {where}; the grid varies it."
 
+    def _check_fits(self, plan: Plan, population: Population) -> None:
+        peak_of = partial(memory.sweep_peak, cells=math.prod(map(len, self.axes().values())))
+        memory.check_fits(plan, peak_of, population.is_sphere, self.hardware, "data.train")
+
     def _add(self, setting: Setting, config: SweepConfig, population: Population) -> PlainSweep:
         """Add one setting, if it fits in memory. Settings with the same data share a task."""
         population = replace(population, base_seed=config.base_seed)
@@ -151,8 +156,7 @@ class Sweep(Study):
         config.training.check_batch(sizes.train)
         devices = config.devices_per_cell
         widest = Plan(config.model, config.training, config.widths[-1], sizes, devices=devices)
-        peak_of = partial(memory.sweep_peak, cells=math.prod(map(len, self.axes().values())))
-        memory.check_fits(widest, peak_of, population.is_sphere, self.hardware, "data.train")
+        self._check_fits(widest, population)  # before the examples are drawn
 
         of_data = [n for n in setting if not self.grid[n].key.startswith(("model.", "training."))]
         where = setting_words({name: setting[name] for name in of_data})

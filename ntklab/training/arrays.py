@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ntklab import references
+from ntklab.families.network import split_axis
 from ntklab.kernels.blocks import WORKING_NUMBERS
 from ntklab.training.limit import SHRINK_FACTORS
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
 
 SLACK = 1.04  # a factor on the weights' memory, for the compiler's scratch space
+FEW_ROWS = 2e6  # a product has few rows if their number times the width is at most this
+UNPADDED = 64  # a GPU never pads a matrix whose rows are a multiple of this
 # How many copies of the weights each optimizer keeps. Any other is taken to keep two.
 OPTIMIZER_COPIES = {"sgd": 0, "adagrad": 1, "lion": 1, "rmsprop": 1}
 
@@ -25,25 +28,65 @@ class Allocation(NamedTuple):
     """Bytes on each of the cell's devices."""
     host: float = 0.0
     """Bytes in the host's memory."""
+    on_gpu: float = 0.0
+    """Further bytes on each device, but only if it is a GPU."""
     on_tpu: float = 0.0
-    """Further bytes on each device, but only if it is a TPU."""
+    """The same for a TPU."""
+    in_transit: float = 0.0
+    """Further bytes on the host, on their way to or from an accelerator or several devices."""
 
 
-def _of_network(plan: Plan) -> Allocation:
-    """One seed's weights, with those of a linear twin in weight space, and its activations."""
-    training, layout, sizes = plan.training, plan.network.layout, plan.sizes
-    itemsize, points = np.dtype(training.dtype).itemsize, sizes.train + sizes.test
-    learners = 2 if plan.linear_twin == "weight" else 1
+def _learners(plan: Plan) -> int:
+    """How many sets of weights train: the network's, and those of a linear twin in weight space."""
+    return 2 if plan.linear_twin == "weight" else 1
+
+
+def _padded_numbers(plan: Plan) -> int:
+    """How many numbers XLA may copy on a GPU, to pad a matrix.
+
+    If a product has few rows, XLA cuts its sum into equal parts, and first pads a matrix that they
+    do not divide. A step pads one at a time, or two in a spread linear twin; a measurement, two.
+    """
+    leaves, devices = plan.network.layout.leaves, plan.devices
+    leaf = max(leaves, key=lambda leaf: leaf.count_on_each(devices))
+    rows = leaf.count_on_each(devices) // max(leaf.shape[-1:], default=1)
+    few = FEW_ROWS / plan.width
+    in_step = (_learners(plan) if devices > 1 else 1) if 1 < plan.batch <= few else 0
+    in_measurement = 2 if 1 < (max(plan.measured_rows()) or plan.point_count) <= few else 0
+    return leaf.count_on_each(devices) * max(in_step, in_measurement) if rows % UNPADDED else 0
+
+
+def _of_weights(plan: Plan) -> Allocation:
+    """One seed's weights and their optimizer's state, with any of its linear twin."""
+    training, layout = plan.training, plan.network.layout
     optimizer = OPTIMIZER_COPIES.get(references.name_of(training.optimizer), 2)
-    each_learner = 1 + optimizer + (training.momentum > 0)  # w - w₀, and the optimizer's state
-    # Beside those and w₀, a step holds one more copy: first w, and then the gradient in its place.
-    trained = layout.count(trained_only=True) / plan.devices
-    weights = SLACK * (layout.count() / plan.devices + (learners * each_learner + 1) * trained)
-    measuring = min(points * layout.activations, WORKING_NUMBERS)
-    activations = max(3 * plan.batch * layout.activations, measuring)
-    numbers = weights + activations + points * (sizes.dim + 4 * sizes.outputs)
-    # A TPU's compiler does not put the gradient where w was.
-    return Allocation("network", itemsize * numbers, on_tpu=itemsize * trained)
+    # The state holds w - w₀ and the optimizer's copies. Beside it and w₀, a step holds one more
+    # copy: first w, and then the gradient in its place. A TPU's compiler keeps those two apart.
+    copies = _learners(plan) * (1 + optimizer + (training.momentum > 0))
+    counts = [leaf.count_on_each(plan.devices) for leaf in layout.leaves]
+    trained = sum(count for count, leaf in zip(counts, layout.leaves, strict=True) if leaf.trained)
+    held = (
+        2 * plan.held_steps * plan.batch * plan.width * sum(each.square for each in layout.leaves)
+    )
+    device = SLACK * (sum(counts) + (copies + 1) * trained) + held
+    # The host gathers the whole state to save it, and joins each shard of w₀ from its parts.
+    in_transit = max(copies * layout.count(trained_only=True), 2 * max(counts))
+    numbers = device, 0, _padded_numbers(plan), trained, in_transit
+    return Allocation("weights", *(np.dtype(training.dtype).itemsize * n for n in numbers))
+
+
+def _of_activations(plan: Plan) -> Allocation:
+    """One seed's activations in a step or a measurement, and the hidden layers kept from step 0."""
+    network, sizes, each = plan.network, plan.sizes, plan.network.layout.activations
+    points, hidden = sizes.train + sizes.test, 0
+    if network.has_preactivations:
+        if split_axis(network.layout.leaves[0].shape, plan.devices) == 1:
+            each -= plan.width - plan.width // plan.devices  # the first layer is split as well
+        hidden = plan.measured_rows()[0] * each
+    measuring = min(points * each, WORKING_NUMBERS) + hidden
+    numbers = hidden + max(3 * plan.batch * each, measuring)
+    numbers += points * (sizes.dim + 4 * sizes.outputs)
+    return Allocation("activations", np.dtype(plan.training.dtype).itemsize * numbers)
 
 
 def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
@@ -61,9 +104,10 @@ def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
 
 def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     """The large arrays that exist while `seeds` networks of this plan train together."""
-    sizes, probes, one = plan.sizes, set(plan.training.probes), _of_network(plan)
+    sizes, probes = plan.sizes, set(plan.training.probes)
     points = sizes.train + sizes.test
-    arrays = [one] * seeds + [Allocation("inputs", host=24 * points * sizes.dim)]
+    arrays = [_of_weights(plan), _of_activations(plan)] * seeds
+    arrays.append(Allocation("inputs", host=24 * points * sizes.dim))
     if not plan.is_compared:
         kernel = 8 * min(sizes.train**2, MOST_LIMIT_ENTRIES)
         return [*arrays, Allocation("the kernel that sets the step", host=kernel)]

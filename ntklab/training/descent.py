@@ -1,10 +1,10 @@
 """Train several seeds of one width together, each network beside its twins."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ from jaxtyping import Float, Int
 
 from ntklab.families.network import Params, sharding_of, trained_part
 from ntklab.kernels.compiling import brief_jit, quick_jit
-from ntklab.kernels.empirical import most_rows
 from ntklab.kernels.jax_tools import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import loop, measure, products, twins
@@ -149,26 +148,11 @@ class Descent:
         """The model's values, α (f - offset), from those of f."""
         return self.setup.scale * (np.asarray(output, np.float64) - self.offset)
 
-    @cached_property
-    def _factor_rows(self) -> int:
-        """At how many points a measurement takes the gradients' factors.
-
-        The factors are the form of the gradients from which `kernels.empirical` builds the NTK.
-        The count is 0 if they do not fit in one block. It is all points if the factors are cheap,
-        and then the linear twin's kernel needs no compiled program of its own.
-        """
-        setup = self.setup
-        most = most_rows(setup.network.factor_shapes(False), False) // len(self.seeds)
-        if not setup.is_compared or setup.compared_count > most:
-            return 0
-        are_cheap = setup.point_count <= min(most, 256) and setup.sizes.outputs == 1
-        return setup.point_count if are_cheap else setup.compared_count
-
     def measure(self, change: Change) -> Measurement:
         """Measure the networks at w₀ + change. The result stays on the device."""
         network = self.setup.network
-        rows = self.setup.compared_count if self.setup.is_compared else 0
-        result = measure.measure(network, self.start, change, self.points, rows, self._factor_rows)
+        rows = self.setup.measured_rows(len(self.seeds))
+        result = measure.measure(network, self.start, change, self.points, *rows)
         return jax.block_until_ready(result)  # before the training loop takes its memory
 
     def kernel(self, change: Change, count: int) -> Float[np.ndarray, "seeds count count"]:
@@ -187,7 +171,7 @@ class Descent:
     def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
         """The linear twin's kernel: the full initial NTK, from every point to the training set."""
         setup, sizes = self.setup, (self.setup.point_count, self.setup.examples)
-        if self._factor_rows == setup.point_count:
+        if setup.measured_rows(len(self.seeds))[1] == setup.point_count:
             return measure.kernel_from(self.first.factors, *sizes, 1)[:, :, None, :, None]
         tangent = measure.tangent_kernel(setup.network, self.start, zero, full=True)
         return tangent.matrix(*map(setup.first_points, sizes))
@@ -306,17 +290,26 @@ class Descent:
                 arrays[f"{name} {index}"] = np.asarray(plain)[seed]
         return arrays
 
-    def restore(self, step: int, saved: Sequence[dict[str, np.ndarray]]) -> None:
-        """Resume at `step`, from the arrays that the method `saved` gave then for each seed."""
+    def restore(self, step: int, saved: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Resume at `step`, from the arrays that the method `saved` gave then for each seed.
+
+        The state is replaced one array at a time, so that there are never two in memory.
+        """
         self.step = step
         for name, runner in self.runners.items():
-            leaves, structure = jax.tree.flatten(runner.state)
             with runner.precision():
-                for index, leaf in enumerate(leaves):
-                    array: Any = np.stack([arrays[f"{name} {index}"] for arrays in saved])
-                    array = jax.random.wrap_key_data(array) if _is_key(leaf) else array
-                    leaves[index] = jax.device_put(array, leaf.sharding if leaf.committed else None)
+                leaves, structure = jax.tree.flatten(runner.state)
+                leaves = [_replaced(a, f"{name} {i}", saved) for i, a in enumerate(leaves)]
             runner.state = jax.tree.unflatten(structure, leaves)
+
+
+def _replaced(old: Array, name: str, saved: Sequence[Mapping[str, np.ndarray]]) -> Array:
+    """Free an array, and put each seed's `saved` array of this name in its place."""
+    is_key, sharding = _is_key(old), old.sharding if old.committed else None
+    old.delete()
+    new: Any = np.stack([each[name] for each in saved]) if saved[1:] else saved[0][name][None]
+    new = jax.random.wrap_key_data(new) if is_key else new
+    return jax.device_put(new, sharding).block_until_ready()
 
 
 def _is_key(leaf: Array) -> bool:

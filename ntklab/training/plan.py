@@ -16,6 +16,7 @@ from ntklab.config import Training
 from ntklab.data.task import TaskSizes
 from ntklab.families.network import Network, NetworkSpec
 from ntklab.families.registry import network_of
+from ntklab.kernels.empirical import most_rows
 from ntklab.model.architecture import Architecture
 from ntklab.training import tuned
 from ntklab.training.limit import SHRINK_FACTORS, Curvature
@@ -77,6 +78,20 @@ class Plan:
     def compared_count(self) -> int:
         """On how many of the first training examples kernels and features are compared."""
         return min(self.examples, COMPARED)
+
+    def measured_rows(self, seeds: int = 1) -> tuple[int, int]:
+        """At how many points a measurement takes the hidden layers, and the gradients' factors.
+
+        The factors are the form of the gradients from which `kernels.empirical` builds the NTK.
+        Their count is 0 if those of all `seeds` do not fit in one block. It is all points if they
+        are cheap, and then the linear twin's kernel needs no compiled program of its own.
+        """
+        rows = self.compared_count if self.is_compared else 0
+        most = most_rows(self.network.factor_shapes(False), False) // seeds
+        if not 0 < rows <= most:
+            return rows, 0
+        are_cheap = self.point_count <= min(most, 256) and self.sizes.outputs == 1
+        return rows, self.point_count if are_cheap else rows
 
     @property
     def batch(self) -> int:

@@ -1,7 +1,7 @@
 """The one training routine. Its callers differ in what they probe and when they stop."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from ntklab.training.rounding import rounding_level
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Fitted, Moment
 
-SavedState = dict[str, np.ndarray]
+SavedState = Mapping[str, np.ndarray]
 """One seed in mid-training, as plain arrays. `step` says how far it is."""
 
 
@@ -61,13 +61,13 @@ class Record:
                     f"the probes must give {name!r} once, and in one shape, at every step"
                 )
 
-    def saved(self) -> SavedState:
+    def saved(self) -> dict[str, np.ndarray]:
         series = {f"series {name}": np.array(values) for name, values in self.series.items()}
         return series | {"steps": np.array(self.steps), "losses": np.concatenate(self.batch_losses)}
 
     def restore(self, saved: SavedState) -> None:
         self.steps, self.batch_losses = saved["steps"].tolist(), [saved["losses"]]
-        self.series = {k.split()[1]: list(v) for k, v in saved.items() if k.startswith("series ")}
+        self.series = {k.split()[1]: list(saved[k]) for k in saved if k.startswith("series ")}
 
 
 @dataclass(frozen=True)

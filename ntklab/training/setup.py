@@ -16,6 +16,7 @@ from ntklab.data.task import Task
 from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import current_device, enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.training.limit import TaskLimit
 from ntklab.training.plan import Plan
@@ -25,8 +26,10 @@ from ntklab.training.schedules import step_factors
 @contextmanager
 def numerics(training: Training) -> Iterator[None]:
     """Compute in the dtype and at the precision that `training` asks for."""
+    if training.dtype == "float64" and current_device().platform == "tpu":
+        raise Refusal("a TPU has no float64; set training.dtype to float32, or use --device cpu")
     with (
-        jax.enable_x64(training.dtype == "float64"),
+        enable_x64(training.dtype == "float64"),
         jax.default_matmul_precision(training.precision),
         np.errstate(all="ignore"),  # divergence is flagged later
     ):

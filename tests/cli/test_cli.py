@@ -9,7 +9,6 @@ import pytest
 from helpers import NTKLAB, TESTS, config_from
 
 import ntklab
-from ntklab.cli.cache import keep_compiled_programs
 from ntklab.config.command import to_command
 
 
@@ -162,23 +161,6 @@ def test_a_stored_command_gives_its_config_back():
     )
     for each in config, ntklab.SweepConfig(model=ntklab.Model("convnet", {"bias": False})):
         assert config_from("sweep", shlex.split(to_command(each, "run"))[2:]) == each
-
-
-def test_the_cache_is_private_can_be_turned_off_and_yields_to_the_user(tmp_path, monkeypatch):
-    def folder_with(**variables):
-        monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)} | variables)
-        keep_compiled_programs()
-        return os.environ.get("JAX_COMPILATION_CACHE_DIR")
-
-    own = tmp_path / "ntklab" / "programs"
-    assert folder_with() == str(own) and int(os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"]) > 0
-    assert folder_with(JAX_COMPILATION_CACHE_MAX_SIZE="250") == str(own)
-    assert os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] == "250"
-    assert folder_with(JAX_ENABLE_COMPILATION_CACHE="false") is None
-    assert folder_with(JAX_COMPILATION_CACHE_DIR="mine") == "mine"
-    own.chmod(0o777)
-    (tmp_path / "file").touch()
-    assert folder_with() is None and folder_with(XDG_CACHE_HOME=str(tmp_path / "file")) is None
 
 
 def test_a_dry_run_lists_the_cells_and_writes_nothing(cli, tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from model.by_stax import stax_network
 
 import ntklab
+from ntklab.kernels.mlp_limit import MLPLimit
 from ntklab.model.activations import ACTIVATIONS
 
 REFERENCE = reference("kernels")
@@ -130,3 +131,18 @@ assert "ShapedArray" not in vars(jax) and "KeyArray" not in vars(jax.random)
 assert not [name for name in sys.modules if name.startswith(("neural_tangents", "tensorflow"))]
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_deep_kernel_is_the_recursion_and_its_program_does_not_grow():
+    x, sizes = normal(2, 5), []
+    nngp = ntk = 2 * x @ x.T / 5 + 0.01
+    for _ in range(300):
+        scale = np.sqrt(np.outer(nngp.diagonal(), nngp.diagonal()))
+        angle = np.arccos(np.minimum(nngp / scale, 1)) * (1 - np.eye(2))
+        nngp = scale * (np.sin(angle) + (np.pi - angle) * np.cos(angle)) / np.pi + 0.01
+        ntk = nngp + ntk * (np.pi - angle) / np.pi
+    np.testing.assert_allclose(ntklab.analytic_ntk(ntklab.MLP(300), x), ntk, rtol=1e-9)
+    for depth in 20, 300:
+        between = jax.jit(MLPLimit.of(ntklab.MLP(depth), 1).between)
+        sizes.append(between.lower(x, x).as_text().count("\n"))
+    assert sizes[0] == sizes[1]

@@ -12,6 +12,7 @@ import ntklab
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import NetworkSpec
 from ntklab.kernels import empirical
+from ntklab.kernels.jax_tools import enable_x64
 
 KEY = jax.random.key(1)
 
@@ -63,7 +64,7 @@ def test_no_jacobian_is_stored():
     net, x = ntklab.MLP(depth=1, outputs=10), normal(64, 784).astype("f")
     params = ntklab.init(net, KEY, 784, 1024)
     kernel = jax.jit(partial(ntklab.empirical_ntk, net, full=True))
-    with jax.enable_x64(True):
+    with enable_x64(True):
         program = kernel.lower(params, x).compile().memory_analysis()
     assert program.temp_size_in_bytes + program.output_size_in_bytes < 0.1e9  # of 2.1e9
 

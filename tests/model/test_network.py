@@ -6,6 +6,7 @@ from helpers import normal
 from model.by_stax import stax_network
 
 import ntklab
+from ntklab.kernels.jax_tools import enable_x64
 from ntklab.model.activations import ACTIVATIONS
 
 KEY = jax.random.key(0)
@@ -34,7 +35,7 @@ def test_parameterizations_and_dtypes_start_from_the_same_function():
         ntklab.apply(net, ntklab.init(net, KEY, 3, 16), x)
         for net in (ntklab.MLP(), ntklab.MLP(parameterization="standard"))
     ]
-    with jax.enable_x64(True):
+    with enable_x64(True):
         double = ntklab.apply(ntklab.MLP(), ntklab.init(ntklab.MLP(), KEY, 3, 16), x)
     assert (values[0].dtype, double.dtype) == (jnp.float32, jnp.float64)
     np.testing.assert_allclose(values, [double, double], atol=1e-5)

@@ -59,6 +59,7 @@ def test_check_compares_and_times(cli, monkeypatch):
     monkeypatch.setattr(machine_check, "speeds", partial(machine_check.speeds, width=64))
     code, output, _ = cli("check")
     assert code == 0 and "agrees with the CPU" in output and "A step at width 64" in output
+    assert "8 points, summed in float64" in output
 
 
 def test_workers_get_as_many_gpus_as_a_cell_needs(monkeypatch):

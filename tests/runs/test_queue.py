@@ -1,6 +1,7 @@
 """Slurm's commands replaced by scripts, for the faults that a healthy cluster does not show."""
 
 import os
+import re
 import signal
 import threading
 from dataclasses import replace
@@ -35,15 +36,17 @@ def script(tmp_path, monkeypatch):
 
 
 def test_options_reach_sbatch_and_kernel_cells_ask_for_no_gpu(script, compute, tmp_path):
-    wanted = Slurm(
-        gpus=1, qos="long", constraint="a100|h100", options={"exclusive": True, "mail_user": "a b"}
-    )
+    options = {"exclusive": True, "mail_user": "a b", "mem-per-gpu": "40G"}
+    wanted = Slurm(gpus=1, cpus=6, qos="long", constraint="a100|h100", options=options)
     with pytest.raises(Unfinished, match="2 cells failed"):
         compute(CurveConfig(samples=(10,), trials=1, widths=(8,), executor="slurm", slurm=wanted))
     _, networks, kernel = (tmp_path / "submitted").read_text().split("#!/bin/bash")
     for option in "qos=long", "constraint='a100|h100'", "exclusive", "mail-user='a b'", "requeue":
         assert f"#SBATCH --{option}\n" in networks
     assert "--gres=gpu:1" in networks and "gres" not in kernel
+    assert re.findall(r"--mem\S*", networks) == ["--mem-per-gpu=40G"]
+    assert re.findall(r"--mem\S*", kernel) == ["--mem=8192M"]
+    assert re.search(r"^srun .*--cpus-per-task=6 ", networks, re.MULTILINE)
 
 
 def test_a_task_that_asked_for_a_gpu_does_not_fall_back_to_the_cpu(script, compute, monkeypatch):

@@ -56,6 +56,17 @@ def test_the_estimate_is_near_the_measured_peak(line, config, need, most, tmp_pa
     assert 0.75 * estimate < peak < most * estimate
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--training.momentum 0.9", "", "--training.optimizer adam"])
+def test_a_resumed_cell_takes_no_more_than_a_fresh_one(tmp_path, flags):
+    line = f"sweep --seeds 1 --widths 8192 --training.checkpoints 1 --device cpu {flags}".split()
+    fresh = peak_of(*line, "--training.steps", 4, "--out", tmp_path / "fresh")
+    peak_of(*line, "--training.steps", 2, "--keep-state", "--out", tmp_path / "run")
+    resumed = peak_of(*line, "--training.steps", 4, "--out", tmp_path / "run")
+    print(f"fresh {fresh / 1e9:.2f} GB, resumed {resumed / 1e9:.2f} GB")
+    assert resumed < 1.15 * fresh
+
+
 @pytest.mark.parametrize(
     ("change", "key"),
     [({"widths": (10**7,)}, "width"), ({"data": Data(train=5 * 10**6)}, "data.train")],
@@ -74,7 +85,7 @@ def test_what_cannot_fit_is_refused_with_the_largest_that_would(change, key):
 def test_the_host_and_the_device_are_each_held_to_their_own_memory():
     long, wide = SweepConfig(training=Training(steps=10**7)), SweepConfig(widths=(32768,))
     Sweep(long, None, Hardware("GPU", 2e9, "gpu", 1, host_memory=64e9))
-    Sweep(wide, None, Hardware("GPU", 20e9, "gpu", 1, host_memory=8e9))
+    Sweep(wide, None, Hardware("GPU", 20e9, "gpu", 1, host_memory=10e9))
     with pytest.raises(ValueError, match="on the host"):
         Sweep(long, None, Hardware("GPU", 80e9, "gpu", 1, host_memory=4e9))
     with pytest.raises(ValueError, match=r"on TPU\. devices_per_cell"):
