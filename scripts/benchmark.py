@@ -4,7 +4,8 @@
 
 On a CPU the peer is neural-tangents 0.6.5 with optax on JAX 0.4.23, which is installed into
 .peer/ on first use and needs Python 3.11 or 3.12. Elsewhere, or with --plain, it is plain JAX and
-optax in this environment. The contenders take turns, and the median of the repeats is reported.
+optax in this environment. The contenders take turns, and the median of the repeats is reported,
+with their range.
 """
 
 import argparse
@@ -13,9 +14,6 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-
-from ntklab.data.task import TaskSizes
-from ntklab.training.plan import Plan
 
 # This process and the ones that it times share the GPU, so none may claim all its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -28,12 +26,14 @@ from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
 from ntklab.data.sources import read_examples
+from ntklab.data.task import TaskSizes
 from ntklab.runs.devices import environment, find_hardware
 from ntklab.studies import memory
 from ntklab.training.clock import Clock
+from ntklab.training.plan import Plan
 
 NET, DATA, SEEDS = ntklab.MLP(depth=2), ntklab.Data(dim=16, train=32, test=128), 2
-WIDTHS = (240, 480, 960, 1920), (256, 512, 1024, 2048)
+WIDTHS = 240, 480, 960, 1920  # the peer is unusually slow at powers of two
 FIGURES = (
     "polynomial_fits u_curve parameters_and_data deep_double_descent double_descent "
     "weight_matrices training_loss weight_change lazy_and_mup solution_manifold linearization "
@@ -52,16 +52,24 @@ def agree(what, difference, allowed):
 
 
 def cost(turns):
-    seconds, peak = np.median(turns, axis=0)
-    return f"{seconds:.1f} s, {peak / 1e9:.2f} GB"
+    (seconds, peak), every = np.median(turns, axis=0), np.transpose(turns)[0]
+    return f"{seconds:.1f} s ({every.min():.1f} to {every.max():.1f}), {peak / 1e9:.2f} GB"
 
 
-def one_sweep(peer, options, steps, batch, all_widths=WIDTHS, model=None):
+def product_rate():
+    """The operations a second in a large matrix product in float32, as of now."""
+    size = 2048 if jax.default_backend() == "cpu" else 16384
+    square, matrix = jax.jit(lambda w: w @ w), jax.numpy.ones((size, size))
+    with jax.default_matmul_precision("highest"):
+        return 2 * size**3 / fastest(partial(square, matrix), 10)
+
+
+def one_sweep(peer, options, steps, batch, widths=WIDTHS, model=None):
     """Whole commands, with ntklab's default probes, theory and plots."""
     task, training = ntklab.load_task(DATA), ntklab.Training(steps=steps, batch_size=batch)
     net = ntklab.Model(getattr(models, model)) if model else NET
-    ours, batches = ntklab.train(net, task, WIDTHS[0][0], training), []
-    for segment in Clock(training, DATA.train, [(0, WIDTHS[0][0], 0)]).segments():
+    ours, batches = ntklab.train(net, task, WIDTHS[0], training), []
+    for segment in Clock(training, DATA.train, [(0, WIDTHS[0], 0)]).segments():
         whole = np.tile(np.arange(batch), (segment.steps, 1))
         batches.append(whole if segment.batches is None else segment.batches[0, : segment.steps])
     job = {key: getattr(task, key).astype("f") for key in ("x", "y", "x_test", "y_test")}
@@ -75,31 +83,29 @@ def one_sweep(peer, options, steps, batch, all_widths=WIDTHS, model=None):
     if model:
         job["model"], flags = [model], f"{flags} --model.source {HERE}/models.py:{model}"
     elif steps <= 400:  # later, rounding has switched too many ReLU units
-        theirs, *_ = peer.run(
-            "sweep", **job, widths=WIDTHS[0][:1], seeds=1, **as_arrays(ours.start)
-        )
+        theirs, *_ = peer.run("sweep", **job, widths=WIDTHS[:1], seeds=1, **as_arrays(ours.start))
         names = ("test_error", "weight_change", "kernel_drift", "linear_gap")
         for key, value in zip(names, theirs["rows"][0, 0, -1], strict=True):
             agree(key, abs(ours.history[key][-1].item() / value - 1), 0.02)
-    for widths in all_widths:
-        line, turns = f"sweep --widths {' '.join(map(str, widths))} {flags}", []
-        for _ in range(options.repeats):
-            own = time_ntklab(line, warm=steps <= 400 and not model)
-            earlier = time_ntklab(line, options.baseline) if options.baseline and not model else []
-            turns.append([peer.run("sweep", **job, widths=widths, seeds=SEEDS)[1:], *own, *earlier])
-        theirs, *others = np.swapaxes(turns, 0, 1)
+    line, turns, rates = f"sweep --widths {' '.join(map(str, widths))} {flags}", [], []
+    for _ in range(options.repeats):
+        own = time_ntklab(line, warm=steps <= 400 and not model)
+        earlier = time_ntklab(line, options.baseline) if options.baseline and not model else []
+        turns.append([peer.run("sweep", **job, widths=widths, seeds=SEEDS)[1:], *own, *earlier])
+        rates.append(product_rate())
+    # The share of the product rate counts only the networks' own steps, as three forward passes.
+    plans = [Plan(net, training, width, task.sizes) for width in widths]
+    flops = 3 * batch * steps * SEEDS * sum(plan.network.layout.flops for plan in plans)
+    (theirs, *others), rate = np.swapaxes(turns, 0, 1), np.median(rates)
+    print(f"{model or 'MLP'}, {steps} steps of batch {batch}, at {rate / 1e9:.0f} GFLOP/s")
+    print(f"  peer: {cost(theirs)}")
+    for name, each in zip(["cold", *["warm"] * (len(own) - 1), "baseline"], others, strict=False):
+        seconds, ratios = np.median(each[:, 0]), theirs[:, 0] / each[:, 0]
         print(
-            f"{model or 'MLP'}, {steps} steps of batch {batch}, widths {widths}: "
-            f"peer {cost(theirs)}"
+            f"  {name}: {cost(each)}; {np.median(theirs[:, 0]) / seconds:.1f} times as fast "
+            f"({ratios.min():.1f} to {ratios.max():.1f}); {flops / seconds / rate:.0%} of that rate",
+            flush=True,
         )
-        for name, each in zip(
-            ["cold", *["warm"] * (len(own) - 1), "baseline"], others, strict=False
-        ):
-            ratios = ", ".join(f"{ratio:.1f}" for ratio in theirs[:, 0] / each[:, 0])
-            print(
-                f"  {name}: {cost(each)}; "
-                f"{np.median(theirs[:, 0]) / np.median(each[:, 0]):.1f} times as fast ({ratios})"
-            )
 
 
 def sweeps(peer, options):
@@ -114,7 +120,7 @@ def long_sweeps(peer, options):
 
 def model_sweep(peer, options):
     if not peer.is_plain:
-        one_sweep(peer, options, 200, DATA.train, [(120, 240, 480, 960)], "residual")
+        one_sweep(peer, options, 200, DATA.train, (120, 240, 480, 960), "residual")
 
 
 def kernels(peer, options):
@@ -171,6 +177,7 @@ def commands(peer, options):
         "sweep --widths 8 --seeds 1 --training.steps 1": True,
         "curve --samples 10 30 100 300 --trials 60 --widths": False,
         "sweep --data.source digits": False,
+        **dict.fromkeys(["sweep", "curve", "predict"], False),
     }
     _commands(lines, options)
 
@@ -203,6 +210,11 @@ def theory(peer, options):
         spectrum = ntklab.sphere_spectrum(net, 20, finite_width=width)
         curve = partial(ntklab.training_curve, spectrum, [0, 0.5, 0.5], 200, steps, 0.004, 0.9)
         print(f"On the sphere, finite_width {width}: {fastest(curve, options.repeats):.2f} s")
+    spectrum = ntklab.sphere_spectrum(ntklab.MLP(), 20)
+    for last in 3000, 30_000:  # at a step so small that the loss never settles
+        given = spectrum, [0.2, 0.4, 0.4], 1000, [last], 0.05 / spectrum.trace
+        curve = partial(ntklab.training_curve, *given, noise_var=0.3, batch_size=1)
+        print(f"{last} steps of batch 1: {fastest(curve, options.repeats):.2f} s")
     task = ntklab.load_task(ntklab.Data(dim=20, train=2000))
     curve = partial(
         ntklab.gram_training_curve, ntklab.analytic_ntk(net, task.x), task.y, 200, steps, 0.004, 0.9

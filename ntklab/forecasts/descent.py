@@ -16,7 +16,7 @@ from ntklab.forecasts import formulas, laziness, stepping
 from ntklab.forecasts.answers import answer
 from ntklab.forecasts.forecaster import Forecast, Forecaster
 from ntklab.forecasts.learner import KernelLearner
-from ntklab.forecasts.paired import simulate_beside
+from ntklab.forecasts.paired import NARROW_WIDTHS, simulate_beside, widened
 from ntklab.forecasts.simulation import (
     AGREEMENT,
     BUDGET,
@@ -155,7 +155,8 @@ class DescentForecaster(Forecaster):
         if not self.learner.is_infinite:
             return self._formula(samples, steps), self.descent.draws(samples, steps)
         if (key := (self.learner.limit, self.step, samples, steps.tobytes())) not in self.cache:
-            self.cache[key] = self._formula(samples, steps), self.descent.draws(samples, steps)
+            routes = self._formula(samples, steps), self.descent.draws(samples, steps)
+            self.cache.setdefault(key, routes)  # another thread may have been first
         return self.cache[key]
 
     def _simulated(
@@ -166,6 +167,35 @@ class DescentForecaster(Forecaster):
         formula = curve.error if curve else np.full(len(steps), np.nan)
         precision = ROUGH if is_rough else PRECISE
         return curve, simulate(draws, formula, self.floor, precision, agreement)
+
+    def _paired(
+        self,
+        limit: "DescentForecaster",
+        of_limit: Simulated,
+        samples: int,
+        steps: np.ndarray,
+        is_rough: bool,
+    ) -> Simulated:
+        """This width's scores: from a narrower one that is near the limit, or else simulated."""
+        learner, setup = self.learner, self.learner.setup
+        takes_any_width = setup.model.traits.is_cheap_to_size and setup.model.scaling.unit_weights
+        finest, coarsest = (FINE_ENOUGH, ROUGH) if is_rough else (FINE, PRECISE)
+
+        def at(width: int) -> Simulated:
+            other = replace(learner, setup=replace(setup, width=width), known_start=None)
+            descent = replace(self.descent, learner=learner if width == setup.width else other)
+            draws = descent.draws(samples, steps)
+            if width in NARROW_WIDTHS and takes_any_width:
+                key = learner.limit, self.step, samples, steps.tobytes(), width
+                draws = self.cache.setdefault(key, draws)
+            fine = min(finest * setup.width / width, coarsest)  # widening shrinks the error too
+            limit_draws = limit._routes(samples, steps)[1]
+            return simulate_beside(draws, limit_draws, of_limit.scores, self.floor, fine, coarsest)
+
+        for narrow in (n for n in NARROW_WIDTHS if takes_any_width and n < setup.width):
+            if scores := widened(at(narrow), of_limit, narrow / setup.width, self.floor):
+                return scores
+        return at(setup.width)
 
     def _beside(
         self, limit: "DescentForecaster", samples: int, steps: np.ndarray, is_rough: bool
@@ -181,9 +211,7 @@ class DescentForecaster(Forecaster):
         scores = Estimate(*np.copy(simulated.scores))
         scores.mean[TEST_ERROR] = known.test_error
         scores.standard_error[TEST_ERROR] = known.standard_error
-        draws = self.descent.draws(samples, steps), limit._routes(samples, steps)[1]
-        precisions = (FINE_ENOUGH, ROUGH) if is_rough else (FINE, PRECISE)
-        paired = simulate_beside(*draws, scores, self.floor, *precisions)
+        paired = self._paired(limit, simulated._replace(scores=scores), samples, steps, is_rough)
         own = answer(self, samples, steps, paired, None, AGREEMENT)
         is_near = abs(own.test_error - known.test_error) <= AGREEMENT * own.test_error + self.floor
         is_formula = is_near.all() and not known.is_simulated.any()

@@ -7,6 +7,10 @@ training sets, and only the ratio of their errors is measured, which varies much
     E(m) = E(∞) · mean e_i(m) / mean e_i(∞)
 
 The sum is over draws i, each with a new network. E(∞) is known already, and serves all widths.
+
+Once that ratio is near 1, its logarithm falls as 1 / m. So a narrow width n serves the wider ones:
+
+    E(m) = E(∞) · (E(n) / E(∞))^(n / m)
 """
 
 import numpy as np
@@ -26,6 +30,9 @@ SHARE_OF_EXCESS = 1 / 6
 FEWEST_NETWORKS = 6
 # A network whose error is over so many times the limit's does not vary with it in proportion.
 LARGEST_SLOPE = 2.0
+# The widths n, and how far from the limit's their test error may be, as a share of that. With them
+# the short sweeps of the benchmark take a sixth less time.
+NARROW_WIDTHS, NEAR = (128, 512, 2048), 0.15
 
 
 def simulate_beside(
@@ -65,3 +72,19 @@ def simulate_beside(
     of_the_limit = limit.standard_error * np.minimum(mean / (limit.mean + 1e-300), LARGEST_SLOPE)
     standard_error = np.hypot(of_ratio, np.nan_to_num(of_the_limit))
     return simulated._replace(scores=Estimate(mean, standard_error))
+
+
+def widened(narrow: Simulated, limit: Simulated, share: float, floor: float) -> Simulated | None:
+    """The scores at the width m, from those at the `narrow` width n = `share` · m, and the limit's.
+
+    It is None unless the narrow network is NEAR the limit at every step, and never diverges.
+    Errors below `floor` count as zero.
+    """
+    if not narrow.draws or narrow.diverged:
+        return None
+    (at_n, error_at_n), (at_limit, error_at_limit) = narrow.scores, limit.scores
+    if not (abs(at_n - at_limit) <= NEAR * at_limit + floor)[TEST_ERROR].all():
+        return None
+    mean = np.maximum(at_limit, 0) ** (1 - share) * np.maximum(at_n, 0) ** share
+    of_ratio = np.sqrt(np.maximum(error_at_n**2 - error_at_limit**2, 0))
+    return limit._replace(scores=Estimate(mean, np.hypot(error_at_limit, share * of_ratio)))

@@ -1,8 +1,9 @@
 """The kernel learner's mean errors over training sets, and how they check a formula."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -84,15 +85,20 @@ class Draws:
     fit: Callable[[list[Trial], int], list[Fit | None]]
     fit_work: float = 0.0
     _known: dict[int, Drawn] = field(default_factory=dict, init=False)
+    _lock: Any = field(default_factory=threading.Lock, init=False)
 
     def __getitem__(self, draw: int) -> Drawn:
-        if draw not in self._known:
-            trials = self.learner.trials(self.samples, draw)
-            fits = [each for each in self.fit(trials, draw) if each is not None]
-            scores = np.array([(f.test_error, f.train_loss, f.test_accuracy) for f in fits])
-            variances, tests = np.array([f.test_variance for f in fits]), len(trials[0].task.y_test)
-            self._known[draw] = Drawn(scores, variances, tests, len(trials) - len(fits))
+        with self._lock:  # two widths that are computed at once share the limit's draws
+            if draw not in self._known:
+                self._known[draw] = self._drawn(draw)
         return self._known[draw]
+
+    def _drawn(self, draw: int) -> Drawn:
+        trials = self.learner.trials(self.samples, draw)
+        fits = [each for each in self.fit(trials, draw) if each is not None]
+        scores = np.array([(f.test_error, f.train_loss, f.test_accuracy) for f in fits])
+        variances, tests = np.array([f.test_variance for f in fits]), len(trials[0].task.y_test)
+        return Drawn(scores, variances, tests, len(trials) - len(fits))
 
     @property
     def work(self) -> float:

@@ -8,6 +8,7 @@ from helpers import notes_on
 
 import ntklab
 from ntklab import MLP, Data, SweepConfig, Training
+from ntklab.forecasts import descent
 
 DATA = Data(dim=20, train=100, test=600, noise_var=0.1)
 LAZY = SweepConfig(
@@ -76,6 +77,26 @@ def test_the_line_does_not_zigzag_with_the_width(compute, seed, widths):
     rise = line.values[1:] / line.values[:-1] - 1
     print(f"largest rise: {rise.max():.1%}")
     assert rise.max() <= 0.02
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (MLP(2), replace(DATA, train=60)),
+        slow(MLP(4, "erf"), replace(DATA, train=60)),
+        slow(MLP(2), replace(DATA, train=400)),
+        slow(MLP(2), replace(DIGITS, train=50)),
+    ],
+)
+def test_a_line_from_a_narrower_width_is_that_of_its_own_simulation(
+    compute, monkeypatch, model, data
+):
+    config = replace(LAZY, model=model, data=data, widths=(256,), training=Training(checkpoints=4))
+    widened = compute(config).theory_test_error
+    monkeypatch.setattr(descent, "NARROW_WIDTHS", ())
+    direct = compute(config).theory_test_error
+    print(f"largest gap: {float(abs(widened / direct - 1).max()):.1%}")
+    np.testing.assert_allclose(widened, direct, rtol=0.025)
 
 
 def test_a_sweep_says_where_its_line_is_absent_or_out_of_range(compute):
