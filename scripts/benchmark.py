@@ -103,7 +103,7 @@ def one_sweep(peer, options, steps, batch, widths=WIDTHS, model=None):
         seconds, ratios = np.median(each[:, 0]), theirs[:, 0] / each[:, 0]
         print(
             f"  {name}: {cost(each)}; {np.median(theirs[:, 0]) / seconds:.1f} times as fast "
-            f"({ratios.min():.1f} to {ratios.max():.1f}); {flops / seconds / rate:.0%} of that rate",
+            f"({ratios.min():.1f} to {ratios.max():.1f}); {flops / seconds / rate:.0%} of the rate",
             flush=True,
         )
 
