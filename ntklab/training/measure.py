@@ -44,7 +44,8 @@ def _squares_by_layer(network: Network, tree: Any, trained_only: bool) -> Float[
     leaves = [leaf for leaf in layout.leaves if leaf.trained or not trained_only]
     for leaf, array in zip(leaves, jax.tree.leaves(tree), strict=True):
         if leaf.layer is not None:
-            totals[leaf.layer] += jnp.sum(array**2)  # type: ignore[call-overload]
+            rows = jnp.atleast_1d(array)  # on a CPU, JAX 0.7 would store all of `array**2`
+            totals[leaf.layer] += jnp.einsum("...i,...i", rows, rows).sum()  # type: ignore[call-overload]
     return jnp.array(totals)
 
 

@@ -1,6 +1,5 @@
 import errno
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -123,16 +122,15 @@ def test_other_files_are_never_touched(cli, tmp_path, name):
 
 
 def test_a_full_disk_leaves_finished_cells_whole(compute, cli, tmp_path, monkeypatch):
-    out, savez = tmp_path / "run", np.savez
+    out, write_array = tmp_path / "run", np.lib.format.write_array
     before = compute(replace(SMALL, seeds=1), out)
 
-    def fill_up(file, **arrays):
-        savez(file, **arrays)
-        if file.parent.name == "cells":
-            os.truncate(file, 100)
+    def fill_up(file, array, **options):
+        write_array(file, array, **options)
+        if any(out.glob("cells/.partial-*")):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(np, "savez", fill_up)
+    monkeypatch.setattr(np.lib.format, "write_array", fill_up)
     code, _, errors = cli(*FLAGS, out)
     assert code == 3 and "disk is full" in errors
     with pytest.warns(ntklab.NTKLabWarning, match="2 of 4"):
