@@ -46,6 +46,7 @@ def test_verify_without_a_folder_shows_the_control(cli, tmp_path):
     assert cli("verify", tmp_path)[0] == 2
 
 
+@pytest.mark.slow
 def test_a_curve_on_a_users_file(cli, tmp_path):
     rows = [f"{i % 7};{i % 11};{i % 13};{'ab'[i % 7 > 3]}" for i in range(90)]
     (tmp_path / "data.csv").write_text("\n".join(["p;q;r;label", *rows]))

@@ -35,6 +35,7 @@ def test_a_table_with_every_row_twice_is_no_easier(compute):
     assert run.theory_error.item() == pytest.approx(0.65, rel=0.15)
 
 
+@pytest.mark.slow
 def test_noise_cannot_be_learned_from_repeated_rows(compute):
     run = regression(
         compute, (np.tile(normal(40, 5), (4, 1)), np.tile(normal(40, seed=1), 4)), (100,)
@@ -61,6 +62,7 @@ def test_the_training_set_does_not_depend_on_the_test_rows(save):
     np.testing.assert_array_equal(np.c_[one.x, one.y], np.c_[other.x, other.y])
 
 
+@pytest.mark.slow
 def test_an_error_is_not_reached_by_training_on_a_shifted_test_set(cli, save, tmp_path):
     x, x_test = normal(300, 4), normal(300, 4, seed=1) + 1.5
     y, y_test = (np.sum(part**2, axis=1) for part in (x, x_test))

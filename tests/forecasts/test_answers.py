@@ -83,6 +83,7 @@ def test_a_curve_measures_that_its_networks_are_not_lazy(compute):
     assert any("Width 128 is not lazy" in note for note in notes_on(run))
 
 
+@pytest.mark.slow
 def test_a_gap_is_that_of_float64_or_blank(compute):
     config = SweepConfig(widths=(64,), scales=(10, 100, 1000, 10000), seeds=3)
     single, double = (

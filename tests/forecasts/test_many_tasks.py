@@ -97,7 +97,8 @@ def test_predict(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*outside its range")  # said of the formula that a curve draws
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROBLEMS)
 def test_the_examples_needed(compute, tmp_path, name):
     """The target is the error that the task's own size has."""
     problem = PROBLEMS[name]

@@ -80,6 +80,7 @@ def test_the_final_weight_changes_are_the_originals(numbers):
     np.testing.assert_allclose(end.weight_change, [0.305, 0.047, 0.006], rtol=0.3)
 
 
+@pytest.mark.slow
 def test_only_features_and_drift_tell_lazy_from_mup(numbers):
     slope = numbers("lazy_and_mup").groupby(["parameterization", "quantity"]).exponent.first()
     assert slope["ntk"].max() < -0.35 and slope["mup", "weight_change"] < -0.35
@@ -173,6 +174,7 @@ def test_adams_rate_transfers_only_under_mup(numbers):
     )
 
 
+@pytest.mark.slow
 def test_networks_follow_the_theory_in_time_and_noise_makes_an_early_stop_best(numbers):
     for noise, part in numbers("early_stopping").groupby("noise_var"):
         theory, measured = part.dropna(subset="theory_error"), part.dropna(subset="test_error")
@@ -192,6 +194,7 @@ def test_networks_and_kernel_descent_follow_the_theory_at_each_batch_size(number
             ).all()
 
 
+@pytest.mark.slow
 def test_networks_follow_the_theory_of_their_own_width(numbers):
     table = numbers("curves_by_width").query("samples >= 50").dropna(subset="width_theory_error")
     gap = abs(table.test_error - table.width_theory_error)

@@ -70,6 +70,7 @@ def test_minibatches_keep_the_ridge_and_narrow_relu_networks_settle(compute):
     assert compute(replace(config, ridge=1000.0)).converged.all()
 
 
+@pytest.mark.slow
 def test_a_smooth_initial_function_brings_no_noise_with_it(compute):
     options = {
         "model": ntklab.MLP(1, "gelu"),

@@ -23,7 +23,7 @@ LAZY = SweepConfig(
 @pytest.mark.parametrize(
     ("model", "width", "draws"),
     [
-        (MLP(2), 32, 8),
+        pytest.param(MLP(2), 32, 8, marks=pytest.mark.slow),
         *(
             pytest.param(MLP(1, a), m, 24, marks=pytest.mark.slow)
             for a in ("relu", "erf", "gelu")

@@ -34,6 +34,7 @@ def test_a_cell_is_the_plain_sweeps_whatever_else_the_grid_holds(compute):
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_it_grows_by_a_value_and_numbers_share_a_compilation(compute, cli, tmp_path):
     out, config = (
         tmp_path / "run",

@@ -36,11 +36,12 @@ def peak_of(*arguments):
     ("line", "config", "need", "most"),
     [
         ("sweep --seeds 1 --training.checkpoints 1", SweepConfig(), memory.sweep_peak, 1),
-        (
+        pytest.param(
             "curve --trials 1 --samples 16 --model.depth 2",
             CurveConfig(model=MLP()),
             memory.curve_peak,
             1.1,
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["sweep", "curve"],
