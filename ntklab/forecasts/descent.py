@@ -180,16 +180,18 @@ class DescentForecaster(Forecaster):
         learner, setup = self.learner, self.learner.setup
         takes_any_width = setup.model.traits.is_cheap_to_size and setup.model.scaling.unit_weights
         finest, coarsest = (FINE_ENOUGH, ROUGH) if is_rough else (FINE, PRECISE)
+        limit_draws = limit._routes(samples, steps)[1]
 
         def at(width: int) -> Simulated:
-            other = replace(learner, setup=replace(setup, width=width), known_start=None)
-            descent = replace(self.descent, learner=learner if width == setup.width else other)
+            descent = self.descent
+            if width != setup.width:
+                other = replace(learner, setup=replace(setup, width=width), known_start=None)
+                descent = replace(descent, learner=other)
             draws = descent.draws(samples, steps)
             if width in NARROW_WIDTHS and takes_any_width:
                 key = learner.limit, self.step, samples, steps.tobytes(), width
                 draws = self.cache.setdefault(key, draws)
             fine = min(finest * setup.width / width, coarsest)  # widening shrinks the error too
-            limit_draws = limit._routes(samples, steps)[1]
             return simulate_beside(draws, limit_draws, of_limit.scores, self.floor, fine, coarsest)
 
         for narrow in (n for n in NARROW_WIDTHS if takes_any_width and n < setup.width):

@@ -190,11 +190,9 @@ def find_hardware(placement: Placement) -> Hardware:
         return Hardware(description, host, "cpu", workers, host, per_cell, is_elsewhere)
     if workers > most:
         raise Refusal(f"workers is {workers}, but each needs its own device; set it to {most}")
-    description, memory = (
-        f"{seen.platform.upper()} ({seen.kind})",
-        seen.memory[: workers * per_cell],
-    )
-    return Hardware(description, min(memory), seen.platform, workers, host, per_cell, is_elsewhere)
+    description = f"{seen.platform.upper()} ({seen.kind})"
+    memory = min(seen.memory[: workers * per_cell])  # any worker may get the widest cell
+    return Hardware(description, memory, seen.platform, workers, host, per_cell, is_elsewhere)
 
 
 def environment(hardware: Hardware) -> dict[str, str]:
