@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ntklab.runs.processes import end_with
+from ntklab.runs.processes import end_with, usable_cores
 
 Writer = Callable[[], object]
 Finish = Callable[[Callable[[Sequence[Writer]], None]], None]
@@ -32,7 +32,7 @@ def _side_by_side(writers: Sequence[Writer]) -> None:
 
     In turn, the default sweep takes 4% longer on two cores, and the smallest sweep 19%.
     """
-    cores = min(len(os.sched_getaffinity(0)), len(writers))
+    cores = min(usable_cores(), len(writers))
     with ProcessPoolExecutor(
         cores, multiprocessing.get_context("fork"), end_with, (os.getpid(),)
     ) as pool:

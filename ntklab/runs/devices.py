@@ -18,7 +18,7 @@ import psutil
 
 from ntklab.checks import Refusal
 from ntklab.config.placement import NO_CPU, Placement
-from ntklab.runs.processes import in_new_process
+from ntklab.runs.processes import in_new_process, usable_cores
 
 LIBRARIES = ("ntklab", "jax", "jaxlib", "optax", "neural-tangents", "numpy", "scipy")
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -130,13 +130,6 @@ def survey(kind: str, least: int) -> Survey:
         most = min(stats.get("bytes_limit", math.inf), unheld + stats.get("pool_bytes", 0))
         memory.append(most - stats.get("bytes_in_use", 0))
     return Survey(devices[0].platform, devices[0].device_kind, memory)
-
-
-def usable_cores() -> int:
-    """How many cores this process may use, within any allocation of a job or a container."""
-    import loky
-
-    return int(loky.cpu_count())
 
 
 def _cgroup_limits() -> list[int]:

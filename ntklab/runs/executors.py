@@ -20,7 +20,7 @@ from threadpoolctl import ThreadpoolController
 
 from ntklab.config import Placement
 from ntklab.runs import slurm
-from ntklab.runs.devices import Hardware, usable_cores, visible_gpus
+from ntklab.runs.devices import Hardware, visible_gpus
 from ntklab.runs.folder import RunFolder, cell_names
 from ntklab.runs.group import (
     RECEIVED,
@@ -30,7 +30,7 @@ from ntklab.runs.group import (
     stop_if_signalled,
     stopping_on_signals,
 )
-from ntklab.runs.processes import new_worker
+from ntklab.runs.processes import new_worker, usable_cores
 from ntklab.runs.progress import Progress, Terminated, Unfinished
 
 SMALL_GROUP = 0.75e9  # the most peak bytes, the process's included, of a second thread's group

@@ -14,6 +14,13 @@ from ntklab.runs.cache import mend_cache_on_errors
 T = TypeVar("T")
 
 
+def usable_cores() -> int:
+    """How many cores this process may use, within any allocation of a job or a container."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
 def end_with(parent: int) -> None:
     """End this process within a second of the one whose id is `parent`.
 

@@ -50,7 +50,7 @@ class Peak(NamedTuple):
 
 def _peak(arrays: list[Allocation], sizes: TaskSizes, is_sphere: bool) -> Peak:
     """Add up the arrays' bytes. Drawing a sphere's examples, earlier, may set the host's peak."""
-    total = Peak(*map(sum, zip(*(array[1:] for array in arrays), strict=True)))
+    total = Peak(*(sum(getattr(array, place) for array in arrays) for place in Peak._fields))
     drawing = 8 * (sizes.train + sizes.test) * (7 * POLES + 3 * sizes.dim) if is_sphere else 0
     return total._replace(host=PROCESS + max(total.host, drawing))
 
