@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pandas as pd
-from benchmarks import models
+from benchmarks import gpu_memory, models
 from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
@@ -34,6 +34,7 @@ from ntklab.training.plan import Plan
 
 NET, DATA, SEEDS = ntklab.MLP(depth=2), ntklab.Data(dim=16, train=32, test=128), 2
 WIDTHS = 240, 480, 960, 1920  # the peer is unusually slow at powers of two
+ACCELERATOR_WIDTHS = 1920, 3840, 7680, 15360
 FIGURES = (
     "polynomial_fits u_curve parameters_and_data deep_double_descent double_descent "
     "weight_matrices training_loss weight_change lazy_and_mup solution_manifold linearization "
@@ -64,8 +65,9 @@ def product_rate():
         return 2 * size**3 / fastest(partial(square, matrix), 10)
 
 
-def one_sweep(peer, options, steps, batch, widths=WIDTHS, model=None):
+def one_sweep(peer, options, steps, batch, widths=None, model=None):
     """Whole commands, with ntklab's default probes, theory and plots."""
+    widths = widths or (WIDTHS if jax.default_backend() == "cpu" else ACCELERATOR_WIDTHS)
     task, training = ntklab.load_task(DATA), ntklab.Training(steps=steps, batch_size=batch)
     net = ntklab.Model(getattr(models, model)) if model else NET
     ours, batches = ntklab.train(net, task, WIDTHS[0], training), []
@@ -223,7 +225,9 @@ def theory(peer, options):
 
 
 def peak_memory(peer, options):
-    """Peak host memory against the estimate. On a GPU, the weights are elsewhere."""
+    """Peak memory against the estimate."""
+    if jax.default_backend() == "gpu":
+        return gpu_memory.report()
     for width, train, steps in (16384, 16, 4), (256, 8000, 4):
         line = f"sweep --widths {width} --data.train {train} --training.steps {steps} --seeds 1"
         plan = Plan(ntklab.MLP(), ntklab.Training(steps), width, TaskSizes(train, 128, 8))
