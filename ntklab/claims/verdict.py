@@ -34,6 +34,7 @@ Status = Literal["supported", "refuted", "inconclusive"]
 # A drift is lazy if its exponent against the width or the scale is below this. It is halfway
 # between muP's exponent, 0, and the slowest lazy one, -1/2.
 LAZY_BELOW = -0.25
+FAR_GAP = 0.5  # a gap of more than this share of the function's change is large
 TOLERANCE = 0.15  # how far a claim's exponent may lie from what is expected
 MARGIN = 0.25  # how far the exponent's 95% interval may reach beyond what is expected
 
@@ -176,6 +177,24 @@ def _direction(claims: tuple[Claim, ...], axis: str) -> tuple[Answer, str]:
     return "inconclusive", f"{unclear} Add seeds, and larger {axis}s."
 
 
+def _stays_apart(claims: tuple[Claim, ...], largest: Largest | None, axis: str) -> str | None:
+    """A sentence if the gap to the linear twin is large, and does not die away; otherwise None.
+
+    The twin then outweighs the drifts. A kernel's drift is relative to its largest part, and is
+    averaged over the outputs, so it can be small while the part that learns is made anew.
+    """
+    gap = next((claim for claim in claims if claim.name == "linear_gap"), None)
+    if not (gap and gap.interval and gap.interval[0] > LAZY_BELOW):
+        return None
+    if not (largest and (largest.relative_gap or 0) > FAR_GAP):
+        return None
+    drifts = " and ".join(_law_in_words(claim, axis) for claim in claims if claim.name in DRIFTS)
+    return (
+        f"The networks stay far from their linear twins as the {axis} grows: "
+        f"{_law_in_words(gap, axis)}, although {drifts}."
+    )
+
+
 def _where_twins_diverge(
     run: xr.Dataset, claims: tuple[Claim, ...], twins_sentence: str
 ) -> tuple[Answer, list[str]]:
@@ -206,6 +225,8 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
         claims = tuple(claim for claim in claims if claim.name != "linear_gap")
     else:
         answer, reason = _direction(claims, axis_of(run))
+        if answer != "not lazy" and (apart := _stays_apart(claims, largest, axis_of(run))):
+            answer, reason = "not lazy", apart
         reasons = list(filter(None, [reason, twins_sentence]))
     if largest:
         reasons.append(largest.sentence(answer))
@@ -223,8 +244,8 @@ def verify(run: Run) -> Verdict:
 
     It is lazy if feature movement and kernel drift both fall faster than size^(-1/4), by their
     whole intervals. It is not lazy if at least one of those intervals lies wholly above -1/4, and
-    neither lies wholly below. Each setting of a grid is judged by itself, and the grid has their
-    verdict if they agree.
+    neither lies wholly below; or if the gap to the linear twin is large and does not fall. Each
+    setting of a grid is judged by itself, and the grid has their verdict if they agree.
     """
     run = as_sweep(run)
     if not grid_dims(run):

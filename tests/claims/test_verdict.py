@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from helpers import TESTS
 
 import ntklab
 from ntklab import MLP, SweepConfig, Training
@@ -140,3 +141,16 @@ def test_training_only_the_readout_is_lazy(compute):
     config = replace(TINY, training=Training(trainable="readout"))
     verdict = ntklab.verify(compute(config))
     assert verdict.verdict == "lazy" and "does not move at all" in verdict.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("exponent", "share", "verdict"), [(0, 0.8, "not lazy"), (0, 0.3, "lazy"), (-0.5, 0.8, "lazy")]
+)
+def test_a_large_gap_that_does_not_fall_outweighs_the_drifts(exponent, share, verdict):
+    run = ntklab.open_run(TESTS / "reference" / "run-v3").isel(width=[0, 1, 1], seed=[0, 1, 1])
+    run = run.assign_coords(width=[8, 16, 64], seed=[0, 1, 2])
+    sizes = run.width / run.width.max() + 0 * run.linear_gap
+    noise = 1 + 0.01 * run.seed * np.log(run.width) / 10
+    falling = dict.fromkeys(["kernel_drift", "feature_change"], 0.1 * noise / sizes)
+    run = run.assign(**falling, linear_gap=share * noise * sizes**exponent, output_change=sizes**0)
+    assert ntklab.verify(run).verdict == verdict
