@@ -11,11 +11,13 @@ from ntklab.checks import Refusal, key
 Scaling = Literal["feature", "shared", "none"]
 MOST_EXAMPLES, MOST_DIMENSIONS, HIGHEST_DEGREE = 10**7, 10**6, 1000
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab", ".test")
+PARQUET_SUFFIXES, EXCEL_SUFFIXES = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls")
+FILE_SUFFIXES = (".npz", *TABLE_SUFFIXES, *PARQUET_SUFFIXES, *EXCEL_SUFFIXES)
 
 
 def is_file(source: str) -> bool:
     """Whether this `data.source` is the path of a file."""
-    return source.lower().endswith((".npz", *TABLE_SUFFIXES)) and not source.startswith("openml:")
+    return source.lower().endswith(FILE_SUFFIXES) and not source.startswith("openml:")
 
 
 def _path(name: str, value: Any) -> str:
@@ -67,6 +69,9 @@ class Data:
         keep: Tables: the columns that are features, although they look like row numbers or IDs.
         resample: In a sweep, each seed draws its own training and test sets, so that the mean over
             seeds is what the theory predicts.
+        as_is: Arrays: inputs and labels reach your model with their types and shapes, as tokens
+            and sequences must. Nothing is flattened or standardized.
+        sheet: Excel: the name of the sheet to read. Omitted: the only one that holds a table.
 
     >>> Data("digits", train=200).train
     200
@@ -93,6 +98,8 @@ class Data:
     image_shape: tuple[int, ...] = key((), checks.each(checks.whole, least=0))
     keep: tuple[str, ...] = key((), checks.names)
     resample: bool = key(False, checks.flag)
+    as_is: bool = key(False, checks.flag)
+    sheet: str | None = key(None, checks.single_name)
 
     def __post_init__(self) -> None:
         checks.check_keys(self, "data.")
@@ -103,5 +110,9 @@ class Data:
             raise Refusal("data.image_shape must be a height, a width and perhaps the channels")
         if both := set(self.drop) & set(self.keep):
             raise Refusal(f"the column {min(both)!r} is in data.drop and in data.keep; choose one")
+        if self.as_is and (self.image_shape or self.scaling not in (None, "none")):
+            raise Refusal(
+                "data.as_is leaves the inputs as they are; remove data.scaling and data.image_shape"
+            )
         if self.flip and self.noise_var:
             raise Refusal("data.flip and data.noise_var are two kinds of label noise; choose one")

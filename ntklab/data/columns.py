@@ -30,6 +30,23 @@ class Sheet(NamedTuple):
     cells: pd.DataFrame
     names: dict[int, str]
 
+    @classmethod
+    def of(cls, source: str, frame: pd.DataFrame) -> "Sheet":
+        """The sheet of a frame with named columns. Those that hold no numbers become text."""
+        names = {number: str(name).strip() for number, name in enumerate(frame, start=1)}
+        frame = frame.set_axis(list(names), axis=1).set_axis(range(1, len(frame) + 1))
+
+        def plain(column: pd.Series) -> pd.Series:
+            if column.dtype.kind in "iuf":  # pandas' own types mark a missing number as <NA>
+                return (
+                    column.astype(float) if column.hasnans else pd.Series(column.to_numpy(), rows)
+                )
+            text = column.astype(object).map(lambda cell: str(cell).strip(), na_action="ignore")
+            return text.astype(object).where(text.notna() & (text != ""), np.nan)
+
+        rows = frame.index
+        return cls(source, pd.DataFrame({number: plain(frame[number]) for number in names}), names)
+
     def named(self) -> pd.DataFrame:
         """The columns that have a value or a name, by name. Without a header they are numbered."""
         filled = self.cells.notna().any()

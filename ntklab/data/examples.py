@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from ntklab import checks
 from ntklab.checks import Refusal, listed
 from ntklab.config import Data
-from ntklab.data import labels, splitting
-from ntklab.data.task import Image
+from ntklab.data import labels, splitting, trees
+from ntklab.data.task import Form, Image, check_is_no_tree
 
 FEWEST_ROWS = 4
 
@@ -52,24 +52,26 @@ class RawRows(NamedTuple):
 class Examples:
     """All the rows of a source, before they are split or scaled. Classes are one-hot rows."""
 
-    x: Float[np.ndarray, "M dim"]
-    y: Float[np.ndarray, "M outputs"]
+    x: Float[np.ndarray, "M dim"] | trees.Tree
+    y: Shaped[np.ndarray, "M ..."]
     classes: tuple[str, ...]
     description: str
     image: Image | None = None
     own_test: int = 0
     """How many of the last rows are the user's own test set."""
     notes: tuple[str, ...] = ()
+    form: Form | None = None
+    """What an example is like, if they are used as they are."""
 
     @property
     def pool(self) -> int:
         """How many of the first rows may be trained on: all but the user's own test set."""
-        return len(self.x) - self.own_test
+        return len(self.y) - self.own_test
 
     @cached_property
     def groups(self) -> Int[np.ndarray, " pool"]:
         """For each row of the `pool`, a number that it shares with rows of identical features."""
-        return splitting.groups_of(self.x[: self.pool])
+        return splitting.groups_of(trees.take(self.x, slice(self.pool)))
 
     @property
     def repeats(self) -> int:
@@ -79,6 +81,8 @@ class Examples:
 
 def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = None) -> RawRows:
     """Arrays (x, y), and those of a test set if there is one, as one set of rows."""
+    for x, _ in filter(None, [train, test]):
+        check_is_no_tree(f"x in {source}", x, "set data.as_is")
     parts = [
         (checks.unmasked(f"x in {source}", x), checks.unmasked(f"y in {source}", y))
         for x, y in filter(None, [train, test])
@@ -87,7 +91,7 @@ def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = N
         if x.ndim == 0 or y.ndim not in (1, 2) or len(y) != len(x):
             raise Refusal(
                 f"{source}: x has shape {x.shape} and y has shape {y.shape}; they need the "
-                "same number of rows, and y at most two dimensions"
+                "same number of rows, and y at most two dimensions unless data.as_is is set"
             )
     if test is None:
         return RawRows(*parts[0], source)
@@ -102,26 +106,25 @@ def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = N
     return RawRows(x, y, source, own_test=len(parts[1][0]))
 
 
-def in_test_set(x: Float[np.ndarray, "M dim"], own_test: int) -> Bool[np.ndarray, " M"]:
+def in_test_set(x: trees.Tree, own_test: int) -> Bool[np.ndarray, " M"]:
     """Which of the training rows have the features of one of the last `own_test` rows."""
-    groups, pool = splitting.groups_of(x), len(x) - own_test
-    return np.isin(groups, groups[pool:]) & (np.arange(len(x)) < pool)
+    pool = len(groups := splitting.groups_of(x)) - own_test
+    return np.isin(groups, groups[pool:]) & (np.arange(len(groups)) < pool)
 
 
-def _without_test_rows(rows: RawRows) -> RawRows:
+def without_test_rows(rows: RawRows) -> RawRows:
     """Leave out the training rows that are in the user's own test set too."""
-    x = rows.x.reshape(len(rows.x), -1)
-    if not rows.own_test or not (leaked := in_test_set(x, rows.own_test)).any():
+    if not rows.own_test or not (leaked := in_test_set(rows.x, rows.own_test)).any():
         return rows
     kept, count = np.flatnonzero(~leaked), int(leaked.sum())
     if len(kept) - rows.own_test < FEWEST_ROWS:
         raise Refusal(
-            f"{count} of the {len(x) - rows.own_test} training rows of {rows.source} are also test "
-            "rows, which leaves too few to train on; give a test set of other examples"
+            f"{count} of the {len(leaked) - rows.own_test} training rows of {rows.source} are also "
+            "test rows, which leaves too few to train on; give a test set of other examples"
         )
     note = f"{count} training rows of {rows.source} are also test rows, so they are left out."
     return rows._replace(
-        x=rows.x[kept],
+        x=trees.take(rows.x, kept),
         y=rows.y[kept],
         left_out=f"{rows.left_out} Left out because they are test rows too: {count} rows.",
         notes=(*rows.notes, note),
@@ -154,7 +157,7 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
     rows = rows._replace(x=checks.finite_array(f"x in {source}", rows.x))
     if (count := len(rows.x) - rows.own_test) < FEWEST_ROWS:
         raise Refusal(f"{source} has too few rows: {count}, and at least {FEWEST_ROWS} are needed")
-    rows, image = _without_test_rows(rows), _image_of(rows, data)
+    rows, image = without_test_rows(rows), _image_of(rows, data)
     features, count = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
     constant = (features[:count] == features[0]).all(axis=0)  # judged by the training rows alone
     if constant.all():

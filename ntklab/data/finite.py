@@ -1,12 +1,13 @@
 """A finite set of rows as a population: how its training and test sets are drawn and scaled."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ntklab.checks import Refusal
 from ntklab.config import Data
-from ntklab.data import labels, splitting
+from ntklab.data import labels, splitting, trees
 from ntklab.data.examples import Examples
 from ntklab.data.population import (
     MOST_POOLED,
@@ -25,7 +26,7 @@ from ntklab.notes import warning
 def scaling_of(data: Data) -> str:
     """How the features are standardized: `data.scaling`, or else the default for the source."""
     defaults = dict.fromkeys(["digits", *OPENML_IMAGES], "shared") | {TASK: "none"}
-    return data.scaling or defaults.get(data.source, "feature")
+    return "none" if data.as_is else data.scaling or defaults.get(data.source, "feature")
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,17 @@ class Finite(Population):
     def _scaled(self, train: np.ndarray, test: np.ndarray) -> Draw:
         """The rows with these indices, standardized by the training rows."""
         examples, scaling, unit = self.examples, scaling_of(self.data), 1.0
-        x, y, x_test, y_test = (v[rows] for rows in (train, test) for v in (examples.x, examples.y))
+        (x, y), (x_test, y_test) = (
+            trees.take((examples.x, examples.y), at) for at in (train, test)
+        )
         if scaling != "none":
             scale = splitting.Standardization.of(x, shared=scaling == "shared")
             x, x_test = scale(x), scale(x_test)
             if not examples.classes:
                 scale = splitting.Standardization.of(y, shared=True)
                 y, y_test, unit = scale(y), scale(y_test), scale.deviation.item()
-        return Draw(Task(x, y, x_test, y_test, examples.classes, image=examples.image), unit)
+        kind: Any = {"image": examples.image, "as_is": bool(examples.form), "form": examples.form}
+        return Draw(Task(x, y, x_test, y_test, examples.classes, **kind), unit)
 
     def _noisy(self, draw: Draw, *coordinates: int) -> Draw:
         """The draw, with `data.noise_var` or `data.flip` applied to its training labels."""
@@ -108,8 +112,9 @@ class Finite(Population):
             )
 
     def _task_sizes(self, train: int, test: int) -> TaskSizes:
-        x, y, image = self.examples.x, self.examples.y, self.examples.image
-        return TaskSizes(train, test, x.shape[1], y.shape[1], image and image.shape)
+        examples, image = self.examples, self.examples.image
+        numbers = trees.size_of_example(examples.x), examples.y[0].size
+        return TaskSizes(train, test, *numbers, image and image.shape, examples.form)
 
     def sweep_sizes(self) -> TaskSizes:
         data, examples, rows = self.data, self.examples, self.examples.pool
@@ -168,7 +173,8 @@ class Finite(Population):
         self._check_sizes(rows, own_test)
         chosen, test = self._rows(rows, own_test)
         kept = np.r_[np.sort(chosen) if own_test else chosen, test]
-        examples = replace(examples, x=examples.x[kept], y=examples.y[kept], own_test=own_test)
+        x, y = trees.take((examples.x, examples.y), kept)
+        examples = replace(examples, x=x, y=y, own_test=own_test)
         part = replace(self, examples=examples)
         if most_samples > part.most_trained:
             raise Refusal(
@@ -204,7 +210,7 @@ class Finite(Population):
             split = [examples.own_test]
         elif examples.repeats:
             split = [0, examples.repeats]
-        return hash_arrays(examples.x, examples.y, *map(np.array, split))
+        return hash_arrays(*trees.leaves(examples.x), examples.y, *map(np.array, split))
 
     @property
     def _scaling_words(self) -> str:

@@ -1,7 +1,6 @@
 """Decide whether a table's first row is a header or an example. In doubt, ask for `data.header`."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -30,15 +29,15 @@ def header_names(head: pd.DataFrame, separator: str) -> dict[int, str]:
     return first.dropna().to_dict()
 
 
-def _check_no_title(path: Path, head: pd.DataFrame) -> None:
+def _check_no_title(source: str, head: pd.DataFrame) -> None:
     """Refuse a first row that has far fewer cells than the others."""
     filled = head.notna().sum(axis=1)
     if filled.iloc[0] < (usual := filled.median()) - 1 or filled.iloc[0] == 1 < usual:
         header = filled.index[filled >= max(usual - 1, 2)][0]
         raise Refusal(
-            f"{path}: row {head.index[0]} ({listed(head.iloc[0].dropna(), 3)}) looks like a title; "
-            f"if row {header} names the columns, set data.header to {header}. If none does, list "
-            "the title's rows in data.skip_rows. If the cells are divided wrongly, set "
+            f"{source}: row {head.index[0]} ({listed(head.iloc[0].dropna(), 3)}) looks like a "
+            f"title; if row {header} names the columns, set data.header to {header}. If none does, "
+            "list the title's rows in data.skip_rows. If the cells are divided wrongly, set "
             "data.separator"
         )
 
@@ -58,13 +57,13 @@ def _look_like_names(numbers: Float[np.ndarray, "row column"]) -> tuple[bool, bo
     return bool((is_far | is_whole_over_fractions).mean() > 0.5), bool(are_spaced), bool(rise)
 
 
-def has_header(path: Path, head: pd.DataFrame, target_column: str | None) -> bool:
+def has_header(source: str, head: pd.DataFrame, target_column: str | None) -> bool:
     """Whether the first of these rows, which are read as text, names the columns.
 
     A word that recurs in its column is a label, and so shows an example. A word that does not,
     above a column of numbers, shows a header. A row that could be either is refused.
     """
-    _check_no_title(path, head)
+    _check_no_title(source, head)
     row, first, below = head.index[0], head.iloc[0], head.iloc[1:]
     cells, text = pd.Series(head.to_numpy().ravel(), dtype=object).str, first.str
     numbers = cells.fullmatch(NUMBER, case=False, na=False).to_numpy().reshape(head.shape)
@@ -92,7 +91,7 @@ def has_header(path: Path, head: pd.DataFrame, target_column: str | None) -> boo
     is_odd = are_spaced or are_unlike or has_blank_corner or rise
     if are_names or is_name.any() or (is_odd and not has_label):
         raise Refusal(
-            f"{path}: row {row} ({listed(first.dropna(), 4)}) may be the header or an example; set "
-            f"data.header to {row} if it names the columns, or to 0 if the file has no header"
+            f"{source}: row {row} ({listed(first.dropna(), 4)}) may be the header or an example; "
+            f"set data.header to {row} if it names the columns, or to 0 if the file has no header"
         )
     return False

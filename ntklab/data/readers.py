@@ -1,20 +1,18 @@
 """The finite sources of examples. To add one, write its reader and add a row to SOURCES."""
 
-import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.config import Data
-from ntklab.config.data import TABLE_SUFFIXES, is_file
-from ntklab.data.examples import RawRows, joined
+from ntklab.config.data import EXCEL_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, is_file
+from ntklab.data.examples import RawRows
+from ntklab.data.npz import read_npz
 
 ARRAYS, TASK = "arrays", "task"  # the sources that a run records for data passed in from Python
 OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
@@ -45,55 +43,13 @@ def files_of(data: Data) -> list[Path]:
 
 def _table(data: Data) -> RawRows:
     from ntklab.data.columns import rows_of
-    from ntklab.data.tables import read_table
+    from ntklab.data.table_formats import read_sheet
 
-    return rows_of([read_table(path, data) for path in files_of(data)], data)
-
-
-def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
-    """The arrays in an NPZ file.
-
-    Returns:
-        One pair (x, y), or a pair for training and a pair for testing; and the names of the other
-        arrays in the file.
-    """
-    if not zipfile.is_zipfile(path):
-        raise Refusal(f"{path} is not an NPZ file; write it with numpy.savez(path, x=x, y=y)")
-    with np.load(path, allow_pickle=False) as file:
-        names = {name.lower(): name for name in sorted(file.files)}  # x rather than X
-        endings = [end for end in ("", "_train", "_test") if {f"x{end}", f"y{end}"} <= set(names)]
-        lacks_half = any((f"x_{p}" in names) != (f"y_{p}" in names) for p in ("train", "test"))
-        if not endings or (lacks_half and "" not in endings):
-            raise Refusal(
-                f"{path} must hold arrays named x and y, or x_train, y_train, x_test and y_test, "
-                f"but has {checks.listed(file.files)}"
-            )
-        used = [""] if endings[0] == "" and endings != ["", "_test"] else endings
-        pairs = [(names[f"x{end}"], names[f"y{end}"]) for end in used]
-        others = [name for name in file.files if all(name not in pair for pair in pairs)]
-        try:
-            return [(file[x], file[y]) for x, y in pairs], others
-        except (zipfile.BadZipFile, zlib.error) as error:
-            raise Refusal(f"{path} is damaged ({error}); write it again") from None
-        except ValueError:
-            raise Refusal(
-                f"{path} holds pickled Python objects, which are never loaded; save x and y as "
-                "arrays of numbers, or y as strings (y.astype(str))"
-            ) from None
+    return rows_of([read_sheet(path, data) for path in files_of(data)], data)
 
 
 def _npz(data: Data) -> RawRows:
-    paths = files_of(data)
-    contents = [_arrays_in(path) for path in paths]
-    parts = [pair for pairs, _ in contents for pair in pairs]
-    if len(parts) > 2:
-        raise Refusal(
-            f"{checks.listed(paths)}: there are two test sets, one of them by data.test_source; "
-            "keep one"
-        )
-    others = checks.listed(dict.fromkeys(name for _, names in contents for name in names))
-    text = f" Left out, the other arrays: {others}." if others else ""
-    return joined(str(paths[0]), *parts)._replace(left_out=text)
+    return read_npz(files_of(data), data)
 
 
 def _openml(data: Data) -> RawRows:
@@ -117,14 +73,11 @@ def _openml(data: Data) -> RawRows:
         raise Refusal(f"{data.source} is sparse, or has no single target; give it as a file")
     target = pd.Series(bunch.target)
     frame = pd.concat([pd.DataFrame(bunch.data), target.rename(target.name or "target")], axis=1)
-    names = {number: str(name) for number, name in enumerate(frame, start=1)}
-    for column in frame.select_dtypes(exclude="number"):
-        frame[column] = frame[column].astype(object).map(str, na_action="ignore").astype(object)
-    frame = frame.set_axis(list(names), axis=1).set_axis(range(1, len(frame) + 1))
+    sheet = Sheet.of(data.source, frame)
     nominal = data.target_column is None and not pd.api.types.is_numeric_dtype(target)
-    column = data.target_column or names[len(names)]
+    column = data.target_column or str(frame.columns[-1])
     data = replace(data, target_column=column, classes=data.classes or nominal)
-    rows = rows_of([Sheet(data.source, frame, names)], data)
+    rows = rows_of([sheet], data)
     shape = OPENML_IMAGES.get(data.source, (-1,))
     x = rows.x.reshape(len(rows.x), *shape) if rows.x.shape[1] == np.prod(shape) else rows.x
     return rows._replace(x=x, as_classes=nominal)
@@ -136,6 +89,10 @@ def _from_python(data: Data) -> RawRows:
     raise Refusal(
         f"this run's data were given as {data.source}; pass them from Python, as data={given}"
     )
+
+
+def _ends_in(*suffixes: str) -> Callable[[str], bool]:
+    return lambda name: name.lower().endswith(suffixes)
 
 
 class Source(NamedTuple):
@@ -150,14 +107,16 @@ class Source(NamedTuple):
 
 ROW_KEYS = ("classes", "scaling", "flip", "image_shape")
 COLUMN_KEYS = (*ROW_KEYS, "target_column", "drop", "keep", "categorical")
-PARSING_KEYS = ("header", "separator", "decimal", "encoding", "skip_rows")
-TABLE_KEYS = (*COLUMN_KEYS, *PARSING_KEYS, "test_source")
+PARSING_KEYS = ("header", "separator", "decimal", "encoding", "skip_rows", "sheet")
+TABLE_KEYS = (*COLUMN_KEYS, "decimal", "skip_rows", "test_source")
 SOURCES = (
     Source(lambda name: name == "digits", _digits, ("classes", "scaling", "flip")),
     Source(lambda name: name.startswith("openml:") and name != "openml:", _openml, COLUMN_KEYS),
-    Source(lambda name: name.lower().endswith(".npz"), _npz, (*ROW_KEYS, "test_source")),
-    Source(lambda name: name.lower().endswith(TABLE_SUFFIXES), _table, TABLE_KEYS),
-    Source(lambda name: name == ARRAYS, _from_python, ROW_KEYS),
+    Source(_ends_in(".npz"), _npz, (*ROW_KEYS, "test_source", "as_is")),
+    Source(_ends_in(*TABLE_SUFFIXES), _table, (*TABLE_KEYS, "header", "separator", "encoding")),
+    Source(_ends_in(*PARQUET_SUFFIXES), _table, TABLE_KEYS),
+    Source(_ends_in(*EXCEL_SUFFIXES), _table, (*TABLE_KEYS, "header", "sheet")),
+    Source(lambda name: name == ARRAYS, _from_python, (*ROW_KEYS, "as_is")),
     Source(lambda name: name == TASK, _from_python, ("flip",)),
 )
 
@@ -169,7 +128,7 @@ def source_of(name: str) -> Source:
             return source
     raise Refusal(
         f"data.source must be sphere, digits, or the path of an .npz file or of a table "
-        f"({', '.join(TABLE_SUFFIXES)}), or openml:NAME, not {name!r}"
+        f"({', '.join(TABLE_SUFFIXES)}, .parquet, .xlsx), or openml:NAME, not {name!r}"
     )
 
 

@@ -9,6 +9,7 @@ from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.config import Data
 from ntklab.data import readers
+from ntklab.data.as_is import examples_as_is, joined_as_is
 from ntklab.data.examples import Examples, from_rows, in_test_set, joined
 from ntklab.data.finite import Finite
 from ntklab.data.population import Population
@@ -31,7 +32,7 @@ def with_given(data: Data, given: GivenData | None) -> Data:
 
 def _of_task(task: Task) -> Examples:
     """A task's rows, exactly as they are given, even if it tests on some of its training rows."""
-    x, y, tests = task.points, np.concatenate([task.y, task.y_test]), len(task.x_test)
+    x, y, tests = task.points, np.concatenate([task.y, task.y_test]), len(task.y_test)
     notes: tuple[str, ...] = ()
     if count := in_test_set(x, tests).sum():
         notes = (
@@ -39,7 +40,7 @@ def _of_task(task: Task) -> Examples:
             "a training error.",
         )
     description = task.description or "A task from Python."
-    return Examples(x, y, task.classes, description, task.image, tests, notes)
+    return Examples(x, y, task.classes, description, task.image, tests, notes, task.form)
 
 
 def _with_base_names(examples: Examples, data: Data) -> Examples:
@@ -52,13 +53,16 @@ def _with_base_names(examples: Examples, data: Data) -> Examples:
 
 def read_examples(data: Data, given: GivenData | None = None) -> Examples:
     """All rows of a finite source, or of the data that is `given` in its place."""
+    join, examples_from = (joined_as_is, examples_as_is) if data.as_is else (joined, from_rows)
     if isinstance(given, Task):
         examples = _of_task(given)
     elif given is not None:
-        examples = from_rows(joined("the arrays", given), data)
+        examples = examples_from(join("the arrays", given), data)
     else:
         rows = readers.source_of(data.source).read(data)
-        examples = _with_base_names(from_rows(rows, data), data)
+        examples = _with_base_names(examples_from(rows, data), data)
+    if examples.form and (data.flip or data.noise_var):
+        raise Refusal("with as_is, ntklab adds no noise to the labels; add it to them yourself")
     if data.flip and not examples.classes:
         raise Refusal("data.flip needs classes; for a regression target, use data.noise_var")
     if examples.repeats and not examples.own_test:

@@ -6,13 +6,19 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from ntklab.data import trees
 
-def groups_of(x: Float[np.ndarray, "M dim"]) -> Int[np.ndarray, " M"]:
-    """A number for each row, which identical rows share: 0, 1, … in order of appearance."""
+
+def groups_of(x: trees.Tree) -> Int[np.ndarray, " M"]:
+    """A number for each example, which identical ones share: 0, 1, … in order of appearance."""
     numbers: dict[bytes, int] = {}
-    # Adding zero turns -0.0 into 0.0. A digest keeps no second copy of the data.
-    digests = (blake2b((row + 0.0).tobytes(), digest_size=16).digest() for row in x)
-    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in digests), int, len(x))
+
+    def digest(*parts: np.ndarray) -> bytes:
+        # Adding zero turns -0.0 into 0.0. A digest keeps no second copy of the data.
+        return blake2b(b"".join((part + 0.0).tobytes() for part in parts), digest_size=16).digest()
+
+    digests = map(digest, *trees.leaves(x))
+    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in digests), int)
 
 
 def most_to_train_on(groups: Int[np.ndarray, " M"]) -> int:

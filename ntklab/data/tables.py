@@ -2,9 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -23,14 +24,10 @@ EXACT_FLOATS: dict[str, Any] = {"float_precision": "round_trip"} if _PANDAS < (3
 
 
 def read_table(path: Path, data: Data) -> Sheet:
-    """The rows below the header, and the header's names. Rows and columns are numbered from 1.
-
-    Columns of numbers are parsed as such, for speed. Any other column is text, and so are the
-    target and the categorical features. The module `ntklab.data.columns` decides what text means.
-    Blank cells are NaN.
-    """
+    """The cells of a text file; see `parse_table`."""
+    encoding = data.encoding or "utf-8-sig"
     try:
-        text = path.read_text(data.encoding or "utf-8-sig")
+        text = path.read_text(encoding)
         if "\0" in text:  # as when UTF-16 is read as another encoding
             raise UnicodeError
     except UnicodeError:
@@ -38,29 +35,45 @@ def read_table(path: Path, data: Data) -> Sheet:
             f"{path} is not {data.encoding or 'UTF-8'} text; save it as CSV UTF-8, or set "
             "data.encoding, as to cp1252 or utf-16"
         ) from None
+    return parse_table(str(path), text, partial(path.open, encoding=encoding), data)
+
+
+def parse_table(source: str, text: str, open_text: Callable[[], IO[str]], data: Data) -> Sheet:
+    """The rows below the header, and the header's names. Rows and columns are numbered from 1.
+
+    Columns of numbers are parsed as such, for speed. Any other column is text, and so are the
+    target and the categorical features. The module `ntklab.data.columns` decides what text means.
+    Blank cells are NaN.
+
+    Args:
+        source: What messages call the table.
+        text: Its contents.
+        open_text: Opens those contents as a file, for pandas.
+        data: Says how to read them.
+    """
     above = max(data.header or 0, 1) - 1
     lines = [line for line in text.split("\n")[above:] if line.strip()]
-    too_few = f"{path} has too few rows: it needs examples, below a header if it has one"
+    too_few = f"{source} has too few rows: it needs examples, below a header if it has one"
     if not lines:
         raise Refusal(too_few)
     separator = data.separator or _usual_separator(lines[:HEAD], data)
     mark = SEPARATORS.get(separator, separator)
     widths = [len(line.split()) if separator == "space" else line.count(mark) + 1 for line in lines]
     if max(widths) < 2:
-        raise Refusal(f"{path} has a single column; set data.separator to what divides its cells")
-    read = partial(_read_rows, path, data, separator, widths)
+        raise Refusal(f"{source} has a single column; set data.separator to what divides its cells")
+    read = partial(_read_rows, source, open_text, data, separator, widths)
 
     head = read(above, dtype=object, nrows=HEAD).astype(object).dropna(axis=1, how="all")
     if len(head) < 2:
         raise Refusal(too_few)
     is_named = (
-        has_header(path, head, data.target_column) if data.header is None else data.header > 0
+        has_header(source, head, data.target_column) if data.header is None else data.header > 0
     )
     names = header_names(head, separator) if is_named else {}
     above = head.index[0] - 1 + is_named
     may_group_thousands = data.decimal is None and separator != "," and re.search(r"\.\d{3}", text)
     if may_group_thousands and not _shows_decimal_point(head.iloc[int(is_named) :]):
-        _check_points(Sheet(str(path), read(above, dtype=object), names), separator, data)
+        _check_points(Sheet(source, read(above, dtype=object), names), separator, data)
 
     numeric = _numeric_columns(head, names, data)
     body = read(above, dtype=dict.fromkeys(set(range(1, max(widths) + 1)) - numeric, object))
@@ -70,7 +83,7 @@ def read_table(path: Path, data: Data) -> Sheet:
     has_minus_zero = not values.all(axis=None) and re.search(r"-0+(?![.\d])", text)
     if len(values.columns) < len(numeric) or has_minus_zero:
         body = read(above, dtype=object)
-    return Sheet(str(path), body, names)
+    return Sheet(source, body, names)
 
 
 def _usual_separator(lines: list[str], data: Data) -> str:
@@ -99,7 +112,13 @@ def _numeric_columns(head: pd.DataFrame, names: dict[int, str], data: Data) -> s
 
 
 def _read_rows(
-    path: Path, data: Data, separator: str, widths: list[int], above: int, **options: Any
+    source: str,
+    open_text: Callable[[], IO[str]],
+    data: Data,
+    separator: str,
+    widths: list[int],
+    above: int,
+    **options: Any,
 ) -> pd.DataFrame:
     """The rows that follow the first `above`, except those that are blank or in `data.skip_rows`.
 
@@ -107,7 +126,7 @@ def _read_rows(
     """
     mixed_columns = warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning)
     try:
-        with mixed_columns, path.open(encoding=data.encoding or "utf-8-sig") as file:
+        with mixed_columns, open_text() as file:
             cells = pd.read_csv(
                 file,
                 sep=SEPARATORS.get(separator, separator),
@@ -125,7 +144,7 @@ def _read_rows(
     except pd.errors.ParserError as error:
         row = re.search(r"starting at row (\d+)", str(error))
         cause = f"the quote in row {int(row[1]) + 1} never ends" if row else str(error).strip()
-        raise Refusal(f"{path} cannot be read as a table; check its quotes: {cause}") from None
+        raise Refusal(f"{source} cannot be read as a table; check its quotes: {cause}") from None
     cells.index += above + 1
     text = cells.select_dtypes(exclude="number")
     # Each distinct word is stripped once. A blank cell gets the index -1, and so the last word.
@@ -135,7 +154,7 @@ def _read_rows(
     for code, word in enumerate(words):
         if "\n" in word and len(re.findall(mark, word)) >= half_a_row:
             at = text.index[np.argmax(index == code) // text.shape[1]]
-            raise Refusal(f"{path}: a quote in row {at} runs on into the next row; remove it")
+            raise Refusal(f"{source}: a quote in row {at} runs on into the next row; remove it")
     stripped = np.array([word or None for word in words], object)[index].reshape(text.shape)
     text = pd.DataFrame(stripped, text.index, text.columns, dtype=object)
     cells = pd.concat([cells.drop(columns=text.columns), text], axis=1)[cells.columns]

@@ -2,14 +2,16 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from ntklab import checks
 from ntklab.checks import Refusal
+from ntklab.data import trees
 
 
 class Image(NamedTuple):
@@ -33,6 +35,33 @@ class Image(NamedTuple):
         return cls((*shape, 1) if len(shape) == 2 else tuple(shape)) if len(shape) > 1 else None
 
 
+@dataclass(frozen=True)
+class Form:
+    """What one example is like, in a task that is used as it is.
+
+    Attributes:
+        inputs: The types and shapes of its inputs, in words.
+        label_shape: The shape of its labels.
+        label_range: The lowest and the highest label, if they are whole numbers.
+        has_classes: Whether the labels were declared to be classes.
+        empty: A batch of no inputs, which has their structure, types and shapes.
+    """
+
+    inputs: str
+    label_shape: tuple[int, ...]
+    label_range: tuple[int, int] | None
+    has_classes: bool
+    empty: trees.Tree = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, x: trees.Tree, y: np.ndarray, classes: int = 0) -> "Form":
+        """The form of these inputs and labels. `classes` is their number, if that was declared."""
+        is_whole = y.dtype.kind in "iu"
+        label_range = (int(y.min()), max(int(y.max()), classes - 1)) if is_whole else None
+        empty = trees.mapped(lambda array: np.zeros((0, *array.shape[1:]), array.dtype), x)
+        return cls(trees.words(x), y.shape[1:], label_range, classes > 0, empty)
+
+
 class TaskSizes(NamedTuple):
     """How large a task is: its numbers of training and test examples, features and outputs."""
 
@@ -41,6 +70,8 @@ class TaskSizes(NamedTuple):
     dim: int
     outputs: int = 1
     image_shape: tuple[int, ...] | None = None
+    form: Form | None = None
+    """For examples that are used as they are. `outputs` then counts one example's labels."""
 
     def words(self) -> str:
         """The part of a task's description that gives its two sets."""
@@ -54,6 +85,11 @@ class Task(checks.BriefRepr):
     Flat labels become one column. Images, of shape (P, height, width) or with channels last, are
     held flat in `x`, and get their shape back for the models that want it.
 
+    With `as_is`, x is any array, or a tree of dicts, tuples and lists of arrays, and reaches the
+    model with its types and shapes. The model gives outputs of shape (P, ..., C), and labels that
+    are floats have that shape. Labels that are whole numbers are class numbers of shape (P, ...),
+    where -1 is ignored; but under squared error only if `classes` names them.
+
     Attributes:
         x: The training inputs.
         y: Their labels: numbers, or one-hot rows.
@@ -61,20 +97,53 @@ class Task(checks.BriefRepr):
         y_test: Their labels.
         classes: The name of each output, if the labels are one-hot classes.
         description: What was read, and what was done to it.
+        as_is: Whether inputs and labels keep their types and shapes.
 
     >>> Task(np.ones((6, 4, 4)), np.arange(6), np.ones((2, 4, 4)), [0, 1]).x.shape
     (6, 16)
+    >>> tokens = np.array([[3, 1, 4], [1, 5, 9]])
+    >>> Task(tokens, [[1, 4, -1], [5, 9, -1]], tokens, tokens, as_is=True).x.dtype.kind
+    'i'
     """
 
-    x: Float[np.ndarray, "P dim"]
-    y: Float[np.ndarray, "P outputs"]
-    x_test: Float[np.ndarray, "T dim"]
-    y_test: Float[np.ndarray, "T outputs"]
+    x: Float[np.ndarray, "P dim"] | trees.Tree
+    y: Shaped[np.ndarray, "P ..."]
+    x_test: Float[np.ndarray, "T dim"] | trees.Tree
+    y_test: Shaped[np.ndarray, "T ..."]
     classes: tuple[str, ...] = ()
     description: str = ""
     image: Image | None = field(default=None, repr=False)
+    as_is: bool = False
+    form: Form | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if checks.flag("as_is", self.as_is):
+            self._check_as_is()
+        else:
+            self._flatten()
+
+    def _check_as_is(self) -> None:
+        """Check the examples, and set `form`. One that was given knows the labels of their pool."""
+        x, y = checked_pair(self.x, self.y)
+        x_test, y_test = checked_pair(self.x_test, self.y_test, "_test")
+        check_same_form("the task", (x, y), (x_test, y_test))
+        form = Form.of(x, np.concatenate([y, y_test]), len(self.classes))
+        if form.label_range and self.form and self.form.label_range:
+            both = *form.label_range, *self.form.label_range
+            form = replace(form, label_range=(min(both), max(both)))
+        count = form.label_range[1] + 1 if form.label_range else y.shape[-1]
+        if self.classes and len(self.classes) != count:
+            raise Refusal(f"the task names {len(self.classes)} classes, but y has {count}")
+        vars(self).update(x=x, y=y, x_test=x_test, y_test=y_test, image=None, form=form)
+
+    def _flatten(self) -> None:
+        """Check the examples, and make them matrices of floats."""
+        for name in "x", "x_test":
+            check_is_no_tree(name, getattr(self, name), "pass as_is=True")
+        for name in "y", "y_test":
+            if np.ndim(getattr(self, name)) > 2:
+                raise Refusal(f"{name} has labels at several positions; pass as_is=True")
+        object.__setattr__(self, "form", None)
         image, test_image = (Image.of(np.shape(x)[1:]) for x in (self.x, self.x_test))
         if image and test_image and image != test_image:
             raise Refusal(f"x holds images of {image.shape}, but x_test of {test_image.shape}")
@@ -104,17 +173,20 @@ class Task(checks.BriefRepr):
 
     @property
     def sizes(self) -> TaskSizes:
-        image_shape = self.image and self.image.shape
-        train, dim = self.x.shape
-        return TaskSizes(train, len(self.x_test), dim, self.y.shape[1], image_shape)
+        sizes = len(self.y), len(self.y_test), trees.size_of_example(self.x), self.y[0].size
+        return TaskSizes(*sizes, self.image and self.image.shape, self.form)
 
     @property
-    def points(self) -> Float[np.ndarray, "P+T dim"]:
+    def points(self) -> Float[np.ndarray, "P+T dim"] | trees.Tree:
         """The training inputs, and then the test inputs."""
-        return np.concatenate([self.x, self.x_test])
+        return trees.concatenated(self.x, self.x_test)
 
-    def shaped(self, x: Any, as_images: bool) -> Float[np.ndarray, "N ..."]:
+    def shaped(self, x: Any, as_images: bool) -> Float[np.ndarray, "N ..."] | trees.Tree:
         """Give inputs like this task's the shape that a model takes: flat, or `as_images`."""
+        if self.form:
+            if trees.words(x := trees.checked("x", x)) != self.form.inputs:
+                raise Refusal(f"each input must be {self.form.inputs}, not {trees.words(x)}")
+            return trees.mapped(lambda a: a.astype(float) if a.dtype == np.float32 else a, x)
         x = _flat("x", x)
         if self.image and x.shape[1] == len(self._kept) != self.x.shape[1]:
             x = x[:, self._kept]
@@ -126,6 +198,37 @@ class Task(checks.BriefRepr):
             x, held = np.zeros((len(x), len(self._kept))), x
             x[:, self._kept] = held
         return x.reshape(-1, *self.image.shape)
+
+
+def check_is_no_tree(name: str, x: Any, remedy: str) -> None:
+    """Refuse a dict or a tuple of arrays, where one array is needed."""
+    if isinstance(x, Mapping | tuple) and trees.holds_arrays(x):
+        raise Refusal(f"{name} is a {type(x).__name__} of arrays, and not one array; {remedy}")
+
+
+def checked_pair(x: Any, y: Any, suffix: str = "") -> tuple[trees.Tree, np.ndarray]:
+    """Inputs and labels that are to be used as they are. Messages add `suffix` to their names."""
+    x, y = trees.checked(f"x{suffix}", x), trees.checked(f"y{suffix}", y)
+    if not isinstance(y, np.ndarray):
+        raise Refusal(f"y{suffix} must be one array, not a {type(y).__name__}; stack its parts")
+    if len(y) != trees.count(x):
+        raise Refusal(
+            f"x{suffix} has {trees.count(x)} examples and y{suffix} has {len(y)}; every array "
+            "needs a row for each example. A list of arrays is a tree, so stack any list of rows"
+        )
+    if y.dtype.kind in "iu":
+        return x, y.astype(np.int64)
+    return x, y.astype(float).reshape(len(y), *y.shape[1:] or [1])
+
+
+def check_same_form(source: str, train: tuple[Any, Any], test: tuple[Any, Any]) -> None:
+    """Refuse a pair (x, y) for testing whose examples are unlike those for training."""
+    for name, one, two in zip("xy", map(trees.words, train), map(trees.words, test), strict=True):
+        if one != two:
+            raise Refusal(
+                f"in {source}, each example of {name} is {one} for training, but {two} for "
+                "testing; give both the same types, and pad them to one length"
+            )
 
 
 def _flat(name: str, x: Any) -> Float[np.ndarray, "P dim"]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from ntklab import references
+from ntklab.data import trees
 from ntklab.data.task import Task
 from ntklab.notes import Note
 from ntklab.runs.folder import Cell, CellAxes
@@ -67,5 +68,8 @@ def data_form(task: Task) -> str:
 
     A run is resumed only if this text is unchanged, even when the numbers are the same.
     """
+    if task.form:
+        classes = ", as classes" if task.classes else ""
+        return f"inputs {task.form.inputs} and labels {trees.words(task.y)}{classes}"
     labels = f"{len(task.classes)} classes" if task.classes else "a regression target"
     return labels + (f", and images of {task.image.shape}" if task.image else "")

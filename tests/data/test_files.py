@@ -179,4 +179,4 @@ def test_an_unknown_source_is_refused(tmp_path):
     with pytest.raises(Refusal, match="there is no file"):
         read_examples(Data(tmp_path / "absent.csv"))
     with pytest.raises(Refusal, match=r"\.data.*openml:NAME"):
-        read_examples(Data("book.xlsx"))
+        read_examples(Data("book.json"))
