@@ -21,13 +21,14 @@ from .families.ensemble import ensemble as ensemble
 from .families.public import analytic_nngp as analytic_nngp
 from .families.public import analytic_ntk as analytic_ntk
 from .families.public import apply as apply
-from .families.public import empirical_ntk as empirical_ntk
 from .families.public import init as init
+from .families.public_kernel import empirical_ntk as empirical_ntk
 from .kernels.regression import Regression as Regression
 from .kernels.regression import kernel_regression as kernel_regression
 from .kernels.spectrum import sphere_spectrum as sphere_spectrum
 from .lecture.make import make_figures as make_figures
 from .model.custom import Model as Model
+from .model.custom import Stateful as Stateful
 from .model.mlp import MLP as MLP
 from .plots.save import plot_run as plot_run
 from .report.page import write_report as write_report

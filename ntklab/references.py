@@ -1,4 +1,4 @@
-"""Users' code: a model, an optimizer, a schedule or a probe.
+"""Users' code: a model, an optimizer, a schedule, a loss or a probe.
 
 It is named by a reference, `file.py:name` or `package.module:name`, or given from Python as the
 object itself. Naming it runs nothing. A `Loader` turns it into `Code`, for one call of ntklab.

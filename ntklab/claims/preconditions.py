@@ -51,7 +51,8 @@ def failed_preconditions(run: xr.Dataset) -> list[str]:
             f"{diverged} of {run.diverged.size} seeds diverged ({places_of(run.diverged, axis)})"
         )
         reasons.append(f"{count}. {why_diverged(run, run.diverged)}{or_else}")
-    left = (final(run, "train_loss") / run.train_loss.isel(step=0)).to_pandas().median(axis=1)
+    first = run.train_loss.isel(step=0)  # a user's loss may be negative
+    left = (1 - (first - final(run, "train_loss")) / abs(first)).to_pandas().median(axis=1)
     if left.max() > HARDLY_TRAINED:
         reasons.append(
             f"The network hardly trained: at {axis} {left.idxmax():g}, {left.max():.0%} of the "

@@ -57,9 +57,9 @@ def comparable_finals(run: xr.Dataset, name: str) -> xr.DataArray:
         if name != "train_loss":
             return values
         first = part[name].isel(step=0, drop=True)
-        floor = np.fmax(rounding.output_level(part) ** 2, FITTED * first)
+        floor = np.fmax(rounding.output_level(part) ** 2, FITTED * abs(first))
         # A cell without even a first loss was not run, or its training followed rounding noise.
-        return values.where((values >= floor) | first.isnull() | part.diverged, 0)
+        return values.where((abs(values) >= floor) | first.isnull() | part.diverged, 0)
 
     return by_setting(run, name, of_setting)
 

@@ -11,9 +11,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ntklab.config.data import is_file
+from ntklab.config.training import MAY_BE_CODE
 
 DATA_KEYS = ("data.source", "data.test_source")
-CODE_KEYS = ("model.source", "training.optimizer", "training.schedule", "training.probes")
+CODE_KEYS = ("model.source", *(f"training.{name}" for name in (*MAY_BE_CODE, "probes")))
 
 
 def _changed(key: str, value: Any, change: Callable[[str], Any]) -> Any:

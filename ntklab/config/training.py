@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from ntklab import checks, references
 from ntklab.checks import Refusal, key
-from ntklab.model.losses import Loss
+from ntklab.model.losses import Loss, users_loss
 from ntklab.variables import PROBES
 
 Dtype = Literal["float32", "float64"]
@@ -27,6 +27,7 @@ OPTIMIZERS = ("sgd", "adam", "adamw", "adamax", "adagrad", "lion", "radam", "rms
 # The optimizers that decay the weights apart from the gradient, with optax's default decay.
 DECOUPLED_DECAYS = {"adamw": 1e-4, "lion": 1e-3}
 SCHEDULES = ("constant", "warmup", "cosine", "steps")
+MAY_BE_CODE = ("optimizer", "schedule", "loss")  # the keys that can be one function of the user's
 MOST_STEPS, MOST_CHECKPOINTS = 10**9, 100_000
 
 
@@ -59,7 +60,8 @@ class Training:
         dtype: The network's floats: float32 or float64. Kernels are float64 either way.
         precision: The precision of matrix products: highest, high or default. The lower ones are
             faster on a GPU or TPU, and keep about three digits.
-        loss: squared, for half the squared error, or cross_entropy.
+        loss: squared, for half the squared error, or cross_entropy; or a function of (outputs,
+            labels) that gives one number for each example, or file.py:name for one.
         relative_rate: The step of sgd in units of 1/λ_max, in place of learning_rate.
         schedule: constant, warmup, cosine or steps; or a function from the step's number to a
             factor on η, or file.py:name for one.
@@ -89,7 +91,7 @@ class Training:
     checkpoints: int | tuple[int, ...] = key(12, _checkpoints)
     dtype: Dtype = key("float32", checks.choice, options=get_args(Dtype))
     precision: Precision = key("highest", checks.choice, options=get_args(Precision))
-    loss: str = key("squared", checks.choice, options=LOSSES)
+    loss: str | Callable[..., Any] = key("squared", references.check, built_in=LOSSES)
     relative_rate: float | None = key(None, checks.positive)
     schedule: str | Callable[..., Any] = key("constant", references.check, built_in=SCHEDULES)
     warmup_steps: int | None = key(None, checks.whole, least=0)
@@ -143,7 +145,8 @@ class Training:
     @property
     def loss_function(self) -> Loss:
         """The object that `loss` names."""
-        return resolve_name(LOSSES[self.loss])
+        loss: Any = self.loss
+        return users_loss(loss) if references.is_code(loss) else resolve_name(LOSSES[loss])
 
     @property
     def is_sgd(self) -> bool:
@@ -172,18 +175,18 @@ class Training:
 
     @property
     def code(self) -> list[Any]:
-        """The user's own optimizer, schedule and probes."""
-        return list(filter(references.is_code, [self.optimizer, self.schedule, *self.probes]))
+        """The user's own optimizer, schedule, loss and probes."""
+        values = [*(getattr(self, name) for name in MAY_BE_CODE), *self.probes]
+        return list(filter(references.is_code, values))
 
     def loaded(self, loader: references.Loader) -> "Training":
-        """A copy in which the user's optimizer, schedule and probes are loaded, and not named."""
-        optimizer, schedule = loader.load(self.optimizer), loader.load(self.schedule)
-        probes = tuple(map(loader.load, self.probes))
-        return replace(self, optimizer=optimizer, schedule=schedule, probes=probes)
+        """A copy in which the user's `code` is loaded, and not named."""
+        code = {name: loader.load(getattr(self, name)) for name in MAY_BE_CODE}
+        return replace(self, **code, probes=tuple(map(loader.load, self.probes)))
 
     def record(self) -> dict[str, Any]:
         """The section as a config file has it. The user's code stands by its name."""
-        code = {name: references.name_of(getattr(self, name)) for name in ("optimizer", "schedule")}
+        code = {name: references.name_of(getattr(self, name)) for name in MAY_BE_CODE}
         return vars(self) | code | {"probes": list(map(references.name_of, self.probes))}
 
     def batch(self, examples: int) -> int:

@@ -1,12 +1,10 @@
 """A network that is given as functions: a user's model, or a built-in one of stax layers."""
 
-import inspect
-import reprlib
-from collections.abc import Callable, Sequence
-from copy import deepcopy
-from functools import cached_property, partial
+import math
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,66 +15,32 @@ from jaxtyping import Float
 
 from ntklab import references
 from ntklab.checks import Refusal
-from ntklab.families import parameters, stax_models, vetting
+from ntklab.families import parameters, stax_models, trials, vetting
+from ntklab.families.building import Functions, call_build
 from ntklab.families.network import (
     Layout,
     Leaf,
+    ModelState,
     Network,
     NetworkSpec,
     Params,
     chosen_layers,
     sharding_of,
 )
+from ntklab.families.training_mode import TrainingMode
 from ntklab.kernels.analytic import Limit, StaxLimit
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import over_seeds
+from ntklab.kernels.programs import uses
 from ntklab.kernels.tracing import Backward
 from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP
 
-
-class Functions(NamedTuple):
-    """A network as functions, whichever library it came from.
-
-    Attributes:
-        init: `init(key, x)` gives the parameters for a batch x.
-        apply: `apply(params, x)` gives the outputs, of shape (examples, outputs).
-        kernel: For stax layers, neural-tangents' `kernel_fn`.
-    """
-
-    init: Callable[[Array, Array], Any]
-    apply: Callable[[Any, Array], Array]
-    kernel: Callable[..., Any] | None = None
-
-
-def _call_build(model: Model, width: int, outputs: int) -> Functions:
-    """Call the model's `build`, and bring what it returns into one form."""
-    name, options = references.name_of(model.source), deepcopy(model.options)
-    if model.like_mlp:
-        function, options = getattr(stax_models, name), {"like": model.like_mlp}
-    else:
-        function = model.source.value  # type: ignore[union-attr]
-    try:
-        inspect.signature(function).bind(width, outputs, **options)
-    except TypeError as error:
-        call = ", ".join(["width", "outputs", *options])
-        raise Refusal(f"{name} cannot be called with ({call}): {error}") from None
-    with references.users_code():
-        built = function(width, outputs, **options)
-    if hasattr(built, "init") and hasattr(built, "apply"):  # a Flax linen module
-        return Functions(built.init, built.apply)
-    if not (isinstance(built, tuple | list) and len(built) in (2, 3) and all(map(callable, built))):
-        raise Refusal(
-            f"{name} must return a pair of functions (init, apply), a Flax linen module or a stax "
-            f"network, not {reprlib.repr(built)}. For Equinox, docs/models.md shows the pair"
-        )
-    init, apply, *kernel = built
-    if kernel or "input_shape" in inspect.signature(init).parameters:  # stax, also JAX's own
-        # A new wrapper, so that no program that was compiled for an earlier call serves this one.
-        return Functions(lambda key, x: init(key, x.shape)[1], apply, *map(partial, kernel))
-    return Functions(init, apply)
+# A kernel takes a backward pass for each output. So if a network with positions or with a training
+# mode has more outputs than the first number, it takes one for each of a few random directions.
+MOST_EXACT_OUTPUTS, DIRECTIONS = 128, 8
 
 
 @jax.tree_util.register_static
@@ -84,7 +48,8 @@ class FunctionNetwork(Network):
     """A network that is given by its functions `init` and `apply`.
 
     Its parameters are the arrays in the tree that `init` returns. Whatever else that tree holds is
-    kept in `self.tree`, and is put back before `apply` is called.
+    kept in `self.tree`, and is put back before `apply` is called. If it has a training mode, this
+    class is its evaluation mode, and `in_training` gives the other.
 
     Args:
         name: What messages call the model.
@@ -96,18 +61,25 @@ class FunctionNetwork(Network):
     def __init__(
         self, name: str, functions: Functions, spec: NetworkSpec, like_mlp: MLP | None = None
     ) -> None:
-        self.name, self.functions, self.dtype, self.like_mlp = name, functions, spec.dtype, like_mlp
-        x = jax.ShapeDtypeStruct((3, *spec.input_shape), spec.dtype)
-        with vetting.as_refusals(name):
-            self._shapes = jax.eval_shape(self.init, jax.eval_shape(jax.random.key, 0), x)
+        self.name, self.functions, self.spec, self.like_mlp = name, functions, spec, like_mlp
+        x, key = spec.batch(3), jax.eval_shape(jax.random.key, 0)
+        with vetting.as_refusals(name, spec):
+            self._shapes = jax.eval_shape(self.init, key, x)
             vetting.check_apply(name, functions.apply)
-            vetting.check_output(name, jax.eval_shape(self._apply, self.shapes, x), 3, spec.outputs)
+            output = jax.eval_shape(self._apply, self.shapes, x)
+            vetting.check_output(name, output, 3, spec)
+            self._has_training_mode = self._differs_in_training(x, key)
+        outputs, is_costly = math.prod(output.shape[1:]), spec.positions or self._has_training_mode
+        self._directions = None
+        if is_costly and outputs > MOST_EXACT_OUTPUTS:
+            signs = np.random.default_rng(0).choice([-1, 1], (outputs, DIRECTIONS))
+            self._directions = (signs / DIRECTIONS**0.5).astype(spec.dtype)
 
         weights = list(compress(self.tree.paths, self.tree.is_weight))
         if not weights:
             raise Refusal(f"{name} has nothing to train: its init gives no arrays of floats")
-        prefix = "params/" if parameters.is_linen(functions.apply) else ""
-        layers = tuple(path.removeprefix(prefix) or "params" for path in weights)
+        inner = [path.partition("/")[2] for path in weights] if functions.weights_in else weights
+        layers = tuple(path or "params" for path in inner)
         last_stax_layer = layers[-1].partition("/")[0] if functions.kernel else None
         readout = [layer for layer in layers if layer.partition("/")[0] == last_stax_layer]
         trained = chosen_layers(layers, readout, spec.trainable)
@@ -117,58 +89,112 @@ class FunctionNetwork(Network):
             is_trained = layer is not None and trained[layer]
             leaves.append(Leaf(array.shape, layer, is_trained, path in squares))
         moving = [leaf.trained for leaf in leaves]
-        self.backward = Backward(self.apply, jax.tree.leaves(self.shapes), x, moving)
-        cost = self.backward.flops, self.backward.activations, self.backward.epsilon
-        shapes = spec.width, spec.input_shape, spec.outputs
-        self.layout = Layout(*shapes, layers, tuple(leaves), *cost)
+        self.backward = traced = Backward(self.compared, jax.tree.leaves(self.shapes), x, moving)
+        self.layout = Layout(
+            *(spec.width, spec.input_shape, outputs, layers, tuple(leaves)),
+            *(traced.flops, traced.activations, traced.epsilon),
+            positions=output.shape[1:-1],
+            directions=0 if self._directions is None else DIRECTIONS,
+            has_own_backward_pass=uses(traced.forward, "custom_vjp_call"),
+            has_convolutions=uses(traced.forward, "conv_general_dilated"),
+        )
         self._trains_only_readout = list(compress(layers, trained)) == readout
         self._trains_all = all(trained)
 
     @classmethod
     def of(cls, model: Model, spec: NetworkSpec) -> "FunctionNetwork":
         """The network that a `Model` describes."""
-        functions = _call_build(model, spec.width, spec.outputs)
+        functions = call_build(model, spec.width, spec.outputs)
         return cls(references.name_of(model.source), functions, spec, model.like_mlp)
 
     @property
     def shapes(self) -> Params:
         return self._shapes
 
-    def init(self, key: Array, x: Float[Array, "P ..."]) -> Params:
-        """One seed's w₀, by the user's `init`."""
+    def _split(self, variables: Any) -> tuple[parameters.ParameterTree, list[Any]]:
+        return parameters.split(variables, self.name, self.functions.weights_in)
+
+    def init(self, key: Array, x: Inputs) -> Params:
+        """One seed's w₀, with any initial state, by the user's `init`."""
         with references.users_code(), jax.numpy_rank_promotion("allow"):
             given = self.functions.init(key, x)
-        is_linen = parameters.is_linen(self.functions.apply)
-        self.tree, arrays = parameters.split(given, self.name, is_linen)
+        self.tree, arrays = self._split(given)
         cast = map(self._cast, arrays)
         leaves = [next(cast) if other is None else None for other in self.tree.others]
         return jax.tree.unflatten(self.tree.structure, leaves)
 
     def _cast(self, array: Any) -> Array:
         is_float = jnp.issubdtype(array.dtype, jnp.floating)
-        return jnp.asarray(array, self.dtype if is_float else None)
+        return jnp.asarray(array, self.spec.dtype if is_float else array.dtype)
 
     def as_given(self, params: Params) -> Any:
         return self.tree.joined(jax.tree.leaves(params))
 
-    def _apply(self, params: Params, x: Float[Array, "P ..."]) -> Any:
+    def _apply(self, params: Params, x: Inputs) -> Any:
         with references.users_code(), jax.numpy_rank_promotion("allow"):
             return self.functions.apply(self.as_given(params), x)
 
-    def apply(self, params: Params, x: Float[Array, "P ..."]) -> Float[Array, "P outputs"]:
-        return self._apply(params, x).astype(self.dtype)
+    def _flat(self, outputs: Array) -> Float[Array, "P outputs"]:
+        return outputs.reshape(len(outputs), -1).astype(self.spec.dtype)
 
-    def _init_each(self, keys: Array, x: Float[Array, "P ..."]) -> Params:
+    def apply(self, params: Params, x: Inputs) -> Float[Array, "P outputs"]:
+        return self._flat(self._apply(params, x))
+
+    def projected(self, outputs: Float[Array, "P outputs"]) -> Float[Array, "P _directions"]:
+        """The outputs whose kernels are summed: all of them, or `Layout.directions` mixtures.
+
+        A mixture is v · f / √d, for each of d vectors v of random signs. Its kernel's expectation
+        is 1 / d of the sum over the outputs.
+        """
+        return outputs if self._directions is None else outputs @ self._directions
+
+    def compared(self, params: Params, x: Inputs) -> Float[Array, "P _directions"]:
+        """The `projected` outputs."""
+        return self.projected(self.apply(params, x))
+
+    def state_of(self, params: Params) -> ModelState:
+        """The arrays of `params` that are no weights."""
+        pairs = zip(jax.tree.leaves(params), self.tree.is_weight, strict=True)
+        return [array for array, is_weight in pairs if not is_weight]
+
+    def step(self, params: Params, x: Inputs, key: Array) -> tuple[Array, ModelState]:
+        """The outputs in training mode, under this random key, and the model's new state."""
+        with references.users_code(), jax.numpy_rank_promotion("allow"):
+            outputs, variables = self.functions.train(self.as_given(params), x, key)  # type: ignore[misc]
+        vetting.check_same_outputs(self.name, outputs, jax.eval_shape(self._apply, params, x))
+        tree, arrays = self._split(variables)
+        before = dict(zip(self.tree.paths, jax.tree.leaves(params), strict=True))
+        vetting.check_same_state(self.name, before, dict(zip(tree.paths, arrays, strict=True)))
+        pairs = zip(self.state_of(arrays), self.state_of(params), strict=True)
+        return self._flat(outputs), [jnp.asarray(new, old.dtype) for new, old in pairs]
+
+    def _differs_in_training(self, x: Inputs, key: Any) -> bool:
+        """Whether training mode is another program than evaluation, which changes no state."""
+
+        def program(is_training: bool) -> str:
+            def run(params: Params, x: Inputs, key: Array) -> tuple[Array, ModelState]:
+                if is_training:
+                    return self.step(params, x, key)
+                return self.apply(params, x), self.state_of(params)
+
+            return jax.jit(run).lower(self.shapes, x, key).as_text()
+
+        return self.functions.train is not None and program(True) != program(False)
+
+    def in_training(self, batch: int, examples: int) -> Network:
+        return TrainingMode(self, batch, examples) if self._has_training_mode else self
+
+    def _init_each(self, keys: Array, x: Inputs) -> Params:
         return over_seeds(lambda key: self.init(key, x), keys)
 
-    def start(self, keys: Sequence[Array], x: Float[Any, "P ..."], mesh: Mesh | None) -> Params:
+    def start(self, keys: Sequence[Array], x: Inputs, mesh: Mesh | None) -> Params:
         shardings = mesh and jax.tree.map(lambda leaf: sharding_of(leaf.shape, mesh), self.shapes)
         data: Any = np.stack([jax.random.key_data(key) for key in keys])
         # Drawing a random number takes about as long as three ordinary operations.
         brief = brief_jit(lambda *_: 3 * len(keys) * self.layout.count(), out_shardings=shardings)
         return brief(FunctionNetwork._init_each)(self, jax.random.wrap_key_data(data), x)
 
-    def factors(self, params: Params, x: Float[Array, "P ..."], full: bool) -> list[Factor]:
+    def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
         return self.backward.factors(jax.tree.leaves(params), x, full)
 
     def factor_shapes(self, full: bool) -> list[FactorShape]:
@@ -183,9 +209,15 @@ class FunctionNetwork(Network):
                 f"parameters at widths {self.layout.width} and {other.layout.width}; use build's "
                 "argument `width`"
             )
+        weights = self.trial_weights(x)
+        if not self.spec.form:
+            trials.check_casts_only_whole_numbers(self.name, self.apply, weights, x)
+        trials.check_examples_independent(self.name, self.apply, weights, x)
+
+    def trial_weights(self, x: Inputs) -> list[Any]:
+        """The arrays of one network's initial parameters, on which it can be tried."""
         start = self.start([jax.random.key(0)], x, None)
-        weights = [leaf[0] for leaf in jax.device_get(jax.tree.leaves(start))]
-        vetting.check_examples_independent(self.name, self.apply, weights, x)
+        return [leaf[0] for leaf in jax.device_get(jax.tree.leaves(start))]
 
     @cached_property
     def limit(self) -> Limit | None:  # type: ignore[override]
@@ -193,6 +225,9 @@ class FunctionNetwork(Network):
         kernel, mlp = self.functions.kernel, self.like_mlp
         if kernel is None:
             self.why_no_limit = "only a network of stax layers has an analytic kernel"
+            return None
+        if self.layout.positions or not self.layout.input_shape:
+            self.why_no_limit = "stax's kernel serves one array of inputs, and one row of outputs"
             return None
         is_nngp = False
         if mlp and mlp.scaling.unit_weights:

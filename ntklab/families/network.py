@@ -2,24 +2,30 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
 
 from ntklab import checks
 from ntklab.checks import Refusal
+from ntklab.data.task import Form
+from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
+from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.inputs import Inputs
 
 Params = Any
 """A tree of arrays, in the family's own structure."""
+ModelState = list[Array]
+"""Those arrays of the parameters that are no weights, such as running statistics."""
 
 
 class NetworkSpec(NamedTuple):
@@ -27,11 +33,23 @@ class NetworkSpec(NamedTuple):
 
     width: int
     input_shape: tuple[int, ...]
-    """The shape of one example."""
+    """The shape of one example; () for a tree."""
     outputs: int
+    """How many outputs it has at each position."""
     trainable: Any = None
     """`training.trainable`: the names of the layers that train, or None for all."""
     dtype: str = "float32"
+    form: Form | None = None
+    """For examples that are used as they are: what they are like."""
+    positions: tuple[int, ...] = ()
+    """The axes of its outputs that lie between the examples' and the last."""
+    has_class_numbers: bool = False
+    """Whether the labels are class numbers, so that it may have outputs that no label names."""
+
+    def batch(self, size: int) -> Inputs:
+        """The shapes and types of a batch of so many inputs."""
+        example = self.form.empty if self.form else np.zeros((0, *self.input_shape))
+        return inputs.shapes(inputs.cast(example, self.dtype), size)
 
 
 class Leaf(NamedTuple):
@@ -56,6 +74,7 @@ class Layout:
     width: int
     input_shape: tuple[int, ...]
     outputs: int
+    """How many outputs an example has, at all its `positions` together."""
     layers: tuple[int | str, ...]
     """The groups of parameters that are reported together: numbers or names."""
     leaves: tuple[Leaf, ...]
@@ -66,6 +85,18 @@ class Layout:
     """Numbers that one example's forward pass leaves for the backward pass."""
     epsilon: float = 0.0
     """The machine epsilon of the least precise floats that a user's model computes in."""
+    positions: tuple[int, ...] = ()
+    """The axes of the model's outputs that lie between the examples' and the last."""
+    directions: int = 0
+    """If not 0: the kernel's mean over the outputs is estimated from so many random directions."""
+    has_own_backward_pass: bool = False
+    """Whether a `custom_vjp` gives some of its gradients, which then need not be its true ones."""
+    has_convolutions: bool = False
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape in which the model gives one example's outputs. ntklab holds them flat."""
+        return (*self.positions, self.outputs // math.prod(self.positions))
 
     def count(self, trained_only: bool = False) -> int:
         """The number of parameters."""
@@ -95,6 +126,8 @@ class Network(ABC):
     """Whether the method `preactivations` gives each layer's pre-activations."""
     has_tuned_engine = False
     """Whether `training.tuned` can train it."""
+    has_modes = False
+    """Whether it computes otherwise in training than in evaluation; see `TrainingMode`."""
 
     @property
     @abstractmethod
@@ -102,15 +135,15 @@ class Network(ABC):
         """One seed's parameters, with a `jax.ShapeDtypeStruct` for each array."""
 
     @abstractmethod
-    def start(self, keys: Sequence[Array], x: Float[Any, "P ..."], mesh: Mesh | None) -> Params:
+    def start(self, keys: Sequence[Array], x: Inputs, mesh: Mesh | None) -> Params:
         """The w₀ of each key, stacked along a leading axis, and spread over `mesh`."""
 
     @abstractmethod
-    def apply(self, params: Params, x: Float[Array, "P ..."]) -> Float[Array, "P outputs"]:
+    def apply(self, params: Params, x: Inputs) -> Float[Array, "P outputs"]:
         """The outputs f(x; w), with the weights w in `params`."""
 
     @abstractmethod
-    def factors(self, params: Params, x: Float[Array, "P ..."], full: bool) -> list[Factor]:
+    def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
         """The gradients of the trained parameters at each input, each as a `Factor` Σ u ⊗ v.
 
         If not `full`, they need only give the right `mean_kernel`, which can be cheaper.
@@ -119,6 +152,30 @@ class Network(ABC):
     @abstractmethod
     def factor_shapes(self, full: bool) -> list[FactorShape]:
         """The sizes of `factors`."""
+
+    def at_points(self, function: Callable[[Inputs], Array], points: Inputs) -> Array:
+        """Call a function of a batch on all `points`: in parts, if its activations are too many."""
+        most = max(WORKING_NUMBERS // max(self.layout.activations, 1), 1)
+        if inputs.count(points) <= most:
+            return function(points)
+        return lax.map(lambda x: function(inputs.take(x, None))[0], points, batch_size=most)
+
+    def block_size(self, examples: int) -> int:
+        """In blocks of what size derivatives are summed over a training set of so many examples."""
+        return even_block(examples, WORKING_NUMBERS // 4 // max(self.layout.activations, 1))
+
+    def in_training(self, batch: int, examples: int) -> "Network":
+        """The network that is trained and compared, with batches of this size out of `examples`."""
+        return self
+
+    @property
+    def evaluation(self) -> "Network":
+        """The network in evaluation mode, in which it is scored and predicts."""
+        return self
+
+    def with_state(self, params: Params, state: ModelState) -> Params:
+        """`params`, with the `state` that training has reached. Most networks have none."""
+        return params
 
     def check(self, x: Inputs, other: "Network | None") -> None:  # noqa: B027
         """Refuse a network for which ntklab's numbers would mean nothing, trying it on `x`.
@@ -176,6 +233,11 @@ def trained_part(layout: Layout, params: Params) -> Params:
     arrays, structure = jax.tree.flatten(params)
     pairs = zip(arrays, layout.leaves, strict=True)
     return jax.tree.unflatten(structure, [array if leaf.trained else None for array, leaf in pairs])
+
+
+def with_trained(start: Params, trained: Params) -> Params:
+    """`start`, with the arrays of `trained`, which has the structure of `trained_part`."""
+    return jax.tree.map(lambda w, new: w if new is None else new, start, trained)
 
 
 def add_change(start: Params, change: Params) -> Params:

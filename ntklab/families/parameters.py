@@ -48,7 +48,8 @@ def is_linen(function: Any) -> bool:
     return "flax.linen" in sys.modules and isinstance(module, sys.modules["flax.linen"].Module)
 
 
-def _is_nnx(leaf: Any) -> bool:
+def is_nnx(leaf: Any) -> bool:
+    """Whether this is a module or a variable of Flax NNX."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(leaf, nnx.Module | nnx.Variable)
 
@@ -57,47 +58,49 @@ def _is_collections(node: Any) -> bool:
     return isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
 
 
-def _are_weights(tree: Any, of_linen: bool) -> list[bool]:
-    """For each leaf, whether it lies where the model's library keeps weights."""
+def _are_weights(tree: Any) -> list[bool]:
+    """For each leaf, whether it lies where Flax would keep weights."""
     are_weights: list[bool] = []
-    for node in jax.tree.leaves(tree, lambda node: _is_nnx(node) or _is_collections(node)):
-        if _is_nnx(node):
+    for node in jax.tree.leaves(tree, lambda node: is_nnx(node) or _is_collections(node)):
+        if is_nnx(node):
             is_param = isinstance(node, sys.modules["flax.nnx"].Param)
             are_weights += [is_param] * len(jax.tree.leaves(node))
         elif _is_collections(node):
             for (collection, *_), _ in jax.tree.leaves_with_path(node):
                 name = jax.tree_util.keystr((collection,), simple=True)
-                are_weights.append(name == "params" or not (of_linen or name in LINEN_STATE))
+                are_weights.append(name not in LINEN_STATE)
         else:
             are_weights.append(True)
     return are_weights
 
 
 def split(
-    tree: Any, name: str, of_linen: bool, array_types: Any = jax.Array | np.ndarray
+    tree: Any, name: str, weights_in: str | None, array_types: Any = jax.Array | np.ndarray
 ) -> tuple[ParameterTree, list[Any]]:
     """Take the arrays out of a tree of parameters.
 
     Args:
         tree: Any tree. A weight that NNX modules share is taken out once.
         name: The model's name, for messages.
-        of_linen: Whether the model is known to be a linen module, whose weights are its "params".
+        weights_in: The one branch of the tree that holds weights, such as a linen module's
+            "params"; None if any may.
         array_types: The leaves that count as arrays. All others are constants.
 
     Returns:
         The tree without its arrays, and the arrays. `ParameterTree.joined` puts them back.
     """
     graph = None
-    if any(map(_is_nnx, jax.tree.leaves(tree, _is_nnx))):
+    if any(map(is_nnx, jax.tree.leaves(tree, is_nnx))):
         graph, tree = sys.modules["flax.nnx"].split(tree)
     leaves, structure = jax.tree.flatten_with_path(tree)
     paths, is_weight, arrays, others = [], [], [], []
-    for (path, leaf), may_be_weight in zip(leaves, _are_weights(tree, of_linen), strict=True):
+    for (path, leaf), may_be_weight in zip(leaves, _are_weights(tree), strict=True):
         is_array = isinstance(leaf, array_types)
         others.append(None if is_array else leaf)
         if not is_array:
             continue
         paths.append(jax.tree_util.keystr(path, simple=True, separator="/"))
+        may_be_weight = may_be_weight and weights_in in (None, paths[-1].partition("/")[0])
         if may_be_weight and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             raise Refusal(
                 f"{name} has complex weights ({paths[-1] or 'params'}), and ntklab differentiates "

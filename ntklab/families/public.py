@@ -1,9 +1,7 @@
-"""The public functions of a network: its weights, its output and its kernels."""
+"""The public functions of a network: its weights, its output and its analytic kernels."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,14 +13,10 @@ from jaxtyping import Float
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.families import parameters, vetting
 from ntklab.families.mlp import Layer, Layers, MLPNetwork, as_layers
 from ntklab.families.network import NetworkSpec
 from ntklab.families.registry import network_of
-from ntklab.kernels import inputs
-from ntklab.kernels.empirical import Factor, TangentKernel, full_kernel, mean_kernel
-from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, select_seed
-from ntklab.kernels.tracing import Backward
+from ntklab.kernels.jax_tools import full_precision, is_traced, is_tracing
 from ntklab.model.architecture import Architecture, check_model, kernel_width
 from ntklab.model.mlp import MLP
 
@@ -46,7 +40,7 @@ def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
     return as_layers([jax.device_put(draw(slice(None))) for draw in drawers])
 
 
-def _mlp_with(
+def mlp_with(
     net: MLP, params: Sequence[Any], x_shape: tuple[int, ...]
 ) -> tuple[MLPNetwork, Layers]:
     """The network that these (w, b) pairs belong to, and the pairs as layers.
@@ -79,12 +73,12 @@ def apply(net: MLP, params: Sequence[Any], x: ArrayLike) -> Float[Array, "P outp
     (5, 1)
     """
     x = jnp.asarray(x)
-    network, layers = _mlp_with(checks.instance("net", net, MLP), params, x.shape)
+    network, layers = mlp_with(checks.instance("net", net, MLP), params, x.shape)
     with full_precision():
         return network.apply(layers, x)
 
 
-def _inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
+def kernel_inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
     """Check and return a kernel's two sets of inputs, which must be matrices if `flat`.
 
     If `x2` is None, the second set is the first.
@@ -108,7 +102,7 @@ def _inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
 
 
 def _analytic(net: Architecture, kind: str, x1: Any, x2: Any, width: int | None, block: int) -> Any:
-    rows, columns = _inputs(x1, x2, flat=not check_model("net", net).traits.takes_images)
+    rows, columns = kernel_inputs(x1, x2, flat=not check_model("net", net).traits.takes_images)
     width = kernel_width(net, width, kind)
     network = network_of(net, NetworkSpec(width, rows.shape[1:], 1))
     if (limit := network.limit) is None:
@@ -168,106 +162,3 @@ def analytic_nngp(
 ) -> Float[np.ndarray, "P1 P2"]:
     """The covariance E[f(x) f(x')] of the initial function. Arguments as for `analytic_ntk`."""
     return _analytic(net, "nngp", x1, x2, width, block_size)
-
-
-@partial(jax.jit, static_argnames="full")
-def _mlp_factors(network: MLPNetwork, params: Layers, x: Array, full: bool) -> list[Factor]:
-    return jax.tree.map(lambda leaf: leaf[None].astype(float), network.factors(params, x, full))
-
-
-def _kernel_of_mlp(net: MLP, params: Any, x: Any, full: bool) -> TangentKernel:
-    network, layers = _mlp_with(net, params, x.shape)
-    factors_at = partial(_mlp_factors, network, layers, full=full)
-    shapes = network.factor_shapes(full)
-    return TangentKernel(factors_at, shapes, network.layout.outputs, full, is_compiled=True)
-
-
-def _kernel_of_function(f: Callable[..., Any], params: Any, x: Any, full: bool) -> TangentKernel:
-    """Trace the backward pass of f. Nothing is kept, since f may have changed by the next call."""
-    array_types = Array | np.ndarray | np.inexact
-    tree, arrays = parameters.split(params, "net", parameters.is_linen(f), array_types)
-    if not any(tree.is_weight):
-        raise Refusal("params holds no arrays of floats, so there is nothing to differentiate")
-    arrays = [jnp.asarray(array) for array in arrays]
-
-    def of_weights(weights: list[Array], x: Array) -> Array:
-        with jax.numpy_rank_promotion("allow"):
-            output = f(tree.joined(weights), x)
-        if (shape := jnp.shape(output))[:1] != x.shape[:1]:
-            raise Refusal(f"net must give a row for each example, not the shape {shape}")
-        vetting.check_real("net", output)
-        return output.reshape(len(x), -1)
-
-    with vetting.as_refusals("net"):
-        vetting.check_examples_independent("net", of_weights, arrays, x)
-        backward = Backward(of_weights, arrays, x, tree.is_weight)
-
-    @jax.jit
-    def factors_at(weights: list[Array], x: Array) -> list[Factor]:
-        return jax.tree.map(lambda leaf: leaf[None], backward.factors(weights, x, full))
-
-    shapes = [cut.shape for cut in backward.cuts(full)]
-    return TangentKernel(partial(factors_at, arrays), shapes, backward.outputs, full, dtype=None)
-
-
-def empirical_ntk(
-    net: MLP | Callable[[Any, Any], Any],
-    params: Any,
-    x1: ArrayLike,
-    x2: ArrayLike | None = None,
-    *,
-    full: bool = False,
-) -> Float[np.ndarray, "P1 P2"] | Float[np.ndarray, "P1 P2 outputs outputs"]:
-    """K(x, x') = ∇_w f(x; w) · ∇_w f(x'; w), averaged over the outputs. It is exact.
-
-    The gradients have the dtype of `params`. They are multiplied and summed in float32 or better
-    (an MLP's in float64), in blocks that fit in memory. Under `jax.jit`, `grad` or `vmap` the
-    kernel is a JAX array, made in one block.
-
-    A function is traced and compiled at each call, since it may have changed. To pay for that only
-    once, wrap the call: `jax.jit(lambda params, x: empirical_ntk(f, params, x))`.
-
-    Args:
-        net: The network f: an MLP, or any JAX function `f(params, x)` that gives a row of outputs
-            for each example in x, and treats each example by itself.
-        params: The weights w: as `init` returns them, or any tree that `f` takes. Its arrays of
-            floats are differentiated; a plain Python number in it is a constant. Of Flax's
-            variables, only linen's "params" are differentiated, or each `nnx.Param` once.
-        x1: The inputs x, one for each index of the first axis.
-        x2: The inputs x'; by default `x1`.
-        full: Return K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q) for every pair of outputs.
-
-    >>> empirical_ntk(lambda w, x: x @ w, np.zeros((2, 1)), [[1.0, 2.0], [0.0, 3.0]])
-    array([[5., 6.],
-           [6., 9.]])
-    """
-    is_mlp = isinstance(net, MLP)
-    if not (is_mlp or callable(net)):
-        raise Refusal(
-            f"net must be an MLP or a function f(params, x), not {type(net).__name__}; for a "
-            "Model, pass the apply function that its build returns"
-        )
-    kernel_of: Callable[..., TangentKernel] = _kernel_of_mlp if is_mlp else _kernel_of_function
-    rows, columns = _inputs(x1, x2, flat=is_mlp)
-    is_float64 = any(getattr(leaf, "dtype", 0) == np.float64 for leaf in jax.tree.leaves(params))
-    dtype = np.float64 if is_float64 else np.float32
-    if is_traced(params, rows, columns) or (not is_mlp and is_tracing()):
-        rows, columns = inputs.cast((rows, columns), jax.dtypes.canonicalize_dtype(dtype))
-        with full_precision():
-            tangent = kernel_of(net, params, rows, full)
-            left = select_seed(tangent.factors_at(rows), 0)
-            right = left if x2 is None else select_seed(tangent.factors_at(columns), 0)
-            return full_kernel(left, right) if full else mean_kernel(left, right, tangent.outputs)  # type: ignore[return-value]
-    rows, most = inputs.cast(rows, dtype), math.inf
-    columns = rows if x2 is None else inputs.cast(columns, dtype)
-    if x2 is None and len(rows) >= (256 if is_mlp else 128):
-        most = math.ceil(len(rows) / 2)  # the matrix is symmetric, so three quarters of it will do
-    with float64() if is_mlp or is_float64 else full_precision(), jax.core.eval_context():
-        (kernel,) = kernel_of(net, params, rows, full).matrix(rows, columns, most)
-    kernel = kernel.swapaxes(1, 2) if full else kernel[:, 0, :, 0]
-    if not (is_mlp or np.isfinite(kernel).all()):
-        raise Refusal(
-            "the gradients of net are not finite at these inputs; if it computes in half "
-            "precision, scale the inputs down or use float32"
-        )
-    return kernel

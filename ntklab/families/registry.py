@@ -25,6 +25,18 @@ build_network.register(MLP, MLPNetwork.of)
 build_network.register(Model, FunctionNetwork.of)
 
 
+def _check_is_plain(model: Architecture, spec: NetworkSpec) -> None:
+    """Refuse examples, used as they are, which a built-in model cannot take."""
+    x = spec.batch(1)
+    is_floats = hasattr(x, "dtype") and x.dtype == spec.dtype and x.ndim > 1
+    if not is_floats or spec.positions or (x.ndim > 2 and not model.traits.takes_images):
+        raise Refusal(
+            f"the built-in {model.source} cannot take these examples as they are: it needs a row "
+            "of floats for each, or an image, and gives one row of outputs. Use a model of your "
+            "own, or leave out as_is"
+        )
+
+
 def network_of(model: Architecture, spec: NetworkSpec) -> Network:
     """The network of this description and these sizes.
 
@@ -38,6 +50,8 @@ def network_of(model: Architecture, spec: NetworkSpec) -> Network:
             f"{model.source} needs images, and these examples are flat; use digits, arrays of "
             "shape (examples, height, width[, channels]), or set data.image_shape"
         )
+    if spec.form and not model.traits.takes_any_input:
+        _check_is_plain(model, spec)
     return _cached_network(model.loaded(references.Loader()), spec)
 
 

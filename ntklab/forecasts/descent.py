@@ -52,11 +52,14 @@ class DescentForecaster(Forecaster):
     @staticmethod
     def why_not(plan: Plan) -> str | None:
         training, optimizer = plan.training, references.short_name(plan.training.optimizer)
+        loss = training.loss_function
         is_stepped = not stepping.has_closed_form(plan, plan.examples)
         cases = [
             (not training.is_sgd, f"it describes sgd, and not {optimizer}"),
             (plan.model.scaling.learns_features, "muP networks learn features at any width"),
-            (not training.loss_function.slope, f"it cannot simulate the loss {training.loss}"),
+            (not loss.slope, f"it cannot simulate the loss {loss.label}"),
+            (plan.network.has_modes, "batch statistics and dropout change the kernel at each step"),
+            (plan.sizes.form, "it does not take examples as they are (as_is)"),
             (
                 training.shrinks,
                 "a weight decay toward zero changes the kernel; it describes one with "

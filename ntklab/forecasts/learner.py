@@ -19,8 +19,8 @@ from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
 from ntklab.kernels.blocks import WORKING_NUMBERS
 from ntklab.training import measure, products
-from ntklab.training.descent import initial_weights
 from ntklab.training.plan import Plan
+from ntklab.training.seeds import initial_weights
 from ntklab.training.setup import Setup, numerics
 
 MOST_SIMULATED = 2000  # the most examples in a simulated training set

@@ -16,7 +16,7 @@ from ntklab.checks import Refusal
 from ntklab.kernels import _neural_tangents
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks
 from ntklab.kernels.jax_tools import float64
-from ntklab.kernels.tracing import largest_array
+from ntklab.kernels.programs import largest_array
 
 
 class Limit(ABC):

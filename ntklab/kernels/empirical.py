@@ -56,7 +56,9 @@ class FactorShape(NamedTuple):
 
 
 def most_rows(shapes: Sequence[FactorShape], full: bool) -> int:
-    """How many examples a block of the kernel may have on each side."""
+    """How many examples a block of the kernel may have on each side; 0 without any factors."""
+    if not shapes:
+        return 0
     by_factors = WORKING_NUMBERS // sum(shape.numbers for shape in shapes)
     by_pairs = math.isqrt(WORKING_NUMBERS // max(shape.pair_numbers(full) for shape in shapes))
     return max(min(by_factors, by_pairs), 1)

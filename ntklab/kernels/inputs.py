@@ -38,3 +38,8 @@ def block(x: Inputs, start: int, size: int) -> Inputs:
 def cast(x: Inputs, dtype: Any) -> Inputs:
     """The batch with its floats in this dtype. Whole numbers, such as tokens, stay as they are."""
     return jax.tree.map(lambda a: a.astype(dtype) if a.dtype in (np.float32, np.float64) else a, x)
+
+
+def shapes(x: Inputs, size: int) -> Inputs:
+    """The shapes and types of a batch of `size` examples like these."""
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype), x)

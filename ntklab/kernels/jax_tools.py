@@ -59,6 +59,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_key(array: Any) -> bool:
+    """Whether this array holds random keys."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def is_tracing() -> bool:
     """Whether this call is made under `jax.jit`, `grad` or `vmap`, whatever its arguments."""
     now = _trace_state()

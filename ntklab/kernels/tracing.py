@@ -16,17 +16,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 
+from ntklab.kernels import inputs
 from ntklab.kernels.empirical import Factor, FactorShape
+from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.programs import (
+    REORDERING,
+    called_by,
+    coarsest_epsilon,
+    cut_short,
+    without_jit,
+)
 
-BatchFunction = Callable[[list[Array], Array], Array]
+BatchFunction = Callable[[list[Array], Inputs], Array]
 """f(weights, x), with values of shape (examples, outputs)."""
 Scalars = tuple[tuple[Any, bool], ...]
 """The scalings on the way to a gradient: pairs (scalar, multiplies), where False means divides."""
 
-# Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
-REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
 TYPICAL_COLUMNS = 64  # the cost of forming a plain gradient is spread over this many kernel columns
 
 
@@ -120,19 +127,18 @@ class Backward:
     def __init__(
         self, f: BatchFunction, weights: Sequence[Any], x: Any, trained: Sequence[bool]
     ) -> None:
-        one = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
-        forward = jax.make_jaxpr(lambda *inputs: f(*inputs))(list(weights), one)
+        one = inputs.shapes(x, 1)
+        forward = jax.make_jaxpr(lambda *given: f(*given))(list(weights), one)
         ((_, self.outputs), self.dtype) = forward.out_avals[0].shape, forward.out_avals[0].dtype
 
-        def gradients(weights: list[Array], one: Array, cotangent: Array) -> list[Array]:
+        def gradients(weights: list[Array], one: Inputs, cotangent: Array) -> list[Array]:
             def of_trained(*arrays: Array) -> Array:
                 new, pairs = iter(arrays), zip(weights, trained, strict=True)
                 return f([next(new) if is_trained else w for w, is_trained in pairs], one)
 
             return list(jax.vjp(of_trained, *compress(weights, trained))[1](cotangent))
 
-        # Without jit the products of nested functions are in sight. But loops would be unrolled.
-        with jax.disable_jit(not uses(forward.jaxpr, "scan", "while")):
+        with without_jit(forward):
             self.program = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
         jaxpr = self.program.jaxpr
         self.producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
@@ -142,6 +148,7 @@ class Backward:
                 self.dependent.update(eqn.outvars)
         self.flops, self.activations = _cost(forward.jaxpr)
         self.epsilon = coarsest_epsilon(forward.jaxpr)
+        self.forward = forward.jaxpr
 
     def _origin(self, gradient: Any, through: Collection[str]) -> tuple[Any, Scalars]:
         """Follow a gradient back through scalings, and through the operations named in `through`.
@@ -191,21 +198,19 @@ class Backward:
             chosen.append(plain)
         return chosen
 
-    def factors(self, weights: list[Array], x: Shaped[Array, "P ..."], full: bool) -> list[Factor]:
+    def factors(self, weights: list[Array], x: Inputs, full: bool) -> list[Factor]:
         """The gradient of each trained array at each input, in factors.
 
         `full` makes the factors cheap for the kernel of every pair of outputs, and not for the mean
         over the outputs. They are float32 or better, since sums of products overflow float16 and
         swamp bfloat16.
         """
-        cuts, jaxpr = self.cuts(full), self.program.jaxpr
-        ends = [variable for cut in cuts for variable in cut.variables]
-        debug_info = jaxpr.debug_info._replace(result_paths=None)
-        shortened = jaxpr.replace(outvars=ends, debug_info=debug_info)
-        run = core.jaxpr_as_fun(core.ClosedJaxpr(shortened, self.program.consts))
+        cuts = self.cuts(full)
+        run = cut_short(self.program, [variable for cut in cuts for variable in cut.variables])
 
-        def of_output(one: Array, cotangent: Array) -> list[Factor]:
-            values, factors = map(_widened, run(*weights, one[None], cotangent[None])), []
+        def of_output(one: Inputs, cotangent: Array) -> list[Factor]:
+            batch = jax.tree.leaves(inputs.take((one, cotangent), None))
+            values, factors = map(_widened, run(*weights, *batch)), []
             for cut in cuts:
                 if cut.product is None:
                     v = jnp.reshape(next(values), (1, -1))
@@ -227,27 +232,6 @@ def _widened(value: Array) -> Array:
     return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
 
 
-def _called_by(*eqns: core.JaxprEqn) -> list[core.Jaxpr]:
-    """The programs that these operations call, such as a loop's body or a condition's branches."""
-    values = [value for eqn in eqns for value in eqn.params.values()]
-    parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
-    opened = [part.jaxpr if isinstance(part, core.ClosedJaxpr) else part for part in parts]
-    return [part for part in opened if isinstance(part, core.Jaxpr)]
-
-
-def uses(jaxpr: core.Jaxpr, *primitives: str) -> bool:
-    """Whether a program, or one that it calls, has an operation of one of these names."""
-    here = any(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
-    return here or any(uses(inner, *primitives) for inner in _called_by(*jaxpr.eqns))
-
-
-def coarsest_epsilon(jaxpr: core.Jaxpr) -> float:
-    """The machine epsilon of the least precise floats that a program computes."""
-    types = {getattr(v.aval, "dtype", bool) for eqn in jaxpr.eqns for v in eqn.outvars}
-    here = [float(jnp.finfo(dtype).eps) for dtype in types if jnp.issubdtype(dtype, jnp.floating)]
-    return max([np.finfo(float).eps.item(), *here, *map(coarsest_epsilon, _called_by(*jaxpr.eqns))])
-
-
 def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
     """The operations in a program's products, and the numbers that those products put out."""
     flops = numbers = 0
@@ -255,14 +239,8 @@ def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
         if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
             flops += 2 * (_places(eqn) or 1) * _size(eqn.outvars[0])
             numbers += _size(eqn.outvars[0])
-        for inner in _called_by(eqn):
+        for inner in called_by(eqn):
             inner_flops, inner_numbers = _cost(inner)
             flops += eqn.params.get("length", 1) * inner_flops
             numbers += eqn.params.get("length", 1) * inner_numbers
     return flops, numbers
-
-
-def largest_array(jaxpr: core.Jaxpr) -> int:
-    """The size of the largest array that a program makes."""
-    sizes = [_size(variable) for eqn in jaxpr.eqns for variable in eqn.outvars]
-    return max([1, *sizes, *map(largest_array, _called_by(*jaxpr.eqns))])

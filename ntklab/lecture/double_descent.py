@@ -15,8 +15,8 @@ from ntklab.kernels.regression import regress
 from ntklab.lecture.tools import FigureOptions, Parts, quartile_note, quartile_points, quartiles
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
-from ntklab.training.descent import cell_key
 from ntklab.training.routine import train_seeds
+from ntklab.training.seeds import cell_key
 from ntklab.training.setup import Setup
 
 EXAMPLES = 100

@@ -26,6 +26,8 @@ class Traits(NamedTuple):
         takes_images: Whether it gets images as (height, width, channels), and not flattened.
         uses_image_shape: Whether it may treat those three axes differently from each other.
         needs_images: Whether flat examples are refused.
+        takes_any_input: Whether it can be given tokens and trees, and may have outputs at several
+            positions.
         expects_unit_inputs: Whether it is scaled for inputs whose root mean square is about 1.
         is_cheap_to_size: Whether its parameters can be counted at any width and input dimension
             without tracing it.
@@ -43,6 +45,7 @@ class Traits(NamedTuple):
     takes_images: bool = False
     uses_image_shape: bool = False
     needs_images: bool = False
+    takes_any_input: bool = False
     expects_unit_inputs: bool = False
     is_cheap_to_size: bool = False
     is_smooth: bool = False

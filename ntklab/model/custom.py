@@ -16,6 +16,40 @@ BUILT_IN = {"convnet": (8, 16, 32, 64), "resnet": (32, 64, 128, 256, 512)}
 
 
 @dataclass(frozen=True)
+class Stateful:
+    """A network with a state, such as running statistics, or with a training mode, as for dropout.
+
+    A `Model`'s `build` may return it. The state is never trained, decayed or differentiated.
+    `Trained.params` and `Trained.start` are then pairs (params, state).
+
+    Attributes:
+        init: `init(key, x)` gives (params, state) for a batch x. The state may be any tree.
+        apply: `apply(params, state, x, key, training)` gives (outputs, new state). If `training` is
+            False, it must treat each example by itself, and use no key. `training` is a plain bool.
+
+    >>> import jax, ntklab
+    >>> def build(width, outputs):
+    ...     def init(key, x):
+    ...         w, v = jax.random.split(key)
+    ...         shapes = (x.shape[1], width), (width, outputs)
+    ...         return list(map(jax.random.normal, (w, v), shapes)), {}
+    ...     def apply(params, state, x, key, training):
+    ...         h = jax.nn.relu(x @ params[0]) / width**0.5
+    ...         if training:
+    ...             h = h * jax.random.bernoulli(key, 0.9, h.shape) / 0.9
+    ...         return h @ params[1], state
+    ...     return ntklab.Stateful(init, apply)
+    """
+
+    init: Callable[..., tuple[Any, Any]]
+    apply: Callable[..., tuple[Any, Any]]
+
+    def __post_init__(self) -> None:
+        if not (callable(self.init) and callable(self.apply)):
+            raise Refusal("ntklab.Stateful takes two functions, init and apply")
+
+
+@dataclass(frozen=True)
 class Model(Architecture):
     """Any JAX model, as a function of its width. It goes wherever an `MLP` does.
 
@@ -24,10 +58,13 @@ class Model(Architecture):
     - a pair of functions: `init(key, x)` gives the parameters for a batch x, and
       `apply(params, x)` gives the outputs, of shape (examples, outputs). The arrays of floats
       among the parameters are trained, and plain Python numbers are constants;
-    - a Flax linen module;
+    - a Flax linen module, which may have BatchNorm and Dropout;
+    - a Flax NNX module, if `build` has a keyword `rngs`, which then gets `nnx.Rngs`;
+    - a `Stateful`, for any other model that has running statistics or draws random numbers;
     - a network of `ntklab.stax` layers, which brings its infinite-width kernel with it.
 
-    Images come as (examples, height, width, channels), and other data as (examples, features).
+    Images come as (examples, height, width, channels), and other data as (examples, features). In a
+    task with `as_is`, the inputs come unchanged, and the outputs may have axes of positions.
 
     Attributes:
         source: The function `build`, its name as "file.py:build" or "package.module:build", or
@@ -78,7 +115,13 @@ class Model(Architecture):
         name = references.short_name(self.source).removeprefix(f"{references.FROM_PYTHON}:")
         options = ", ".join(f"{name} = {value}" for name, value in self.options.items())
         details = f" ({options})" if options else ""
-        return Traits(f"The model {name}", details, takes_images=True, uses_image_shape=True)
+        return Traits(
+            f"The model {name}",
+            details,
+            takes_images=True,
+            uses_image_shape=True,
+            takes_any_input=True,
+        )
 
     @property
     def scaling(self) -> Parameterization:

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ntklab import references
 from ntklab.model.activations import special_functions
 
 
@@ -15,9 +17,10 @@ class Loss(NamedTuple):
     Attributes:
         label: Its name on the axis of a plot.
         per_example: ℓ for each example, from outputs f and labels y of shape (examples, outputs).
-            It must take NumPy's arrays and JAX's alike.
+            A built-in one takes NumPy's arrays and JAX's alike, and keeps any axes of positions.
         share: The factor on the sum, such as the ½ of squared error.
         curvature: A bound on the cost's second derivative in f. It sets the default step.
+            It is None for a user's loss, whose curvature is measured on the labels.
         needs_classes: Whether f are logits, and y must be probabilities of classes.
         is_squared_error: Whether ℓ is Σ (f - y)², the only loss that the formulas describe.
         slope: The cost's derivative in f, from NumPy's arrays f and y. With it, a run under this
@@ -27,10 +30,31 @@ class Loss(NamedTuple):
     label: str
     per_example: Callable[[Any, Any], Any]
     share: float
-    curvature: float
+    curvature: float | None
     needs_classes: bool = False
     is_squared_error: bool = False
     slope: Callable[[Any, Any], Any] | None = None
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is the user's own function."""
+        return isinstance(self.per_example, _UsersFunction)
+
+
+@dataclass(frozen=True)
+class _UsersFunction:
+    """Calls a user's loss. Two are equal if their `Code` is, and then share compiled programs."""
+
+    code: Any
+
+    def __call__(self, f: Any, y: Any) -> Any:
+        with references.users_code():
+            return self.code.value(f, y)
+
+
+def users_loss(code: Any) -> Loss:
+    """The loss whose ℓ is a user's function. It can be computed only if `code` is loaded."""
+    return Loss(references.name_of(code).rpartition(":")[2], _UsersFunction(code), 1.0, None)
 
 
 def _squared_error(f: Any, y: Any) -> Any:

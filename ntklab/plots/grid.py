@@ -105,8 +105,8 @@ def with_intervals(
 ) -> None:
     """Draw `medians`, a triple (median, low, high), as points with bars. Circle those `ringed`."""
     median, low, high = medians
-    median = np.where(median > 0, median, np.nan)
-    bars = [median - np.where(low > 0, low, median / 1e3), high - median]
+    median = np.where(median != 0, median, np.nan)
+    bars = [median - np.where(low != 0, low, median / 1e3), high - median]
     style.points(axes, x, median, bars, joined="-", color=colour, label=label)
     if ringed.any():
         style.points(axes, x[ringed], median[ringed], size=2.3, color=colour, fillstyle="none")
@@ -133,14 +133,14 @@ def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
                 with_intervals(axes, places, median_interval(row), ring, colour, f"{axis} {size:g}")
             title = f"{label_of(name)}\n{_heading(setting)}".strip()
             axes.set(title=title, xlabel=along, ylabel=sweep.axis_label(run, name))
-            if not (np.median(table, axis=2) > 0).any():
+            if not (abs(np.median(table, axis=2)) > 0).any():
                 axes.text(0.5, 0.5, "Nothing to show", ha="center", transform=axes.transAxes)
             elif is_log:
                 axes.update_datalim([(place, 1) for place in x], updatey=False)
                 style.log_scale(axes, "x")
             else:
                 _ticks(axes, "x", run, along)
-        for axes in drawn:
+        for axes in () if sweep.is_signed(run, name) else drawn:
             style.log_scale(axes, "y")
     return figure_of(drawn)
 

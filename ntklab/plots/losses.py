@@ -14,6 +14,7 @@ from ntklab.plots.sweep import (
     AXIS_LABELS,
     SYMBOLS,
     axis_label,
+    is_signed,
     limit_label,
     one_sweep,
     size_axes,
@@ -36,7 +37,7 @@ PLACES = 1, 4, 0, 3, 2, 5
 def _mean(part: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The mean over the seeds that did not diverge, and its standard error. Zero becomes NaN."""
     mean, deviation, count = mean_and_spread(part[name].where(~part.diverged), "seed")
-    return mean.where(mean > 0).values, (deviation / np.sqrt(count)).values
+    return mean.where(mean != 0).values, (deviation / np.sqrt(count)).values
 
 
 def _theory(axes: Axes, part: xr.Dataset, name: str, dim: str, is_lazy: np.ndarray) -> None:
@@ -86,7 +87,8 @@ def _by_step(axes: Axes, run: xr.Dataset, name: str, index: int) -> None:
         style.line(axes, steps, losses, "x:", color=style.RED, markevery=0.1, label=label)
     axes.set(title=f"{label_of(name)}, {SYMBOLS[axis]} = {part[axis].item():g}", xlabel="Step")
     if _has_values(axes, run.isel({axis: [index]}), name):
-        style.log_log(axes)
+        for which in "x" if is_signed(run, name) else "xy":
+            style.log_scale(axes, which)
 
 
 def _at_the_end(axes: Axes, run: xr.Dataset, name: str) -> None:
@@ -97,7 +99,7 @@ def _at_the_end(axes: Axes, run: xr.Dataset, name: str) -> None:
     _compare(axes, end, name, axis, ~is_rich(run).values)
     axes.set(title=f"{label_of(name)}, step {run.step.values[-1]}", xlabel=AXIS_LABELS[axis])
     if _has_values(axes, run, name):
-        size_axes(axes, run[axis].values.astype(float))
+        size_axes(axes, run[axis].values.astype(float), not is_signed(run, name))
 
 
 def _share_range(pair: tuple[Axes, Axes]) -> None:

@@ -90,6 +90,11 @@ def why_empty(run: xr.Dataset, name: str) -> str:
     return "It is exactly zero." if is_zero else "Nothing was measured above rounding."
 
 
+def is_signed(run: xr.Dataset, name: str) -> bool:
+    """Whether a variable is ever negative, as a user's loss may be, and so needs a linear axis."""
+    return name in run and bool((run[name] < 0).any())
+
+
 def _stability_limit(axes: Axes, run: xr.Dataset) -> None:
     """Draw the sharpness from which descent diverges, 2 (1 + β) P / (η B).
 
@@ -117,6 +122,7 @@ def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
     first = 0 if name in probed(run) else 1  # other variables are 0, or all alike, at step 0
     axis, steps = axis_of(run), run.step.values[first:]
     is_log = name in VARIABLES and not name.endswith(("accuracy", "alignment"))
+    is_log = is_log and not is_signed(run, name)
 
     def mean_and_bars(variable: str) -> tuple[np.ndarray, np.ndarray]:
         values = run[variable].where(~run.diverged)[..., first:]
@@ -163,11 +169,12 @@ def against_size(
     return bool(np.isfinite(mean).any())
 
 
-def size_axes(axes: Axes, sizes: np.ndarray) -> None:
-    """Make both axes logarithmic, with a tick at each of the widths or scales that were run."""
+def size_axes(axes: Axes, sizes: np.ndarray, is_log: bool = True) -> None:
+    """Make the axes logarithmic, the vertical only if `is_log`, with a tick at each size."""
     axes.update_datalim([(size, 1) for size in sizes], updatey=False)
     style.log_scale(axes, "x", list(sizes))
-    style.log_scale(axes, "y")
+    if is_log:
+        style.log_scale(axes, "y")
 
 
 def with_fit(axes: Axes, run: xr.Dataset, name: str, layer: int | None = None) -> None:

@@ -1,7 +1,7 @@
 """What a run stores of the user's code, so that it takes new cells only from the same code.
 
-Nothing here guesses. Files are compared by their contents, a schedule by its values, and a model or
-an optimizer by the program that JAX makes of it, with its constants and its derivative rules.
+Nothing here guesses. Files are compared by their contents, a schedule by its values, and a model, a
+loss or an optimizer by the program that JAX makes of it, with its constants and derivative rules.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from ntklab.families.function import FunctionNetwork
 from ntklab.families.network import Network, trained_part
 from ntklab.references import FROM_PYTHON, Code
 from ntklab.training.loop import Hyperparameters, UpdateRule
+from ntklab.training.objective import Objective
 from ntklab.training.schedules import step_factors
 from ntklab.training.setup import Setup, numerics
 
@@ -44,18 +45,33 @@ def _program_hash(function: Callable[..., Any], *shapes: Any) -> str | None:
     return None if "callback" in text else hashlib.sha256(text.encode()).hexdigest()
 
 
-def _model_hash(network: FunctionNetwork) -> str | None:
-    """The hash of a model's `init`, its outputs, their gradients, and its analytic kernel."""
-    limit = network.limit
-    x = jax.ShapeDtypeStruct((2, *network.layout.input_shape), network.dtype)
+def _model_hash(network: Network) -> str | None:
+    """The hash of a model's `init`, its outputs, their gradients, and its analytic kernel.
+
+    A model with a training mode is hashed in both modes, and with the change of its state.
+    """
+    limit, evaluation = network.limit, cast(FunctionNetwork, network.evaluation)
 
     def model(key: jax.Array, params: Any, x: jax.Array) -> Any:
         output, pull_back = jax.vjp(lambda params: network.apply(params, x), params)
         gradients = trained_part(network.layout, pull_back(output)[0])
         kernel = limit.between(x, x) if limit else None
-        return network.init(key, x), output, gradients, kernel
+        modes = network.has_modes and (evaluation.apply(params, x), evaluation.step(params, x, key))
+        return evaluation.init(key, x), output, gradients, kernel, modes or None
 
-    return _program_hash(model, jax.eval_shape(jax.random.key, 0), network.shapes, x)
+    key, x = jax.eval_shape(jax.random.key, 0), evaluation.spec.batch(2)
+    return _program_hash(model, key, network.shapes, x)
+
+
+def _loss_hash(objective: Objective, outputs: int, dtype: str) -> str | None:
+    """The hash of the user's loss and of its gradient."""
+
+    def loss(f: jax.Array, y: jax.Array) -> Any:
+        values, pull_back = jax.vjp(lambda f: objective.per_example(f, y), f)
+        return values, pull_back(values)
+
+    batch = jax.ShapeDtypeStruct((2, outputs), dtype)
+    return _program_hash(loss, batch, batch)
 
 
 def _optimizer_hash(update_rule: UpdateRule, network: Network) -> str | None:
@@ -92,8 +108,8 @@ class CodeRecord:
             it imports. For an object passed from Python, the versions under which JAX made its
             program; or, if it has no program that could be compared, a random string, which no
             later record matches.
-        programs: The hash of the model and of the optimizer at each setting and width, and of the
-            schedule's values.
+        programs: The hash of the model, the loss and the optimizer at each setting and width, and
+            of the schedule's values.
         shorter: The hash of the schedule up to each earlier checkpoint. If a stored run is being
             trained further, it ended at one of those.
     """
@@ -107,6 +123,7 @@ class CodeRecord:
         """Record a run's code, from pairs of a grid setting as text ("" if none) and a setup."""
         record, names = cls(), dict[Code, str]()
         of_model, of_schedule, of_optimizer = cache(_model_hash), cache(_schedule_hashes), {}
+        of_loss = cache(_loss_hash)
         for setting, setup in setups:
             source, training = setup.model.source, setup.training
             for code in source, *training.code:
@@ -121,6 +138,9 @@ class CodeRecord:
                     if key not in of_optimizer:
                         of_optimizer[key] = _optimizer_hash(setup.update_rule, setup.network)
                     record._add_program(names[optimizer], at, of_optimizer[key])
+                if isinstance(loss := training.loss, Code):
+                    digest = of_loss(setup.objective, setup.outputs, training.dtype)
+                    record._add_program(names[loss], at, digest)
                 if isinstance(schedule := training.schedule, Code):
                     place = f"{names[schedule]} at {setting or 'every cell'}"
                     for end, digest in of_schedule(training).items():

@@ -51,7 +51,8 @@ def _check_suits_a_curve(config: CurveConfig) -> None:
     if not training.loss_function.is_squared_error:
         raise Refusal(
             "a learning curve needs squared error, which the theory describes; study "
-            f"training.loss {training.loss} with a sweep over a grid of data.train"
+            f"training.loss {references.short_name(training.loss)} with a sweep over a grid of "
+            "data.train"
         )
     if training.weight_decay not in (None, 0, training.decoupled_decay):
         raise Refusal(
@@ -60,6 +61,18 @@ def _check_suits_a_curve(config: CurveConfig) -> None:
     if training.probes:
         raise Refusal(
             "a learning curve needs only the end of training; training.probes belongs to sweeps"
+        )
+
+
+def _check_is_plain(plan: Plan) -> None:
+    """Refuse what kernel regression, to which a learning curve compares, does not describe."""
+    instead = "use a sweep over a grid of data.train"
+    if plan.sizes.form:
+        raise Refusal(f"a learning curve does not take examples as they are (as_is); {instead}")
+    if plan.network.has_modes:
+        raise Refusal(
+            "a learning curve needs training that converges under one kernel, and this model has "
+            f"batch statistics or dropout; {instead}"
         )
 
 
@@ -85,6 +98,7 @@ class Curve(Study):
         self.hardware, most = hardware, config.samples[-1]
         whole = population_of(config.data, config.base_seed, given, CurveConfig().data.dim)
         self.population = whole.for_curve(most)
+        _check_is_plain(self._plan(most, math.inf))
         for width in (math.inf, *reversed(config.widths)):
             plan = self._plan(most, width)
             memory.check_fits(plan, self._peak_of(width), whole.is_sphere, hardware, "samples")

@@ -11,7 +11,7 @@ import numpy as np
 
 from ntklab.config import Data, SweepConfig, Training
 from ntklab.data.sources import load_task
-from ntklab.families.public import empirical_ntk
+from ntklab.families.public_kernel import empirical_ntk
 from ntklab.kernels.jax_tools import select_seed
 from ntklab.model.mlp import MLP
 from ntklab.runs.devices import find_devices

@@ -62,7 +62,7 @@ def sweep_peak(plan: Plan, is_sphere: bool, seeds: int = 1, cells: int = 1) -> P
     if "weights" in training.probes:
         per_checkpoint += plan.network.layout.count()
     if "predictions" in training.probes:
-        per_checkpoint += 3 * sizes.test * sizes.outputs
+        per_checkpoint += 3 * sizes.test * plan.outputs
     per_cell = training.steps + per_checkpoint * (training.checkpoint_count + 1)
     results = Allocation("the run's results", host=8 * (3 * cells + 2 * seeds) * per_cell)
     simulation = Allocation("the theory's simulation", host=8 * simulation_numbers(plan))

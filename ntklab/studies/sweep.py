@@ -202,7 +202,7 @@ class Sweep(Study):
             counts.update([*population.notes, *setup_notes(setup)])
             if reason := plain.data.theory.why_none(setup):
                 counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
-            sizes.append((setup.sizes.dim, setup.sizes.outputs, setup.examples))
+            sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
         notes = []
         for each, count in counts.items():
             if count < len(self.plains) and not each.is_warning:

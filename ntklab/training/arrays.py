@@ -85,14 +85,27 @@ def _of_activations(plan: Plan) -> Allocation:
         hidden = plan.measured_rows()[0] * each
     measuring = min(points * each, WORKING_NUMBERS) + hidden
     numbers = hidden + max(3 * plan.batch * each, measuring)
-    numbers += points * (sizes.dim + 4 * sizes.outputs)
+    numbers += points * (sizes.dim + 4 * plan.outputs)
     return Allocation("activations", np.dtype(plan.training.dtype).itemsize * numbers)
+
+
+def _of_training_mode(plan: Plan) -> Allocation:
+    """One seed's copies of the running statistics, and a column of its kernel under way.
+
+    The column holds a gradient, and for each point the activations and their derivatives.
+    """
+    layout, probes = plan.network.layout, set(plan.training.probes)
+    state = sum(leaf.count_on_each(plan.devices) for leaf in layout.leaves if leaf.layer is None)
+    points = plan.examples if probes & {"spectrum", "alignment"} else plan.compared_count
+    numbers = 4 * state + layout.count(trained_only=True) / plan.devices
+    numbers += 6 * (points + plan.batch) * layout.activations
+    return Allocation("training mode", np.dtype(plan.training.dtype).itemsize * numbers)
 
 
 def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
     """How many numbers the kernels of the linear and the limit twin hold together."""
     entries = plan.point_count * plan.examples
-    linear = seeds * entries * plan.sizes.outputs**2 if plan.linear_twin == "function" else 0
+    linear = seeds * entries * plan.outputs**2 if plan.linear_twin == "function" else 0
     limit = {
         None: 0,
         "matrix": entries,
@@ -117,8 +130,10 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     arrays += [
         Allocation("the twins' kernels", device=kernels, host=kernels),
         Allocation("the kernel's factors", device=12 * seeds * min(factors, WORKING_NUMBERS)),
-        Allocation("outputs", host=64 * seeds * points * sizes.outputs),
+        Allocation("outputs", host=64 * seeds * points * plan.outputs),
     ]
+    if plan.network.has_modes:
+        arrays += [_of_training_mode(plan)] * seeds
     if probes & {"spectrum", "alignment"}:
         arrays.append(Allocation("the probes' kernel", host=24 * seeds * sizes.train**2))
     if "sharpness" in probes:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from ntklab.families.network import Network, Params, add_change
+from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
 from ntklab.kernels import inputs
-from ntklab.kernels.blocks import WORKING_NUMBERS
+from ntklab.kernels.convolutions import with_fast_convolutions
 from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jacobian import linearized
 from ntklab.kernels.jax_tools import jit_argument
-from ntklab.training.loop import BatchRows, Change, Learner
+from ntklab.training.loop import BatchRows, Change, Learner, Problem, State
 
 
 class Start(NamedTuple):
@@ -22,14 +24,6 @@ class Start(NamedTuple):
     params: Params
     offset: Float[Array, "*seeds N C"]
     """What is subtracted from f: f(x; w₀) with `training.center`, and otherwise 0."""
-
-
-def at_points(network: Network, function: Callable[[Inputs], Array], points: Inputs) -> Array:
-    """Call a function of a batch on all `points`: in parts, if its activations are too many."""
-    most = max(WORKING_NUMBERS // max(network.layout.activations, 1), 1)
-    if inputs.count(points) <= most:
-        return function(points)
-    return lax.map(lambda x: function(inputs.take(x, None))[0], points, batch_size=most)
 
 
 @jit_argument
@@ -53,6 +47,10 @@ class Autodiff(Learner):
         x, offset = inputs.take(self.points, rows), self.per_seed.offset[rows]
         return jax.vjp(lambda change: self.scale * (self.f(change, x) - offset), change)
 
+    def descend(self, problem: Problem, state: State) -> tuple[State, Float[Array, " capacity"]]:
+        steps = partial(super().descend, problem, state)
+        return with_fast_convolutions(steps) if self.network.layout.has_convolutions else steps()
+
     def weights(self, change: Change) -> Change:
         return jax.tree.map(lambda w, c: None if c is None else w + c, self.per_seed.params, change)
 
@@ -67,14 +65,12 @@ class Linearized(Autodiff):
 
     def f(self, change: Change, x: Inputs) -> Float[Array, "B C"]:
         start = self.per_seed.params
-        trained = jax.tree.map(lambda w, c: None if c is None else w, start, change)
 
         def output(weights: Change) -> Array:
-            params = jax.tree.map(lambda w, new: w if new is None else new, start, weights)
-            return self.network.apply(params, x)
+            return self.network.apply(with_trained(start, weights), x)
 
-        return jax.jvp(output, (trained,), (change,))[1]
+        return linearized(output, trained_part(self.network.layout, start))[1](change)
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
-        values = at_points(self.network, lambda x: self.f(change, x), self.points)
+        values = self.network.at_points(lambda x: self.f(change, x), self.points)
         return self.scale * (values - self.per_seed.offset)

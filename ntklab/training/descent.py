@@ -1,93 +1,35 @@
 """Train several seeds of one width together, each network beside its twins."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
 from jax.sharding import Mesh
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from ntklab.families.network import Params, sharding_of, trained_part
-from ntklab.kernels.compiling import brief_jit, quick_jit
+from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.jax_tools import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import loop, measure, products, twins
-from ntklab.training.autodiff import Autodiff, Linearized, Start
-from ntklab.training.clock import CAPACITY, Clock, Segment
+from ntklab.training.autodiff import Autodiff, Start
+from ntklab.training.clock import CAPACITY, Clock
 from ntklab.training.limit import SHRINK_FACTORS, Curvature, TaskLimit
-from ntklab.training.loop import Change, Hyperparameters, Learner, State, UpdateRule
+from ntklab.training.loop import Change, Hyperparameters, Learner, Running, State
 from ntklab.training.measure import Measurement
+from ntklab.training.runner import Runner, engine_of, twin_of
+from ntklab.training.seeds import STEP_KEYS, cell_key, initial_weights, mesh_of
 from ntklab.training.setup import Setup
-from ntklab.training.tuned import Tuned
+from ntklab.training.stateful import first_running
 
 # The operations in one segment, which is one call of the compiled loop: a few seconds of work, so
 # that progress and signals are prompt.
 CPU_SEGMENT_FLOPS, ACCELERATOR_SEGMENT_FLOPS = 3e11, 3e13
 LONG_RUN = 3e8  # training that writes more numbers than this is compiled with the most effort
-
-
-@brief_jit()
-def _folded(numbers: Int[np.ndarray, " n"]) -> Array:
-    """The random key of the first number, with each of the other numbers folded in."""
-    first = jax.random.key(numbers[0])
-    return lax.scan(lambda key, n: (jax.random.fold_in(key, n), None), first, numbers[1:])[0]
-
-
-def cell_key(base_seed: int, *coordinates: int) -> Array:
-    """A random key that depends on a cell's coordinates, and not on which other cells there are."""
-    return _folded(np.array([base_seed, *coordinates], np.uint32))
-
-
-def mesh_of(count: int) -> Mesh | None:
-    """A mesh of `count` devices of the current kind, to spread a network over; None for one."""
-    devices = jax.local_devices(backend=current_device().platform)[:count]
-    return Mesh(np.array(devices), ("width",)) if count > 1 else None
-
-
-def initial_weights(setup: Setup, seeds: Sequence[Sequence[int]]) -> Params:
-    """The w₀ of each seed, stacked along a leading axis. A seed is a cell's coordinates."""
-    keys, x = [cell_key(*seed) for seed in seeds], setup.first_points(setup.compared_count)
-    return setup.network.start(keys, x, mesh_of(setup.devices))
-
-
-@dataclass
-class Runner:
-    """The network or one of its twins, with the state that it has reached.
-
-    Attributes:
-        learner: The function that is trained.
-        update_rule: How its steps are made.
-        hyperparameters: The numbers in that rule.
-        y: The training labels.
-        state: How far it has moved, and its optimizer's state.
-        values: For a twin, its values at every point.
-        precision: The context in which it is computed.
-        is_long: Whether it trains long enough for its loop to be compiled with the most effort.
-    """
-
-    learner: Learner
-    update_rule: UpdateRule
-    hyperparameters: Hyperparameters
-    y: Float[Array, "P C"]
-    state: State
-    values: Any
-    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
-    is_long: bool = False
-
-    def advance(self, segment: Segment) -> Float[Array, "seeds capacity"]:
-        """Start on a segment, and return its losses without waiting for them."""
-        program = loop.advance.at["most"] if self.is_long else loop.advance
-        with self.precision():
-            self.state, losses, self.values = program(
-                self.update_rule, self.learner, self.y, self.hyperparameters, self.state, segment
-            )
-        return losses
 
 
 class Descent:
@@ -132,7 +74,7 @@ class Descent:
         self.curvatures = [self._curvature(seed, tangent, zero) for seed in range(len(seeds))]
         self.step_sizes = np.array(list(map(setup.step_size, self.curvatures)))
 
-        engine = Tuned(*parts, setup.held_steps) if setup.engine == "tuned" else self.autodiff  # type: ignore[arg-type]
+        engine = engine_of(setup, *parts)
         self.runners = {"network": self._in_weight_space(engine, zero, setup.held_steps)}
         if setup.linear_twin:
             self.runners["linear"] = self._linear_twin(tangent)
@@ -143,6 +85,11 @@ class Descent:
     def change(self) -> Change:
         """w - w₀ of the networks."""
         return self.runners["network"].state.change
+
+    @property
+    def running(self) -> Running:
+        """The networks' running statistics, and what else changes besides their weights."""
+        return self.runners["network"].state.running
 
     def model(self, output: Float[Any, "seeds N C"]) -> Float[np.ndarray, "seeds N C"]:
         """The model's values, α (f - offset), from those of f."""
@@ -157,15 +104,15 @@ class Descent:
 
     def kernel(self, change: Change, count: int) -> Float[np.ndarray, "seeds count count"]:
         """The empirical NTK on the first `count` points, averaged over the outputs."""
-        tangent = measure.tangent_kernel(self.setup.network, self.start, change, full=False)
-        x = self.setup.first_points(count)
-        return tangent.matrix(x, x)[:, :, 0, :, 0]
+        return measure.kernel_on(
+            self.setup.network, self.start, change, self.setup.first_points(count)
+        )
 
     def compared_kernel(self, now: Measurement, change: Change) -> Float[np.ndarray, "seeds n n"]:
         """The kernel on which the drift is measured: from the factors in `now`, if it has any."""
         count = self.setup.compared_count
         if now.factors:
-            return measure.kernel_from(now.factors, count, count, self.setup.sizes.outputs)
+            return measure.kernel_from(now.factors, count, count, self.setup.outputs)
         return self.kernel(change, count)
 
     def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
@@ -193,14 +140,15 @@ class Descent:
         def times(v: np.ndarray) -> np.ndarray:
             if tangent is not None:
                 return np.ravel(tangent[seed, : setup.examples].reshape(-1, v.size) @ v)
-            v = v.reshape(setup.task.y.shape).astype(self.dtype)
+            v = v.reshape(setup.y.shape).astype(self.dtype)
             return np.ravel(products.kernel_times(self.autodiff, zero, seed, v)).astype(float)
 
         if (compared := self.first_kernel) is None:
             compared = self.kernel(zero, setup.compared_count)
         tolerance = 1e-12 if tangent is not None else float(np.finfo(self.dtype).eps) ** 0.5
-        top = top_eigenvalue(times, setup.task.y.size, tolerance)
-        return Curvature(top, compared[seed].diagonal().max())
+        top = top_eigenvalue(times, setup.y.size, tolerance)
+        # An example's positions may all pull one way, and then count as so many examples.
+        return Curvature(top, compared[seed].diagonal().max() * np.prod(setup.objective.positions))
 
     def _runner(
         self, learner: Learner, change: Change, gradient: float, dtype: Any, mesh: Mesh | None
@@ -215,12 +163,15 @@ class Descent:
             initial = loop.initial_optimizer_state
             make = quick_jit(initial, static_argnums=0, out_shardings=shardings)
             state = make(rule, learner, hyper, change)
-        y = jax.device_put(setup.task.y.astype(dtype))
+        y = jax.device_put(setup.y.astype(dtype))
         return Runner(learner, rule, hyper, y, State(change, state), self.first_values)
 
     def _in_weight_space(self, learner: Autodiff, change: Change, held_steps: int = 0) -> Runner:
         setup, layout, mesh = self.setup, self.setup.network.layout, mesh_of(self.setup.devices)
         runner = self._runner(learner, change, setup.gradient_factor, self.dtype, mesh)
+        if setup.network.has_modes:
+            running = first_running(learner, [cell_key(*seed, STEP_KEYS) for seed in self.seeds])
+            runner.state = runner.state._replace(running=running)
         weights_written = layout.count(trained_only=True) / (held_steps or 1)
         written = setup.training.steps * (weights_written + setup.batch * layout.activations)
         return replace(runner, is_long=written > LONG_RUN)
@@ -232,14 +183,14 @@ class Descent:
         return replace(runner, precision=float64, is_long=is_long)
 
     def _matrix_twin(self, kernel: Float[np.ndarray, "#seeds N K P K"]) -> Runner:
-        coefficients = np.zeros((len(self.seeds), *self.setup.task.y.shape))
+        coefficients = np.zeros((len(self.seeds), *self.setup.y.shape))
         return self._in_function_space(twins.MatrixTwin.of(kernel, self.first_values), coefficients)
 
     def _linear_twin(self, tangent: Float[np.ndarray, "seeds N K P K"] | None) -> Runner:
         if tangent is not None:
             return self._matrix_twin(tangent)
         start = Start(self.start, jax.device_put(self.offset - np.asarray(self.first.output)))
-        learner = Linearized(start, self.setup.network, self.points, self.autodiff.scale)
+        learner = twin_of(self.setup, start, self.setup.network, self.points, self.autodiff.scale)
         return self._in_weight_space(learner, measure.zero_change(self.setup.network, self.start))
 
     def _limit_twin(self, limit: TaskLimit) -> Runner:
@@ -253,7 +204,7 @@ class Descent:
         shifts = [float(factor - 1) for factor in SHRINK_FACTORS]
         changes = (jax.tree.map(partial(operator.mul, shift), moving) for shift in shifts)
         values = np.stack([self.model(self.measure(change).output) for change in changes], axis=2)
-        zero = np.zeros((seeds, len(SHRINK_FACTORS), *setup.task.y.shape)), np.zeros(seeds)
+        zero = np.zeros((seeds, len(SHRINK_FACTORS), *setup.y.shape)), np.zeros(seeds)
         return self._in_function_space(twins.ShrinkingTwin(values, limit.shrinking), zero)  # type: ignore[arg-type]
 
     def _longest_segment(self) -> int:
@@ -283,34 +234,11 @@ class Descent:
 
     def saved(self, seed: int) -> dict[str, np.ndarray]:
         """One seed's state, twins and optimizers included, as plain arrays."""
-        arrays = {}
-        for name, runner in self.runners.items():
-            for index, leaf in enumerate(jax.tree.leaves(runner.state)):
-                plain = jax.random.key_data(leaf) if _is_key(leaf) else leaf
-                arrays[f"{name} {index}"] = np.asarray(plain)[seed]
-        return arrays
+        parts = [runner.saved(name, seed) for name, runner in self.runners.items()]
+        return {name: array for part in parts for name, array in part.items()}
 
     def restore(self, step: int, saved: Sequence[Mapping[str, np.ndarray]]) -> None:
-        """Resume at `step`, from the arrays that the method `saved` gave then for each seed.
-
-        The state is replaced one array at a time, so that there are never two in memory.
-        """
+        """Resume at `step`, from the arrays that the method `saved` gave then for each seed."""
         self.step = step
         for name, runner in self.runners.items():
-            with runner.precision():
-                leaves, structure = jax.tree.flatten(runner.state)
-                leaves = [_replaced(a, f"{name} {i}", saved) for i, a in enumerate(leaves)]
-            runner.state = jax.tree.unflatten(structure, leaves)
-
-
-def _replaced(old: Array, name: str, saved: Sequence[Mapping[str, np.ndarray]]) -> Array:
-    """Free an array, and put each seed's `saved` array of this name in its place."""
-    is_key, sharding = _is_key(old), old.sharding if old.committed else None
-    old.delete()
-    new: Any = np.stack([each[name] for each in saved]) if saved[1:] else saved[0][name][None]
-    new = jax.random.wrap_key_data(new) if is_key else new
-    return jax.device_put(new, sharding).block_until_ready()
-
-
-def _is_key(leaf: Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            runner.restore(name, saved)

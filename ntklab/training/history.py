@@ -28,18 +28,24 @@ def has_diverged(setup: Setup, losses: Float[np.ndarray, " step"], peak: float =
     constant. A catapult, in which the loss spikes and then converges, is no divergence: it must end
     at a tenth or less of both that constant's loss and the first loss.
     """
-    y, first, last = setup.task.y, losses[0] + 1e-12, losses[-1]
-    is_steady = setup.training.is_sgd and setup.batch == setup.examples and not setup.training.decay
-    if not last <= (1.01 if is_steady else 3.0) * first:
+    first, last, training, y = losses[0] + 1e-12, losses[-1], setup.training, setup.y
+    is_noisy = setup.batch < setup.examples or setup.network.has_modes
+    is_steady = training.is_sgd and not (
+        is_noisy or training.decay or setup.objective.loss.is_users
+    )
+    size = max(first, -np.nanmin([0, *losses]))  # a user's loss may be negative
+    if not last <= first + (0.01 if is_steady else 2.0) * size:
         return True
-    loss, mean = setup.training.loss_function, y.mean(axis=0, keepdims=True)
-    constant = loss.per_example(np.log(mean + 1e-300) if loss.needs_classes else mean, y).mean()
-    return not (peak <= BLOW_UP * first or last <= 0.1 * min(constant, first))
+    if peak <= BLOW_UP * size:
+        return False
+    loss, mean = setup.objective.loss, np.broadcast_to(y.mean(axis=0), y.shape)
+    constant = setup.objective.mean(np.log(mean + 1e-300) if loss.needs_classes else mean, y)
+    return not last <= 0.1 * min(first, constant)
 
 
 def _until_blow_up(losses: Float[np.ndarray, " n"], first: float) -> Float[np.ndarray, " n"]:
     """The losses until one exceeds BLOW_UP times `first`, the initial loss; NaN after that one."""
-    past = np.cumsum(~(losses <= BLOW_UP * first))
+    past = np.cumsum(~(losses <= BLOW_UP * abs(first)))
     return np.where((np.r_[0, past[:-1]] == 0) & np.isfinite(losses), losses, np.nan)
 
 

@@ -20,8 +20,8 @@ from ntklab import references
 from ntklab.config.training import DECOUPLED_DECAYS
 from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.jax_tools import over_seeds
-from ntklab.model.losses import Loss
 from ntklab.training.clock import CAPACITY, Segment
+from ntklab.training.objective import Objective
 
 Change = Any
 """A tree of arrays: how far a learner has moved, in its own coordinates."""
@@ -34,7 +34,7 @@ class UpdateRule:
     """How a step turns a gradient into an update. Each rule has a compiled loop of its own.
 
     Attributes:
-        loss: What is minimized.
+        objective: What is minimized.
         optimizer: One of optax's names; or the user's `Code` for a transformation, or for a
             function from the step to one.
         has_momentum: Whether sgd has momentum.
@@ -45,7 +45,7 @@ class UpdateRule:
             its update and divides its gradient.
     """
 
-    loss: Loss
+    objective: Objective
     optimizer: Any = "sgd"
     has_momentum: bool = False
     decay: Literal["in the gradient", "decoupled"] | None = None
@@ -80,12 +80,24 @@ class Hyperparameters(NamedTuple):
     """The factor on the cost, and so on its gradient."""
 
 
+class Running(NamedTuple):
+    """What changes besides the weights, if a network has a training mode. Otherwise it is empty."""
+
+    key: Any = None
+    """The random key from which the next steps' keys are split."""
+    own: Any = None
+    """The model's state, such as its running statistics. For a twin, their first-order change."""
+    initial: Any = None
+    """The state of a copy of the model that sees the same batches, and keeps its weights at w₀."""
+
+
 class State(NamedTuple):
     """All that changes in training."""
 
     change: Change
     optimizer: Any
     """optax's state, such as the momentum."""
+    running: Running = Running()
 
 
 class Problem(NamedTuple):
@@ -112,9 +124,9 @@ class Problem(NamedTuple):
         The cost is what training minimizes, without the decay: the summed loss, times `loss.share`
         and `hyper.gradient`.
         """
-        loss = self.rule.loss
-        total = loss.per_example(values, self.y[rows]).sum()
-        return self.hyper.gradient * loss.share * total, total / len(values)
+        objective, y = self.rule.objective, self.y[rows]
+        total = objective.per_example(values, y).sum().astype(y.dtype)
+        return self.hyper.gradient * objective.loss.share * total, total / objective.count(y)
 
     def cotangent(self, values: Float[Array, "B C"], rows: BatchRows) -> tuple[Array, Array]:
         """The cost's gradient in the values, and the mean loss."""
@@ -135,6 +147,12 @@ class Learner(ABC):
         self, change: Change, rows: BatchRows
     ) -> tuple[Float[Array, "B C"], Callable[..., Any]]:
         """Like `jax.vjp`: its values on a batch, and a function that pulls a cotangent back."""
+
+    def in_step(
+        self, change: Change, rows: BatchRows, running: Running
+    ) -> tuple[Float[Array, "B C"], Callable[..., Any], Running]:
+        """`vjp` in a training step, and what that step makes of the `running` state."""
+        return *self.vjp(change, rows), running
 
     def weights(self, change: Change) -> Change:
         """The weights w that this change stands for. A decay toward zero shrinks them."""
@@ -157,16 +175,16 @@ class Learner(ABC):
             return jax.tree.unflatten(structure, scaled)
 
         def step(t: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-            (change, optimizer_state), losses = carry
+            (change, optimizer_state, running), losses = carry
             rows, weights = problem.rows(t), self.weights(change)
-            values, pull_back = self.vjp(change, rows)
+            values, pull_back, following = self.in_step(change, rows, running)
             cotangent, loss = problem.cotangent(values, rows)
             gradient = by_leaf(pull_back(cotangent)[0], -1)
             decaying = weights if rule.toward_zero else change
 
             def cost_at(trial: Change) -> Array:  # for an optimizer that searches along a line
                 moved = jax.tree.map(lambda c, w, new: c + (new - w), change, weights, trial)
-                return problem.cost(self.vjp(moved, rows)[0], rows)[0]
+                return problem.cost(self.in_step(moved, rows, running)[0], rows)[0]
 
             extras = {"value": problem.cost(values, rows)[0], "grad": gradient, "value_fn": cost_at}
             if rule.decay == "in the gradient":
@@ -178,7 +196,7 @@ class Learner(ABC):
             if rule.decay == "decoupled":
                 update = _plus(update, -hyper.step * hyper.decay, decaying)
             change = _plus(change, problem.factor(t), update)
-            return State(change, optimizer_state), losses.at[t].set(loss)
+            return State(change, optimizer_state, following), losses.at[t].set(loss)
 
         losses = jnp.zeros(CAPACITY, problem.y.dtype)
         return lax.fori_loop(0, problem.segment.steps, step, (state, losses))

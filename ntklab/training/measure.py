@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ntklab.families.network import Network, Params, add_change, trained_part
+from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
+from ntklab.families.training_mode import TrainingMode
 from ntklab.kernels import inputs
 from ntklab.kernels.compiling import brief_jit, numbers_in, quick_jit
 from ntklab.kernels.empirical import Factor, TangentKernel, mean_kernel, most_rows
 from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jacobian import coupled_kernel
 from ntklab.kernels.jax_tools import by_seed, over_seeds
-from ntklab.training.autodiff import at_points
 from ntklab.training.loop import Change
 
 
@@ -72,7 +73,7 @@ def measure(
         # Where they can be, all passes are over the same points, so that XLA makes one of them.
         few = points if factor_rows == inputs.count(points) else inputs.first(points, rows)
         return Measurement(
-            at_points(network, partial(network.apply, params), points),
+            network.at_points(partial(network.apply, params), points),
             [z[:rows] for z in network.preactivations(params, few)[:-1]] if rows else [],
             network.factors(params, few, False) if factor_rows else [],
             _squares_by_layer(network, change, trained_only=True),
@@ -89,7 +90,7 @@ def outputs(
     """The outputs f(x; w) of each seed, neither centred nor scaled."""
 
     def of_seed(start: Params, change: Change) -> Array:
-        return at_points(network, partial(network.apply, add_change(start, change)), x)
+        return network.at_points(partial(network.apply, add_change(start, change)), x)
 
     return over_seeds(of_seed, start, change)
 
@@ -139,6 +140,32 @@ def tangent_kernel(
         factors_at = partial(in_chunks, factors_at, min(chunk, most_rows(shapes, full)))
     # No small differences are taken of a `full` kernel, so the network's dtype will do for it.
     return TangentKernel(factors_at, shapes, outputs, full, None if full else np.float64, seeds)
+
+
+@quick_jit
+def _kernel_in_training_mode(
+    network: TrainingMode, start: Params, change: Change, x: Inputs
+) -> Float[Array, "seeds N N"]:
+    def of_seed(start: Params, change: Change) -> Array:
+        params = add_change(start, change)
+
+        def outputs(weights: Change) -> Array:
+            values = network.at_points(partial(network.apply, with_trained(params, weights)), x)
+            return network.network.projected(values)
+
+        summed = coupled_kernel(outputs, outputs, trained_part(network.layout, params))
+        return (summed + summed.T) / (2 * network.layout.outputs)
+
+    return over_seeds(of_seed, start, change)
+
+
+def kernel_on(
+    network: Network, start: Params, change: Change, x: Inputs
+) -> Float[np.ndarray, "seeds N N"]:
+    """The empirical NTK of each seed on the first training inputs x, averaged over the outputs."""
+    if network.has_modes:
+        return np.asarray(_kernel_in_training_mode(network, start, change, x), float)
+    return tangent_kernel(network, start, change, full=False).matrix(x, x)[:, :, 0, :, 0]
 
 
 def kernel_drift(

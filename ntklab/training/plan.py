@@ -21,8 +21,10 @@ from ntklab.model.architecture import Architecture
 from ntklab.training import tuned
 from ntklab.training.limit import SHRINK_FACTORS, Curvature
 from ntklab.training.loop import UpdateRule
+from ntklab.training.objective import NeededOutputs, Objective
 
 COMPARED = 256  # kernels and features are compared on at most so many training examples
+COSTLY_COMPARED = 32  # or so many, for a network with a training mode or with positions
 MOST_TANGENT_ENTRIES = 2**26  # of a linear twin's kernel, over all pairs of outputs
 MOST_LIMIT_ENTRIES = 2**27  # of an analytic kernel that is stored: a gigabyte, or 11,000 examples
 
@@ -59,10 +61,33 @@ class Plan:
 
     @cached_property
     def network(self) -> Network:
+        """The network that is trained: in training mode, if it has one."""
         sizes, training = self.sizes, self.training
-        image_shape = sizes.image_shape if self.model.traits.takes_images else None
-        shapes = self.width, image_shape or (sizes.dim,), sizes.outputs
-        return network_of(self.model, NetworkSpec(*shapes, training.trainable, training.dtype))
+        shape = (sizes.image_shape if self.model.traits.takes_images else None) or (sizes.dim,)
+        if sizes.form:
+            shape = getattr(sizes.form.empty, "shape", (0,))[1:]
+        outputs, *more = NeededOutputs.of(sizes, training.loss_function)
+        settings = training.trainable, training.dtype, sizes.form
+        spec = NetworkSpec(self.width, shape, outputs, *settings, *more)  # type: ignore[arg-type]
+        return network_of(self.model, spec).in_training(self.batch, self.examples)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """The loss, as it applies to the network's outputs."""
+        loss, form = self.training.loss_function, self.sizes.form
+        needed = NeededOutputs.of(self.sizes, loss)
+        class_shape = form.label_shape if form and needed.has_class_numbers else None
+        return Objective(loss, needed.positions, class_shape)
+
+    @property
+    def loss_curvature(self) -> float:
+        """A bound on the cost's second derivative in f. A `Setup` measures a user's loss's."""
+        return self.objective.loss.curvature or np.nan
+
+    @property
+    def outputs(self) -> int:
+        """C, the number of outputs for one example, at all positions together."""
+        return self.network.layout.outputs
 
     @property
     def examples(self) -> int:
@@ -77,7 +102,8 @@ class Plan:
     @property
     def compared_count(self) -> int:
         """On how many of the first training examples kernels and features are compared."""
-        return min(self.examples, COMPARED)
+        is_costly = self.network.has_modes or self.network.layout.positions
+        return min(self.examples, COSTLY_COMPARED if is_costly else COMPARED)
 
     def measured_rows(self, seeds: int = 1) -> tuple[int, int]:
         """At how many points a measurement takes the hidden layers, and the gradients' factors.
@@ -90,7 +116,7 @@ class Plan:
         most = most_rows(self.network.factor_shapes(False), False) // seeds
         if not 0 < rows <= most:
             return rows, 0
-        are_cheap = self.point_count <= min(most, 256) and self.sizes.outputs == 1
+        are_cheap = self.point_count <= min(most, 256) and self.outputs == 1
         return rows, self.point_count if are_cheap else rows
 
     @property
@@ -126,7 +152,7 @@ class Plan:
         is_decoupled = training.decoupled_decay and not self.ridge
         decay: Any = "decoupled" if is_decoupled else "in the gradient"
         return UpdateRule(
-            loss=training.loss_function,
+            objective=self.objective,
             optimizer=training.optimizer,
             has_momentum=training.momentum > 0,
             decay=decay if training.decay or self.ridge else None,
@@ -147,7 +173,7 @@ class Plan:
         Only the tuned engine holds updates back in this way, as factors of low rank.
         Held updates bypass the optimizer, so each must be a plain multiple of its gradient.
         """
-        is_plain = self.update_rule == UpdateRule(self.training.loss_function)
+        is_plain = self.update_rule == UpdateRule(self.objective)
         if self.engine == "tuned" and is_plain and len(self.network.layout.layers) > 2:
             return tuned.steps_to_hold(self.width, self.batch)
         return 0
@@ -162,7 +188,9 @@ class Plan:
         if not self.is_compared:
             return None
         network, pairs = self.network, self.point_count * self.examples
-        entries = pairs * self.sizes.outputs**2
+        if network.has_modes or network.layout.directions:  # then no one kernel matrix is at hand
+            return "weight"
+        entries = pairs * self.outputs**2
         if not self.training.is_sgd or self.training.shrinks or entries > MOST_TANGENT_ENTRIES:
             return "weight"
         forming = pairs * sum(shape.pair_flops(True) for shape in network.factor_shapes(True))
@@ -236,6 +264,6 @@ class Plan:
         """
         training, count = self.training, examples or self.examples
         share = (training.batch(count) - 1) / max(count - 1, 1)
-        top, diagonal = (training.loss_function.curvature * k + self.ridge for k in curvature)
+        top, diagonal = (self.loss_curvature * k + self.ridge for k in curvature)
         noisy = (1 - share) * diagonal / (1 - training.momentum)
         return float(0.5 / (share * top + noisy + training.decay))

@@ -9,7 +9,8 @@ import numpy as np
 
 from ntklab import checks, references, variables
 from ntklab.checks import Refusal
-from ntklab.data.task import accuracy, squared_error
+from ntklab.data.task import squared_error
+from ntklab.kernels.jax_tools import is_key
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import products
 from ntklab.training.measure import relative_distance
@@ -28,18 +29,19 @@ def variable_prefix(predictor: str) -> str:
 
 def scores(moment: Moment, seed: int) -> dict[str, Any]:
     """The losses and accuracies of the network and its twins, and how far apart they are."""
-    task, size, loss = moment.setup.task, moment.setup.examples, moment.setup.training.loss_function
+    setup, size, objective = moment.setup, moment.setup.examples, moment.setup.objective
     network = moment.values["network"][seed, size:]
+    has_classes = objective.loss.needs_classes or objective.class_shape is not None
     results: dict[str, Any] = {}
     for name, values in moment.values.items():
-        train, test = values[seed, :size], values[seed, size:]
+        evaluated, test = moment.evaluated[name][seed], values[seed, size:]
         scored = {
-            "train_loss": loss.per_example(train, task.y).mean(),
-            "test_error": loss.per_example(test, task.y_test).mean(),
+            "train_loss": objective.mean(values[seed, :size], setup.y),
+            "test_error": objective.mean(evaluated[size:], setup.y_test),
         }
-        if task.classes or loss.needs_classes:
-            scored["train_accuracy"] = accuracy(train, task.y)
-            scored["test_accuracy"] = accuracy(test, task.y_test)
+        if setup.task.classes or has_classes:
+            scored["train_accuracy"] = objective.accuracy(evaluated[:size], setup.y)
+            scored["test_accuracy"] = objective.accuracy(evaluated[size:], setup.y_test)
         if name != "network":
             scored["gap"] = squared_error(test, network) ** 0.5
         results |= {variable_prefix(name) + key: value for key, value in scored.items()}
@@ -72,12 +74,14 @@ def sharpness(moment: Moment, seed: int) -> dict[str, Any]:
 
     def times(v: np.ndarray) -> np.ndarray:
         arguments = descent.autodiff, descent.change, seed, y, v.astype(descent.dtype)
-        return np.asarray(products.hessian_times(*arguments, training.loss_function), float)
+        return np.asarray(products.hessian_times(*arguments, moment.setup.objective), float)
 
     decay = training.decay if training.is_sgd else 0.0
     if not np.isfinite(times(np.ones(size)).sum() ** 2):
         return {"sharpness": np.nan}
-    return {"sharpness": top_eigenvalue(times, size, 1e-4) + decay}
+    # The derivative of a surrogate gradient, such as a spiking neuron's, need not be symmetric.
+    is_symmetric = not moment.setup.network.layout.has_own_backward_pass
+    return {"sharpness": top_eigenvalue(times, size, 1e-4, is_symmetric) + decay}
 
 
 def spectrum(moment: Moment, seed: int) -> dict[str, Any]:
@@ -90,7 +94,7 @@ def spectrum(moment: Moment, seed: int) -> dict[str, Any]:
 
 def alignment(moment: Moment, seed: int) -> dict[str, Any]:
     """⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖, for the empirical NTK K and the labels y of the training set."""
-    kernel, y = moment.kernel[seed], moment.setup.task.y
+    kernel, y = moment.kernel[seed], moment.setup.y
     cosine = np.sum(y * (kernel @ y)) / np.linalg.norm(kernel) / np.linalg.norm(y.T @ y)
     return {"alignment": cosine}
 
@@ -100,14 +104,14 @@ def predictions(moment: Moment, seed: int) -> dict[str, Any]:
     size = moment.setup.examples
     return {
         f"{variable_prefix(name)}prediction": f[seed, size:].copy()
-        for name, f in moment.values.items()
+        for name, f in moment.evaluated.items()
     }
 
 
 def weights(moment: Moment, seed: int) -> dict[str, Any]:
     """All arrays of the parameters, flattened into one vector."""
     leaves = jax.tree.leaves(Snapshot(moment, seed).params)
-    arrays = [np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape")]
+    arrays = [np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape") and not is_key(leaf)]
     return {"weights": np.concatenate(arrays)}
 
 

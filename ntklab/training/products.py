@@ -14,14 +14,15 @@ from jaxtyping import Float
 
 from ntklab.families.network import Network, Params, add_change, trained_part
 from ntklab.kernels import inputs
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
 from ntklab.kernels.compiling import brief_jit, quick_jit
+from ntklab.kernels.convolutions import with_fast_convolutions
 from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jacobian import linearized
 from ntklab.kernels.jax_tools import over_seeds
-from ntklab.model.losses import Loss
-from ntklab.training.autodiff import Autodiff, at_points
+from ntklab.training.autodiff import Autodiff
 from ntklab.training.loop import Change
 from ntklab.training.measure import numbers_of_pass
+from ntklab.training.objective import Objective
 
 
 def _over_examples(
@@ -31,7 +32,7 @@ def _over_examples(
 
     `rows` are a block's indices. `counts` is 1 for each of them, or 0 where it only pads the block.
     """
-    size = even_block(examples, WORKING_NUMBERS // 4 // max(learner.network.layout.activations, 1))
+    size = learner.network.block_size(examples)
     rows = jnp.arange(math.ceil(examples / size) * size).reshape(-1, size)
     counts, rows = (rows < examples).astype(learner.scale.dtype), rows % examples
 
@@ -39,7 +40,9 @@ def _over_examples(
         return jax.tree.map(jnp.add, total, function(*block)), None
 
     first = function(rows[0], counts[0])
-    return first if len(rows) == 1 else lax.scan(add, first, (rows[1:], counts[1:]))[0]
+    if len(rows) == 1:
+        return first
+    return with_fast_convolutions(lambda: lax.scan(add, first, (rows[1:], counts[1:]))[0])
 
 
 def _of_seed(learner: Autodiff, change: Change, seed: Array) -> tuple[Autodiff, Change]:
@@ -47,9 +50,14 @@ def _of_seed(learner: Autodiff, change: Change, seed: Array) -> tuple[Autodiff, 
     return replace(learner, per_seed=per_seed), change
 
 
-@partial(quick_jit, static_argnames="loss")
+@partial(quick_jit, static_argnames="objective")
 def hessian_times(
-    learner: Autodiff, change: Change, seed: Array, y: Array, v: Float[Array, " n"], loss: Loss
+    learner: Autodiff,
+    change: Change,
+    seed: Array,
+    y: Array,
+    v: Float[Array, " n"],
+    objective: Objective,
 ) -> Float[Array, " n"]:
     """H v / α², where H is the Hessian of one seed's cost on the whole training set, with labels y.
 
@@ -60,9 +68,10 @@ def hessian_times(
 
     def of_block(rows: Array, counts: Array) -> Array:
         def cost(change: Change) -> Array:
-            return loss.share * counts @ loss.per_example(learner.vjp(change, rows)[0], y[rows])
+            values = learner.vjp(change, rows)[0]
+            return objective.loss.share * counts @ objective.per_example(values, y[rows])
 
-        return ravel_pytree(jax.jvp(jax.grad(cost), (change,), (direction,))[1])[0]
+        return ravel_pytree(linearized(jax.grad(cost), change)[1](direction))[0]
 
     return _over_examples(learner, len(y), of_block) / learner.scale**2
 
@@ -78,10 +87,10 @@ def kernel_times(
         return learner.vjp(change, rows)[1](counts[:, None] * v[rows])[0]
 
     def along(x: Inputs) -> Array:
-        return jax.jvp(lambda change: learner.f(change, x), (change,), (direction,))[1]
+        return linearized(lambda change: learner.f(change, x), change)[1](direction)
 
     direction = _over_examples(learner, len(v), transposed)
-    return at_points(learner.network, along, inputs.first(learner.points, len(v)))
+    return learner.network.at_points(along, inputs.first(learner.points, len(v)))
 
 
 @brief_jit(lambda network, start, x, a: numbers_of_pass(network, start, None, x))

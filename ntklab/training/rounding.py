@@ -17,7 +17,7 @@ def epsilon(setup: Setup) -> float:
 
 
 def _label_size(setup: Setup) -> float:
-    return float(np.sqrt(np.mean(np.sum(setup.task.y**2, axis=1))))
+    return float(np.sqrt(np.mean(np.sum(setup.y**2, axis=1))))
 
 
 def rounding_level(setup: Setup, first: Float[np.ndarray, "N C"]) -> float:

@@ -19,6 +19,7 @@ from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import current_device, enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.training.limit import TaskLimit
+from ntklab.training.objective import check_users_loss, measured_curvature
 from ntklab.training.plan import Plan
 from ntklab.training.schedules import step_factors
 
@@ -63,8 +64,23 @@ class Setup(Plan):
         planned["sizes"] = task.sizes
         return cls(**planned, task=task)
 
-    def shaped(self, x: Any) -> Float[np.ndarray, "N ..."]:
-        """Inputs like the task's, in float64, and in the shape that the model takes."""
+    @cached_property
+    def y(self) -> Float[np.ndarray, "P C"]:
+        """The training labels, as the `objective` takes them."""
+        return self.objective.encoded(self.task.y, self.outputs)
+
+    @cached_property
+    def y_test(self) -> Float[np.ndarray, "T C"]:
+        """The test labels, likewise."""
+        return self.objective.encoded(self.task.y_test, self.outputs)
+
+    @cached_property
+    def loss_curvature(self) -> float:  # type: ignore[override]
+        with numerics(self.training):
+            return self.objective.loss.curvature or measured_curvature(self.objective, self.y)
+
+    def shaped(self, x: Any) -> Inputs:
+        """Inputs like the task's, with floats in float64, and in the shape that the model takes."""
         return self.task.shaped(x, self.model.traits.takes_images)
 
     def network_inputs(self, x: Any) -> Inputs:
@@ -72,7 +88,7 @@ class Setup(Plan):
         return inputs.cast(self.shaped(x), self.training.dtype)
 
     @cached_property
-    def points(self) -> Float[np.ndarray, "N ..."]:
+    def points(self) -> Inputs:
         """The training inputs, then the test inputs if `is_compared`, in the model's shape."""
         return self.shaped(self.task.points if self.is_compared else self.task.x)
 
@@ -114,15 +130,29 @@ class Setup(Plan):
                 "flatten them and reshape them in the model"
             )
 
-    def _check_labels_are_classes(self) -> None:
-        for y in self.task.y, self.task.y_test:
-            if y.shape[1] < 2 or y.min() < 0 or not np.allclose(y.sum(axis=1), 1):
-                remedy = "if they are classes, set data.classes, or give one-hot rows"
-                if self.task.classes:
-                    remedy = "use data.flip for label noise, and not data.noise_var"
+    def _check_labels(self) -> None:
+        """Refuse labels that are no classes, if the loss needs them; or that are all ignored."""
+        objective, task = self.objective, self.task
+        for name, y in ("y", task.y), ("y_test", task.y_test):
+            if objective.class_shape is not None:
+                if y.max() < 0:
+                    raise Refusal(f"every label in {name} is -1, and so is ignored; keep some")
+            elif objective.loss.needs_classes and not objective.are_classes(y.reshape(len(y), -1)):
+                cause = "a regression target; if they are classes, set data.classes, or give "
+                cause += "class numbers of a whole type" if task.as_is else "one-hot rows"
+                if y.shape[-1] > 1 and np.isin(y, (0, 1)).all():
+                    cause = (
+                        f"rows of 0 and 1 of which some in {name} have several ones, or none; "
+                        "give one class for each, or use squared error or a loss of your own"
+                    )
+                elif task.classes:
+                    cause = (
+                        "no probabilities, whose rows would sum to 1; for label noise use "
+                        "data.flip, and not data.noise_var"
+                    )
                 raise Refusal(
                     f"training.loss is {self.training.loss}, which needs classes, but the labels "
-                    f"are a regression target; {remedy}"
+                    f"are {cause}"
                 )
 
     def check(self, widest: int | None = None) -> None:
@@ -133,13 +163,14 @@ class Setup(Plan):
         """
         training = self.training
         training.check_batch(self.examples)
-        if training.loss_function.needs_classes:
-            self._check_labels_are_classes()
         self.check_images()
+        self._check_labels()
         other = replace(self, width=widest).network if widest and widest != self.width else None
         with numerics(training):  # as in training, which then reuses the compiled `start`
-            self.network.check(self.network_inputs(self.task.x[: self.compared_count]), other)
+            self.network.check(self.first_points(self.compared_count), other)
             step_factors(training, 0, min(training.steps, 100))
+            if self.objective.loss.is_users:
+                check_users_loss(self.objective, self.y)
         if self.update_rule.is_ready_made and training.learning_rate:
             raise Refusal(
                 "training.learning_rate cannot reach a transformation that is already made; give "

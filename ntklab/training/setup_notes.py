@@ -57,8 +57,8 @@ def _warnings(setup: Setup) -> Iterator[Note]:
             "use highest for those."
         )
         yield warning("reduced_precision", wording, precision=training.precision)
-    size = root_mean_square(setup.task.x)
-    if setup.model.traits.expects_unit_inputs and not 0.05 <= size <= 5:
+    size = root_mean_square(setup.task.x) if setup.model.traits.expects_unit_inputs else 1
+    if not 0.05 <= size <= 5:
         wording = (
             "The inputs' scale is {size:.3g} (root mean square), and the network expects about 1; "
             "the biases are out of proportion, and the fit may be poor. Standardize the inputs."
@@ -73,9 +73,22 @@ def setup_notes(setup: Setup) -> Iterator[Note]:
         missing = "limit twin" if setup.network.limit else "limit twin, and no kernel_error"
         wording = "There is no {missing}: {reason}."
         yield note("no_limit_twin", wording, missing=missing, reason=reason)
+    if setup.network.has_modes:
+        wording = (
+            "The model has a training mode. The test error, the accuracies and the predictions are "
+            "those of evaluation mode. All else is measured in training mode, on fixed batches of "
+            "{batch} and under one fixed random key."
+        )
+        yield note("training_mode", wording, batch=setup.batch)
+    if directions := setup.network.layout.directions:
+        wording = (
+            "The kernel's mean over the {outputs} outputs of an example is estimated from "
+            "{directions} random directions, which are the same at every step."
+        )
+        yield note("directions", wording, outputs=setup.outputs, directions=directions)
     if setup.is_compared and not setup.network.has_preactivations:
         wording = (
             "There is no feature_change or coordinate check, because ntklab knows the hidden "
-            "layers only of an MLP. The verdict rests on kernel_drift."
+            "layers only of an MLP. The verdict rests on kernel_drift and linear_gap."
         )
         yield note("no_features", wording)

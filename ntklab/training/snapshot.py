@@ -2,7 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ntklab.checks import Refusal
+from ntklab.data import trees
 from ntklab.data.task import Task
 from ntklab.families.network import Network, Params, add_change
 from ntklab.kernels.compiling import brief_jit
@@ -18,8 +19,9 @@ from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import select_seed
 from ntklab.training import measure
 from ntklab.training.descent import Descent
-from ntklab.training.loop import Change
+from ntklab.training.loop import Change, Running
 from ntklab.training.setup import Setup, numerics
+from ntklab.training.stateful import twin_in_evaluation
 
 # Each is one compiled program, where JAX would otherwise compile one for every array.
 _one_seed = brief_jit()(lambda stacked, seed: jax.tree.map(lambda leaf: leaf[seed][None], stacked))
@@ -33,37 +35,48 @@ def _hidden(network: Network, start: Params, change: Change, x: Inputs) -> list[
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """One network after some training: its w₀ and its w - w₀, each with a leading axis of 1."""
+    """Networks after some training: w₀, w - w₀ and any state, each with a leading axis of seeds."""
 
     setup: Setup
     start: Params
     change: Change
+    running: Running
 
     @classmethod
     def of(cls, descent: Descent, seed: int) -> "Fitted":
         """A copy of the descent's network with this index, as it is now."""
         with numerics(descent.setup.training):
-            return cls(descent.setup, *_one_seed((descent.start, descent.change), seed))
+            return cls(
+                descent.setup, *_one_seed((descent.start, descent.change, descent.running), seed)
+            )
 
     def params(self, initial: bool = False) -> Any:
         """w, or the `initial` w₀, as the model's own functions take them."""
         with numerics(self.setup.training):
-            change = None if initial else self.change
-            return self.setup.network.as_given(_weights(self.start, change))
+            network = self.setup.network
+            now = network.with_state(self.start, self.running.own), self.change
+            return network.as_given(_weights(self.start, None) if initial else _weights(*now))
 
-    def _measured(self, program: Any, x: ArrayLike, change: Change) -> Any:
-        setup = self.setup
+    def values(self, x: Inputs) -> Float[np.ndarray, "seeds T C"]:
+        """`predict` on inputs in the network's own form, for every seed that this holds."""
+        setup, network = self.setup, self.setup.network
+
+        def outputs(state: Any, change: Change) -> np.ndarray:
+            start = network.with_state(self.start, state)
+            return np.asarray(measure.outputs(network.evaluation, start, change, x), float)
+
         with numerics(setup.training):
-            result = program(setup.network, self.start, change, setup.network_inputs(x))
-        return jax.tree.map(partial(np.asarray, dtype=float), result)
+            values = outputs(self.running.own, self.change)
+            if setup.training.center:
+                values = values - outputs(
+                    self.running.initial, measure.zero_change(network, self.start)
+                )
+        return setup.scale * values
 
-    def predict(self, x: ArrayLike) -> Float[np.ndarray, "T C"]:
+    def predict(self, x: Any) -> Float[np.ndarray, "T *positions C"]:
         """α (f(x; w) - f(x; w₀)), or α f(x; w) without `training.center`. α is `setup.scale`."""
-        values = self._measured(measure.outputs, x, self.change)
-        if self.setup.training.center:
-            zero = jax.tree.map(np.zeros_like, self.change)
-            values = values - self._measured(measure.outputs, x, zero)
-        return self.setup.scale * values[0]
+        (values,) = self.values(self.setup.network_inputs(x))
+        return values.reshape(-1, *self.setup.network.layout.output_shape)
 
     def features(self, x: ArrayLike) -> list[Float[np.ndarray, "T _width"]]:
         """The pre-activations of each hidden layer."""
@@ -72,7 +85,10 @@ class Fitted:
                 "ntklab knows the hidden layers only of an MLP; compute those of your own model "
                 "from `params`"
             )
-        return self._measured(_hidden, x, self.change)
+        with numerics(self.setup.training):
+            x = self.setup.network_inputs(x)
+            hidden = _hidden(self.setup.network, self.start, self.change, x)
+        return [np.asarray(layer, float) for layer in hidden]
 
 
 class Moment:
@@ -95,10 +111,21 @@ class Moment:
         """The predictions on the training and then the test inputs, of the network and each twin.
 
         The keys are "network", and those of its twins: "linear" for its linearization, and "limit"
-        for the kernel learner at infinite width.
+        for the kernel learner at infinite width. If the network has a training mode, they are taken
+        in that, on its fixed batches.
         """
         twins = {name: np.asarray(r.values, float) for name, r in self.descent.runners.items()}
         return twins | {"network": self.descent.model(self.measurement.output)}
+
+    @cached_property
+    def evaluated(self) -> dict[str, Float[np.ndarray, "seeds N C"]]:
+        """Like `values`, but in evaluation mode, with the running statistics."""
+        if not self.setup.network.has_modes:
+            return self.values
+        descent, twin = self.descent, self.descent.runners["linear"]
+        now = Fitted(self.setup, descent.start, descent.change, descent.running)
+        linear = np.asarray(twin_in_evaluation(twin.learner, twin.state), float)
+        return {"network": now.values(descent.points), "linear": linear}
 
     @cached_property
     def squared_change(self) -> Float[np.ndarray, "seeds layer"]:
@@ -164,7 +191,7 @@ class Snapshot:
         self.width: int = moment.setup.width
         self.task: Task = copy(moment.setup.task)
         for name in "x", "y", "x_test", "y_test":
-            object.__setattr__(self.task, name, _read_only(getattr(self.task, name)))
+            object.__setattr__(self.task, name, trees.mapped(_read_only, getattr(self.task, name)))
 
     @property
     def _moment(self) -> Moment:
@@ -181,7 +208,7 @@ class Snapshot:
 
     @property
     def params(self) -> Any:
-        """The weights w."""
+        """The weights w, with any running statistics."""
         return self._fitted.params()
 
     @property
@@ -197,8 +224,8 @@ class Snapshot:
         """
         return _read_only(self._moment.kernel[self._seed])
 
-    def predict(self, x: ArrayLike) -> Float[np.ndarray, "T outputs"]:
-        """The function that is being trained, centred and scaled."""
+    def predict(self, x: Any) -> Float[np.ndarray, "T *positions outputs"]:
+        """The function that is being trained, centred and scaled, and in evaluation mode."""
         return self._fitted.predict(x)
 
     def features(self, x: ArrayLike) -> list[Float[np.ndarray, "T _width"]]:

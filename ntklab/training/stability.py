@@ -14,9 +14,9 @@ from ntklab.notes import Note, warning
 from ntklab.theory.dynamics import Dynamics
 from ntklab.theory.kernel_descent import NOISY_RISE, descend_on, kernel_times, work_of
 from ntklab.training import measure
-from ntklab.training.descent import initial_weights
 from ntklab.training.limit import Curvature, curvature_of
 from ntklab.training.schedules import step_factors
+from ntklab.training.seeds import initial_weights
 from ntklab.training.setup import Setup, numerics
 
 # The run uses at most so many examples and operations. The threshold hardly depends on the number
@@ -55,10 +55,12 @@ def _diverges(kernel: np.ndarray, y: Float[np.ndarray, "P C"], dynamics: Dynamic
 def batch_noise_warning(setup: Setup) -> Note | None:
     """A warning if the user's step is stable for the mean update, and not for its minibatches.
 
-    Only squared error is judged, since a loss with a bounded slope cannot blow up in this way.
+    Only squared error is judged, since a loss with a bounded slope cannot blow up in this way. And
+    the network must have one kernel for all its outputs and batches.
     """
     training, count = setup.training, min(setup.examples, MOST_EXAMPLES)
     is_judged = training.is_sgd and training.loss_function.is_squared_error and setup.batch < count
+    is_judged = is_judged and not (setup.network.has_modes or setup.network.layout.positions)
     if not (is_judged and (training.learning_rate or training.relative_rate)):
         return None
     kernel = _kernel(setup, count)
@@ -72,7 +74,7 @@ def batch_noise_warning(setup: Setup) -> Note | None:
     dynamics = one_step._replace(steps=np.array([steps]), factors=factors)
     if dynamics.peak_rate <= 2 * default or top >= dynamics.limit:
         return None
-    if not _diverges(kernel, setup.task.y[:count], dynamics):
+    if not _diverges(kernel, setup.y[:count], dynamics):
         return None
     key = "learning_rate" if training.learning_rate else "relative_rate"
     values = {"batch": setup.batch, "step": step, "key": key, "default": default}

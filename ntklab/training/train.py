@@ -28,7 +28,8 @@ class Trained(checks.BriefRepr):
         history: The variables of a sweep, for this one width and seed. Its attribute `left_out`
             says which of them this model cannot give, and why.
         predictions: `network`, `linear` and `limit` on the test inputs, by step, point and output.
-        params: The final weights. Use `predict`, since f(x; params) is neither centred nor scaled.
+        params: The final weights, with any running statistics, in the form that the model's `init`
+            gives. Use `predict`, since f(x; params) is neither centred nor scaled.
         start: The initial weights.
     """
 
@@ -38,8 +39,11 @@ class Trained(checks.BriefRepr):
     start: Any = field(repr=False)
     _fitted: Fitted = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
 
-    def predict(self, x: ArrayLike) -> Float[np.ndarray, "T outputs"]:
-        """The function that was trained, α (f(x; w) - f(x; w₀)), on inputs scaled as the task's."""
+    def predict(self, x: Any) -> Float[np.ndarray, "T *positions outputs"]:
+        """The function that was trained, α (f(x; w) - f(x; w₀)), on inputs scaled as the task's.
+
+        A model with batch statistics or dropout is in evaluation mode.
+        """
         return self._fitted.predict(x)
 
     def features(self, x: ArrayLike) -> list[Float[np.ndarray, "T _width"]]:

@@ -28,15 +28,10 @@ def pair(apply, fill=jnp.ones):
     return lambda width, outputs: (lambda key, x: fill((3, outputs)), apply)
 
 
-def linen(width, outputs, layer):
+def linen(width, outputs):
     import flax.linen as nn
 
-    middle = {
-        "batch": nn.BatchNorm(use_running_average=False),
-        "dropout": nn.Dropout(0.5, deterministic=False),
-        "running": nn.BatchNorm(use_running_average=True),
-    }[layer]
-    return nn.Sequential([nn.Dense(width), middle, nn.Dense(outputs)])
+    return nn.Sequential([nn.Dense(width), nn.BatchNorm(True), nn.Dense(outputs)])
 
 
 def equinox(width, outputs, layer):
@@ -71,10 +66,8 @@ def centred(w, x):
         (pair(lambda w, x: x[:, :2], lambda shape: ()), {}, "nothing to train"),
         (pair(centred), {}, "batch statistics"),
         (pair(centred, jnp.zeros), {}, "batch statistics"),
-        (linen, {"layer": "batch"}, "batch statistics"),
         (equinox, {"layer": "batch"}, "batch statistics"),
         (pair(lambda w, x, key: x @ w), {}, "dropout"),
-        (linen, {"layer": "dropout"}, "dropout"),
         (equinox, {"layer": "dropout"}, "dropout"),
         (layers, {}, "dropout"),
         ("convnet", {}, "needs images"),
@@ -93,8 +86,9 @@ def test_a_width_that_changes_nothing_is_refused_only_if_widths_vary():
 
 
 def test_running_averages_are_constants():
-    layout = Setup.of(Model(linen, {"layer": "running"}), TASK, Training(), 4).network.layout
-    assert layout.count() - layout.count(trained_only=True) == 8
+    network = Setup.of(Model(linen), TASK, Training(), 4).network
+    assert network.layout.count() - network.layout.count(trained_only=True) == 8
+    assert not network.has_modes
 
 
 def test_an_error_in_the_users_file_keeps_its_traceback_until_the_file_is_mended(tmp_path):

@@ -36,6 +36,7 @@ def test_so_does_predict():
     assert own.test_error.item() == pytest.approx(TWINS, rel=0.07) and own.simulated
 
 
+@pytest.mark.slow
 def test_the_examples_needed_on_a_circle(cli, tmp_path):
     """The formula says 25."""
     assert needed(cli, tmp_path, 1e-4, "--data.dim", 2) == pytest.approx(35, rel=0.15)

@@ -5,15 +5,15 @@ import pytest
 import ntklab
 from ntklab.families import mlp
 from ntklab.kernels import compiling
-from ntklab.training import descent, loop
+from ntklab.training import loop, seeds
 
 
 def test_a_cells_key_is_its_coordinates_folded_in_one_by_one():
     key = jax.random.key(np.uint32(2**32 - 1))
-    assert descent.cell_key(2**32 - 1) == key
+    assert seeds.cell_key(2**32 - 1) == key
     for coordinate in 128, 2**31 + 5, 0:
         key = jax.random.fold_in(key, np.uint32(coordinate))
-    assert descent.cell_key(2**32 - 1, 128, 2**31 + 5, 0) == key
+    assert seeds.cell_key(2**32 - 1, 128, 2**31 + 5, 0) == key
 
 
 def test_the_effort_follows_the_size():

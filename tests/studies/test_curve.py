@@ -59,6 +59,7 @@ def test_on_digits_it_resumes_and_answers_how_many(compute, tmp_path):
     assert examples_needed(run, 1e-4).samples is None
 
 
+@pytest.mark.slow
 def test_minibatches_keep_the_ridge_and_narrow_relu_networks_settle(compute):
     config = CurveConfig(samples=(32,), trials=1, widths=(64,), ridge=1.0)
     whole = compute(config)

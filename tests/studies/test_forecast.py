@@ -128,6 +128,7 @@ def test_predict_gives_the_sweeps_own_line_and_an_answer_that_holds(compute):
     assert run.test_error.isel(step=-1).mean().item() == pytest.approx(0.1, rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_command_says_when_an_error_is_out_of_reach(cli, tmp_path):
     code, output, _ = cli("predict", "--widths", 16, "--target-error", 1e-6, "--out", tmp_path)
     assert code == 0 and "cannot be reached" in output and "Test error after 300 steps" in output

@@ -67,6 +67,7 @@ def test_it_grows_by_a_value_and_numbers_share_a_compilation(compute, cli, tmp_p
         compute(replace(config, grid=config.grid | {"model.depth": [1]}), out)
 
 
+@pytest.mark.slow
 def test_each_setting_gets_its_verdict_its_regime_and_the_best_rate(compute, cli, tmp_path):
     grid = {"model.parameterization": ["ntk", "mup"], "training.relative_rate": [0.5, 3, 50]}
     run = compute(

@@ -12,8 +12,8 @@ from ntklab import MLP, Task, Training
 from ntklab.training import tuned
 from ntklab.training.clock import Clock
 from ntklab.training.converge import train_to_convergence
-from ntklab.training.descent import cell_key
 from ntklab.training.routine import StateSaver
+from ntklab.training.seeds import cell_key
 from ntklab.training.setup import Setup
 
 

@@ -12,6 +12,7 @@ from ntklab.kernels import _neural_tangents
 from ntklab.training import limit, loop, plan, setup, twins
 from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.descent import Descent
+from ntklab.training.objective import Objective
 from ntklab.training.setup import Setup
 
 DOUBLE = Training(steps=45, dtype="float64")
@@ -23,7 +24,7 @@ def evolve(kernel, first, y, steps, rate):
     twin = twins.MatrixTwin.of(kernel[None, :, None, :, None], first[None])
     rates, update_rule = (
         loop.Hyperparameters(*np.c_[[rate, 0, 0, 1]]),
-        loop.UpdateRule(Training().loss_function),
+        loop.UpdateRule(Objective(Training().loss_function)),
     )
     change = np.zeros((1, *y.shape))
     state = loop.State(change, loop.initial_optimizer_state(update_rule, twin, rates, change))

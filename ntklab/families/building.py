@@ -1,0 +1,114 @@
+"""Call a model's `build`, and bring whatever it returns into one form."""
+
+import inspect
+import reprlib
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ntklab import references
+from ntklab.checks import Refusal
+from ntklab.families import flax_modules, parameters, stax_models
+from ntklab.kernels.inputs import Inputs
+from ntklab.model.custom import Model, Stateful
+
+
+class Functions(NamedTuple):
+    """A network as functions of its variables, whichever library it came from.
+
+    The variables are a tree that holds the weights, and any state such as running statistics.
+
+    Attributes:
+        init: `init(key, x)` gives the variables for a batch x.
+        apply: `apply(variables, x)` gives the outputs, in evaluation mode.
+        train: `train(variables, x, key)` gives the outputs in training mode, and the variables
+            with their new state. It is None for a model that cannot have such a mode.
+        weights_in: The name of the tree's one branch that holds weights, if there is such a branch.
+        kernel: For stax layers, neural-tangents' `kernel_fn`.
+    """
+
+    init: Callable[[Array, Inputs], Any]
+    apply: Callable[[Any, Inputs], Array]
+    train: Callable[[Any, Inputs, Array], tuple[Array, Any]] | None = None
+    weights_in: str | None = None
+    kernel: Callable[..., Any] | None = None
+
+
+def _check_call(name: str, function: Callable[..., Any], *names: str, **keywords: Any) -> None:
+    """Refuse a function that does not take arguments of these `names`, and these `keywords`."""
+    try:
+        inspect.signature(function).bind(*names, **keywords)
+    except TypeError as error:
+        call = ", ".join([*names, *keywords])
+        raise Refusal(f"{name} cannot be called with ({call}): {error}") from None
+
+
+def _of_stateful(name: str, model: Stateful) -> Functions:
+    """The functions of a `Stateful`. Its variables are the pair (params, state)."""
+    _check_call(f"{name}'s apply", model.apply, "params", "state", "x", "key", "training")
+
+    def checked(result: Any, function: str, first: str) -> tuple[Any, Any]:
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise Refusal(
+                f"{name}'s {function} must return a pair ({first}, state), not "
+                f"{type(result).__name__}; if there is no state, return {first}, {{}}"
+            )
+        # A plain number, such as a count, would otherwise be taken for a constant.
+        return result[0], jax.tree.map(
+            lambda leaf: jnp.asarray(leaf) if jnp.isscalar(leaf) else leaf, result[1]
+        )
+
+    def init(key: Array, x: Inputs) -> Any:
+        return checked(model.init(key, x), "init", "params")
+
+    def run(variables: Any, x: Inputs, key: Array, training: bool) -> tuple[Array, Any]:
+        outputs, state = checked(model.apply(*variables, x, key, training), "apply", "outputs")
+        return outputs, (variables[0], state)
+
+    def apply(variables: Any, x: Inputs) -> Array:
+        return run(variables, x, jax.random.key(0), False)[0]
+
+    return Functions(init, apply, partial(run, training=True), "0")
+
+
+def call_build(model: Model, width: int, outputs: int) -> Functions:
+    """The functions of a model at this width, with so many outputs at each position."""
+    name, options = references.name_of(model.source), deepcopy(model.options)
+    if model.like_mlp:
+        function, options = getattr(stax_models, name), {"like": model.like_mlp}
+    else:
+        function = model.source.value  # type: ignore[union-attr]
+    if "rngs" in inspect.signature(function).parameters:
+        _check_call(name, function, "width", "outputs", **options, rngs=None)
+        return Functions(*flax_modules.of_nnx(name, partial(function, width, outputs, **options)))
+    _check_call(name, function, "width", "outputs", **options)
+    with references.users_code():
+        built = function(width, outputs, **options)
+    if isinstance(built, Stateful):
+        return _of_stateful(name, built)
+    if parameters.is_linen(getattr(built, "apply", None)):
+        return Functions(*flax_modules.of_linen(built), "params")
+    if parameters.is_nnx(built):
+        raise Refusal(
+            f"{name} returns an NNX module, so every seed would get the same weights; give it a "
+            "keyword `rngs`, as in build(width, outputs, rngs), and draw the weights from that"
+        )
+    if hasattr(built, "init") and hasattr(built, "apply"):
+        return Functions(built.init, built.apply)
+    if not (isinstance(built, tuple | list) and len(built) in (2, 3) and all(map(callable, built))):
+        raise Refusal(
+            f"{name} must return a pair of functions (init, apply), a Flax module, a "
+            f"ntklab.Stateful or a stax network, not {reprlib.repr(built)}. For Equinox, "
+            "docs/models.md shows the pair"
+        )
+    init, apply, *kernel = built
+    if kernel or "input_shape" in inspect.signature(init).parameters:  # stax, also JAX's own
+        # A new wrapper, so that no program that was compiled for an earlier call serves this one.
+        wrapped = partial(kernel[0]) if kernel else None
+        return Functions(lambda key, x: init(key, x.shape)[1], apply, kernel=wrapped)
+    return Functions(init, apply, weights_in="params" if parameters.is_linen(apply) else None)

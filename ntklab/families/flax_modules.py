@@ -1,0 +1,93 @@
+"""A Flax module as three functions: `init`, `apply` and `train` of `families.building.Functions`.
+
+Flax is imported only here, and only if the user's model is one of its modules.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from ntklab.checks import Refusal
+from ntklab.kernels.inputs import Inputs
+
+ThreeFunctions = tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]
+
+# The keywords by which a module's `__call__` may be told its mode, with their values in training.
+MODE_KEYWORDS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+# The attributes that put a layer, such as Dropout or BatchNorm, into evaluation mode.
+SWITCHES = ("deterministic", "use_running_average")
+# The collections of linen's variables that a training step leaves as they are.
+FIXED_COLLECTIONS = ("params", "constants", "intermediates", "losses", "perturbations")
+
+
+def _mode_keywords(module: Any, is_training: bool) -> dict[str, bool]:
+    """Those of MODE_KEYWORDS that the module takes, with their values in this mode."""
+    taken = inspect.signature(module.__call__).parameters
+    return {name: value == is_training for name, value in MODE_KEYWORDS.items() if name in taken}
+
+
+def _in_mode(is_training: bool, method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+    """Call a method of a linen layer in this mode. It is for `linen.intercept_methods`.
+
+    For evaluation, each of the layer's SWITCHES is turned on, whatever the model says. In training
+    one that the model leaves open is turned off, and the others stay as they were written.
+    """
+    layer = context.module
+    switches = [name for name in SWITCHES if isinstance(getattr(layer, name, 0), bool | None)]
+    if context.method_name != "__call__" or not switches:
+        return method(*arguments, **keywords)
+    call = inspect.signature(layer.__call__).bind(*arguments, **keywords)
+    for name in switches:
+        if isinstance(given := call.arguments.get(name), bool):
+            call.arguments[name] = given or not is_training
+        elif given is None and (getattr(layer, name) is None or not is_training):
+            object.__setattr__(layer, name, not is_training)  # linen applies a copy of the model
+    return method(*call.args, **call.kwargs)
+
+
+def of_linen(module: Any) -> ThreeFunctions:
+    """The functions of a linen module. Its variables are the whole dictionary of collections."""
+    from flax import linen
+
+    def call(method: Any, first: Any, x: Inputs, is_training: bool = False, **more: Any) -> Any:
+        with linen.intercept_methods(partial(_in_mode, is_training)):
+            return method(first, x, **_mode_keywords(module, is_training), **more)
+
+    def train(variables: Any, x: Inputs, key: Array) -> tuple[Array, Any]:
+        mutable = [name for name in variables if name not in FIXED_COLLECTIONS]
+        # A stream of any other name falls back on "params".
+        rngs = dict(zip(("dropout", "params"), jax.random.split(key), strict=True))
+        outputs, changed = call(module.apply, variables, x, True, rngs=rngs, mutable=mutable)
+        return outputs, {**variables, **changed}
+
+    return partial(call, module.init), partial(call, module.apply), train
+
+
+def of_nnx(name: str, build: Callable[..., Any]) -> ThreeFunctions:
+    """The functions of the NNX module that `build(rngs=...)` makes. Its variables are that module.
+
+    Its dropout draws from the module's own streams, which are part of its state, so `train` needs
+    no key. Each call is given a fresh copy of the module, and may change it.
+    """
+    from flax import nnx
+
+    def init(key: Array, x: Inputs) -> Any:
+        if not isinstance(module := build(rngs=nnx.Rngs(key)), nnx.Module):
+            raise Refusal(
+                f"{name} takes `rngs`, so it must return an NNX module, not {type(module).__name__}"
+            )
+        return module
+
+    def apply(module: Any, x: Inputs) -> Array:
+        module.eval()
+        return module(x, **_mode_keywords(module, False))
+
+    def train(module: Any, x: Inputs, key: Array) -> tuple[Array, Any]:
+        module.train()
+        return module(x, **_mode_keywords(module, True)), module
+
+    return init, apply, train

@@ -1,0 +1,120 @@
+"""A network in training mode, where it is a function of its whole batch and of a random key.
+
+Batch statistics and dropout make it so. To compare it with itself at another step, or with its
+linear twin, everything but the weights is held fixed: the batches, the key, and the initial state.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+from jaxtyping import Float, Int
+
+from ntklab.checks import Refusal
+from ntklab.families import trials, vetting
+from ntklab.families.network import Layout, ModelState, Network, Params
+from ntklab.kernels import inputs
+from ntklab.kernels.empirical import Factor, FactorShape
+from ntklab.kernels.inputs import Inputs
+
+if TYPE_CHECKING:
+    from ntklab.families.function import FunctionNetwork
+
+
+def _batches(first: int, end: int, size: int) -> Int[np.ndarray, "batches size"]:
+    """The rows from `first` up to `end`, in batches. The last is filled up with rows 0, 1, …"""
+    return (np.arange(first, end + (first - end) % size) % end).reshape(-1, size)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class TrainingMode(Network):
+    """The training mode of a network. Its `apply` is that on one batch, under one fixed key.
+
+    Attributes:
+        network: The same network in evaluation mode.
+        batch: B, the number of examples in a batch.
+        examples: P, the number of training examples.
+    """
+
+    network: "FunctionNetwork"
+    batch: int
+    examples: int
+
+    has_modes, limit = True, None
+    why_no_limit = "a network with batch statistics or dropout has no analytic kernel"
+
+    @property
+    def layout(self) -> Layout:  # type: ignore[override]
+        return self.network.layout
+
+    @property
+    def shapes(self) -> Params:
+        return self.network.shapes
+
+    @property
+    def evaluation(self) -> Network:
+        return self.network
+
+    def start(self, keys: Sequence[Array], x: Inputs, mesh: Mesh | None) -> Params:
+        return self.network.start(keys, x, mesh)
+
+    def as_given(self, params: Params) -> Any:
+        return self.network.as_given(params)
+
+    def with_state(self, params: Params, state: ModelState) -> Params:
+        (arrays, structure), new = jax.tree.flatten(params), iter(state)
+        pairs = zip(arrays, self.layout.leaves, strict=True)
+        arrays = [next(new) if leaf.layer is None else array for array, leaf in pairs]
+        return jax.tree.unflatten(structure, arrays)
+
+    def step(
+        self, params: Params, state: ModelState, x: Inputs, key: Array
+    ) -> tuple[Float[Array, "B outputs"], ModelState]:
+        """The outputs of the weights in `params` on a batch, and the state that follows `state`."""
+        return self.network.step(self.with_state(params, state), x, key)
+
+    def apply(self, params: Params, x: Inputs) -> Float[Array, "B outputs"]:
+        return self.network.step(params, x, jax.random.key(0))[0]
+
+    def at_points(self, function: Callable[[Inputs], Array], points: Inputs) -> Array:
+        """Call a function of a batch on the fixed batches, and give its value at each point.
+
+        The first P `points` are the training set, which is cut into batches of B in its own order.
+        Any others are cut likewise.
+        """
+        count = inputs.count(points)
+        train = min(count, self.examples)
+        size = min(self.batch, train)
+        of_train, of_others = _batches(0, train, size), _batches(train, count, size)
+        batches = inputs.take(points, np.concatenate([of_train, of_others]))
+        if len(of_train) + len(of_others) == 1:
+            return function(points)
+        values = lax.map(function, batches)
+        places = np.r_[0:train, of_train.size : of_train.size + count - train]
+        return values.reshape(-1, *values.shape[2:])[places]
+
+    def block_size(self, examples: int) -> int:
+        return self.batch
+
+    def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
+        """None: an example has no gradient of its own. `kernels.jacobian` gives the kernel."""
+        return []
+
+    def factor_shapes(self, full: bool) -> list[FactorShape]:
+        return []
+
+    def check(self, x: Inputs, other: Network | None) -> None:
+        network = self.network
+        network.check(x, other)
+        with vetting.as_refusals(network.name, network.spec):
+            jax.eval_shape(self.apply, self.shapes, network.spec.batch(max(self.batch, 2)))
+        if self.batch == 1 and trials.mixes_examples(self.apply, network.trial_weights(x), x):
+            raise Refusal(
+                f"{network.name} uses statistics of its batch, as BatchNorm does, and a batch of "
+                "one example has none; raise training.batch_size to 2 or more"
+            )
