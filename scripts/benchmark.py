@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pandas as pd
-from benchmarks import gpu_memory, models
+from benchmarks import example_steps, gpu_memory, models
 from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
@@ -123,6 +123,10 @@ def long_sweeps(peer, options):
 def model_sweep(peer, options):
     if not peer.is_plain:
         one_sweep(peer, options, 200, DATA.train, (120, 240, 480, 960), "residual")
+
+
+def examples(peer, options):
+    example_steps.report(options.repeats)
 
 
 def kernels(peer, options):
@@ -241,8 +245,9 @@ def peak_memory(peer, options):
 
 
 def main():
-    every = sweeps, long_sweeps, model_sweep, kernels, commands, figures, table, theory, peak_memory
-    parts = {part.__name__: part for part in every}
+    beside_others = sweeps, long_sweeps, model_sweep, examples, kernels
+    alone = commands, figures, table, theory, peak_memory
+    parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

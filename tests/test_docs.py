@@ -1,6 +1,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 
 import pytest
 from helpers import TESTS
@@ -9,6 +11,8 @@ import ntklab
 from ntklab.variables import OF_CURVES, OF_SWEEPS
 
 ROOT = TESTS.parent
+TUTORIAL = (ROOT / "docs" / "models.md").read_text("utf-8")
+MODELS = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", TUTORIAL, re.S))
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -40,18 +44,31 @@ def test_the_table_of_variables_is_the_declared_one():
 
 @pytest.mark.usefixtures("undrawn")
 def test_the_tutorial_gets_from_a_model_to_its_verdict(cli, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "models.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
-    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.S):
-        (tmp_path / name).write_text(code)
-    sweep, verify = (shlex.split(line)[1:] for line in re.findall(r"^ntklab .*", page, re.M)[:2])
+    (tmp_path / "residual.py").write_text(MODELS["residual"])
+    sweep, verify = (
+        shlex.split(line)[1:] for line in re.findall(r"^ntklab .*", TUTORIAL, re.M)[:2]
+    )
     assert cli(*sweep)[0] == 0 and cli(*verify)[0] == 0
-    task = ntklab.load_task(ntklab.Data())
-    for source in "with_flax.py:build", "with_equinox.py:build", "with_stax.py:build":
-        loss = ntklab.train(
-            ntklab.Model(source), task, 16, ntklab.Training(steps=20)
-        ).history.train_loss
-        assert loss[-1] < loss[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_of_the_tutorial_trains(name):
+    exec(MODELS[name], names := {"__name__": __name__})
+    if (trained := names.get("trained")) is None:
+        task = ntklab.load_task(ntklab.Data())
+        trained = ntklab.train(ntklab.Model(names["build"]), task, 16, ntklab.Training(steps=20))
+    assert trained.history.train_loss[-1] < trained.history.train_loss[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet", "transformer"])
+def test_each_example_learns_and_gets_a_verdict(name, tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples" / f"{name}.py"], cwd=tmp_path, check=True)
+    run = ntklab.open_run(folder := tmp_path / "runs" / name)
+    assert run.test_accuracy.isel(step=-1, width=-1).min() > 0.8
+    assert ntklab.verify(run).verdict != "inconclusive" and (folder / "report.html").exists()
 
 
 def test_the_studies_hold_valid_configs():
