@@ -73,7 +73,7 @@ def words(tree: Tree) -> str:
 def holds_arrays(x: Any) -> bool:
     """Whether x is an array or a tree of arrays, and not plain numbers in lists or tuples."""
     if isinstance(x, tuple | list):
-        return any(map(holds_arrays, x[:1]))
+        return any(map(holds_arrays, x))
     return isinstance(x, Mapping) or bool(getattr(x, "shape", ()))
 
 

@@ -37,7 +37,7 @@ def _in_mode(is_training: bool, method: Any, arguments: Any, keywords: Any, cont
     one that the model leaves open is turned off, and the others stay as they were written.
     """
     layer = context.module
-    switches = [name for name in SWITCHES if isinstance(getattr(layer, name, 0), bool | None)]
+    switches = [name for name in SWITCHES if isinstance(vars(layer).get(name, 0), bool | None)]
     if context.method_name != "__call__" or not switches:
         return method(*arguments, **keywords)
     call = inspect.signature(layer.__call__).bind(*arguments, **keywords)

@@ -20,6 +20,7 @@ import ntklab
 from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.config import Training
+from ntklab.config.stored import first_format
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.network import Network, trained_part
 from ntklab.references import FROM_PYTHON, Code
@@ -112,11 +113,13 @@ class CodeRecord:
             of the schedule's values.
         shorter: The hash of the schedule up to each earlier checkpoint. If a stored run is being
             trained further, it ended at one of those.
+        has_modes: Whether a model has a training mode.
     """
 
     files: dict[str, str] = field(default_factory=dict)
     programs: dict[str, str] = field(default_factory=dict)
     shorter: dict[str, str] = field(default_factory=dict)
+    has_modes: bool = False
 
     @classmethod
     def of(cls, setups: Iterable[tuple[str, Setup]]) -> "CodeRecord":
@@ -126,6 +129,7 @@ class CodeRecord:
         of_loss = cache(_loss_hash)
         for setting, setup in setups:
             source, training = setup.model.source, setup.training
+            record.has_modes |= setup.network.has_modes
             for code in source, *training.code:
                 if isinstance(code, Code) and code not in names:
                     names[code] = record._add_files(code, code in training.probes)
@@ -170,6 +174,11 @@ class CodeRecord:
         """Refuse code that is not shown to be what the stored cells were computed with."""
         files = {references.short_name(key): v for key, v in stored.get("code", {}).items()}
         remedy = "Restore it, or choose another folder"
+        if self.has_modes and first_format(dict(stored)) < 3:
+            raise Refusal(
+                f"the run in {folder} trained this model in evaluation mode, as ntklab did then, "
+                "and new cells would be trained in training mode. Choose another folder"
+            )
         for key, digest in self.files.items():
             name, _, module = key.partition(IMPORTS)
             if name not in files or files.get(key) == digest:

@@ -95,3 +95,10 @@ def token_task(train=6, test=4, length=4):
         {name: a[rows] for name, a in x.items()} for rows in np.split(np.arange(count), [train])
     )
     return ntklab.Task(next(parts), y[:train], next(parts), y[train:], as_is=True)
+
+
+def linear_with_dropout(width, outputs):
+    def apply(w, state, x, key, training):
+        return (x * jax.random.bernoulli(key, 0.5, x.shape) * 2 if training else x) @ w, state
+
+    return ntklab.Stateful(lambda key, x: (jax.random.normal(key, (3, outputs)), None), apply)

@@ -1,6 +1,6 @@
 """Batch statistics, dropout and tokens work with all that a sweep can do, or are refused."""
 
-import os
+import json
 import subprocess
 from dataclasses import replace
 
@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import xarray as xr
 from families import real_models
-from helpers import NTKLAB, assert_same_results, config_from, stored_step, wait_for
+from helpers import NTKLAB, TESTS, assert_same_results, config_from, stored_step, wait_for
 
 import ntklab
 from ntklab import CurveConfig, Data, Model, Refusal, SweepConfig, Training
+from ntklab.studies.code_record import CodeRecord
+from ntklab.training.setup import Setup
 
 slow = pytest.mark.slow
 FLAGS = "--widths 8 --seeds 2 --data.dim 3 --training.batch-size 4 --training.checkpoints 2"
@@ -42,7 +44,7 @@ def test_a_grid_on_workers_with_spread_networks_equals_the_plain_run(compute, tm
     flags += ["--grid", "training.batch_size=4,16"]
     del flags[flags.index("--training.batch-size") : flags.index("--training.checkpoints")]
     placement = ["--workers", "2", "--devices-per-cell", "2", "--out", tmp_path / "spread"]
-    subprocess.run([*NTKLAB, "sweep", *flags, *placement], env=os.environ, check=True)
+    subprocess.run([*NTKLAB, "sweep", *flags, *placement], check=True)
     plain = compute(config_from("sweep", flags))
     xr.testing.assert_allclose(ntklab.open_run(tmp_path / "spread"), plain, rtol=1e-8, atol=1e-12)
     assert np.isfinite(plain.kernel_drift).all() and "training mode" in plain.attrs["left_out"]
@@ -80,3 +82,11 @@ def test_curves_and_predictions_refuse_them_by_name(compute, tmp_path, cause):
         compute(CurveConfig(samples=(4,), widths=(4,), model=model), data=data)
     with pytest.raises(Refusal, match=cause):
         ntklab.predict(SweepConfig(widths=(4, 8), model=model), data=data)
+
+
+def test_a_run_from_before_training_modes_takes_no_cells_in_that_mode():
+    stored = json.loads((TESTS / "reference" / "grid-v2" / "run.json").read_text())
+    task = ntklab.load_task(Data(dim=3))
+    record = CodeRecord.of([("", Setup.of(Model(real_models.plain), task, Training(), 4))])
+    with pytest.raises(Refusal, match="trained this model in evaluation mode"):
+        record.check_same(stored, "runs/old")

@@ -12,7 +12,7 @@ from helpers import jacobian, normal
 from training.textbook import assert_same, results
 
 import ntklab
-from ntklab import Model, Refusal, Stateful, Task, Training
+from ntklab import Model, Stateful, Task, Training
 from ntklab.training.clock import Clock
 from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup
@@ -148,18 +148,13 @@ def test_a_stateful_model_equals_a_written_out_loop(x64, changes, optimizer):
         assert_close(trained.history.kernel_eigenvalue[0].values, np.linalg.eigvalsh(one / 2)[::-1])
 
 
-def linear_with_dropout(width, outputs):
-    def apply(w, state, x, key, training):
-        return (x * jax.random.bernoulli(key, 0.5, x.shape) * 2 if training else x) @ w, state
-
-    return Stateful(lambda key, x: (jax.random.normal(key, (3, outputs)), None), apply)
-
-
 @pytest.mark.parametrize(
     "changes", [{}, pytest.param({"optimizer": "adam", "center": True}, marks=slow)]
 )
 def test_the_twin_sees_the_networks_masks(changes):
-    trained = ntklab.train(Model(linear_with_dropout), TASK, WIDTH, replace(TRAINING, **changes))
+    trained = ntklab.train(
+        Model(real_models.linear_with_dropout), TASK, WIDTH, replace(TRAINING, **changes)
+    )
     history = trained.history
     assert history.linear_gap.max() < 1e-14 < 1e-2 < history.output_change[-1]
     assert_close(trained.predictions.linear.values, trained.predictions.network.values)
@@ -278,54 +273,6 @@ def test_equinox_with_its_state_equals_its_own_loop(x64):
         trained.predict(TASK.x_test),
         apply(eqx.combine(arrays, others), state, TASK.x_test, None, False)[0],
     )
-
-
-def check(build, training=TRAINING, **options):
-    setup = Setup.of(Model(build, options), TASK, training, WIDTH)
-    setup.check()
-    return setup
-
-
-def with_state(first, following):
-    def apply(w, state, x, key, training):
-        return x @ w, following(state, x) if training else state
-
-    return lambda width, outputs: Stateful(lambda key, x: (jnp.ones((3, 2)), first(x)), apply)
-
-
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (with_state(lambda x: jnp.zeros(1), lambda s, x: x[0]), r"state .* shape \(1,\) before it"),
-        (with_state(lambda x: {}, lambda s, x: {"mean": x[0]}), "mean is missing before it"),
-        (with_state(lambda x: 0, lambda s, x: s + x[0, 0]), "is whole numbers of shape"),
-        (with_state(lambda x: x[:, 0], lambda s, x: x[:, 0]), "whatever the size of the batch"),
-        (lambda *_: Stateful(lambda key, x: x[0], lambda *given: None), r"pair \(params, state\)"),
-        (lambda *_: Stateful(lambda key, x: (x[0], {}), lambda w, x: x), "cannot be called with"),
-        (lambda width, outputs, rngs: None, "must return an NNX module"),
-    ],
-)
-def test_a_bad_model_is_refused_before_training(build, message):
-    with pytest.raises(Refusal, match=message):
-        check(build)
-
-
-def test_a_batch_of_one_is_refused_only_with_batch_statistics():
-    check(linear_with_dropout, replace(TRAINING, batch_size=1))
-    with pytest.raises(Refusal, match="BatchNorm does, and a batch of one"):
-        check(real_models.plain, replace(TRAINING, batch_size=1))
-
-
-def test_a_module_that_trains_as_it_evaluates_has_no_modes():
-    from flax import nnx
-
-    def build(width, outputs, rngs, rate):
-        return nnx.Sequential(nnx.Dropout(rate, rngs=rngs), nnx.Linear(3, outputs, rngs=rngs))
-
-    networks = [Setup.of(Model(build, {"rate": r}), TASK, TRAINING, 4).network for r in (0, 0.1)]
-    assert [network.has_modes for network in networks] == [False, True]
-    with pytest.raises(Refusal, match="give it a keyword `rngs`"):
-        check(lambda width, outputs: build(width, outputs, nnx.Rngs(0), 0))
 
 
 @pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=slow)])

@@ -1,0 +1,80 @@
+"""Which models have a training mode, and which of them are refused."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from families import real_models
+from helpers import normal
+
+from ntklab import Model, Refusal, Stateful, Task, Training
+from ntklab.training.setup import Setup
+
+TASK = Task(normal(8, 3), normal(8, 2, seed=1), normal(8, 3, seed=2), normal(8, 2, seed=3))
+TRAINING = Training(6, 4, 0.02, checkpoints=1, dtype="float64", center=False)
+WIDTH = 4
+
+
+def check(build, training=TRAINING, **options):
+    setup = Setup.of(Model(build, options), TASK, training, WIDTH)
+    setup.check()
+    return setup
+
+
+def with_state(first, following):
+    def apply(w, state, x, key, training):
+        return x @ w, following(state, x) if training else state
+
+    return lambda width, outputs: Stateful(lambda key, x: (jnp.ones((3, 2)), first(x)), apply)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (with_state(lambda x: jnp.zeros(1), lambda s, x: x[0]), r"state .* shape \(1,\) before it"),
+        (with_state(lambda x: {}, lambda s, x: {"mean": x[0]}), "mean is missing before it"),
+        (with_state(lambda x: 0, lambda s, x: s + x[0, 0]), "is whole numbers of shape"),
+        (with_state(lambda x: x[:, 0], lambda s, x: x[:, 0]), "whatever the size of the batch"),
+        (lambda *_: Stateful(lambda key, x: x[0], lambda *given: None), r"pair \(params, state\)"),
+        (lambda *_: Stateful(lambda key, x: (x[0], {}), lambda w, x: x), "cannot be called with"),
+        (lambda width, outputs, rngs: None, "must return an NNX module"),
+    ],
+)
+def test_a_bad_model_is_refused_before_training(build, message):
+    with pytest.raises(Refusal, match=message):
+        check(build)
+
+
+def test_a_batch_of_one_is_refused_only_with_batch_statistics():
+    check(real_models.linear_with_dropout, replace(TRAINING, batch_size=1))
+    with pytest.raises(Refusal, match="BatchNorm does, and a batch of one"):
+        check(real_models.plain, replace(TRAINING, batch_size=1))
+
+
+def test_a_module_that_trains_as_it_evaluates_has_no_modes():
+    from flax import nnx
+
+    def build(width, outputs, rngs, rate):
+        return nnx.Sequential(nnx.Dropout(rate, rngs=rngs), nnx.Linear(3, outputs, rngs=rngs))
+
+    networks = [Setup.of(Model(build, {"rate": r}), TASK, TRAINING, 4).network for r in (0, 0.1)]
+    assert [network.has_modes for network in networks] == [False, True]
+    with pytest.raises(Refusal, match="give it a keyword `rngs`"):
+        check(lambda width, outputs: build(width, outputs, nnx.Rngs(0), 0))
+
+
+@pytest.mark.parametrize("switch", [None, False])
+def test_linen_layers_are_switched_whether_or_not_the_model_says_how(switch):
+    import flax.linen as nn
+
+    layers = [nn.BatchNorm(switch), nn.Dropout(0.5, deterministic=switch), nn.Dense(2)]
+    network = Setup.of(Model(lambda *_: nn.Sequential(layers)), TASK, Training(), 4).network
+    x = TASK.x.astype("f")
+    params = jax.jit(network.evaluation.init)(jax.random.key(0), x)
+    kernel = np.asarray(params["params"]["layers_2"]["kernel"])
+    np.testing.assert_allclose(jax.jit(network.evaluation.apply)(params, x), x @ kernel, atol=1e-4)
+    _, (mean, _) = jax.jit(network.evaluation.step)(params, x, jax.random.key(0))
+    np.testing.assert_allclose(mean, 0.01 * x.mean(axis=0), rtol=1e-4)
+    assert network.has_modes and layers[0].use_running_average is switch
