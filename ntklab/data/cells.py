@@ -138,12 +138,22 @@ def _one_hot(parts: list[Column]) -> tuple[np.ndarray, list[str]]:
     return np.eye(len(distinct))[index], [f"{name}={value}" for value in shown]
 
 
+def _holds_words(part: Column) -> bool:
+    """Whether a column is mostly text, and not numbers with commas, or prices or measurements."""
+    column = part.with_decimal_point()
+    if are_numbers(column).mean() > 0.5:
+        return False
+    if not holds_text(column):  # it is mostly blank
+        return True
+    has_commas = column.str.fullmatch(DECIMAL_COMMA, case=False, na=False) | are_numbers(column)
+    is_measured = column.str.match(NUMBER_LIKE, na=False).mean() > 0.5
+    return not (has_commas.mean() > 0.5 or (is_measured and column.nunique() > len(column) / 2))
+
+
 def features_in(parts: list[Column], data: Data) -> tuple[np.ndarray, list[str]]:
     """The features that one column becomes, and their names. `parts` is the column in each file."""
     name = parts[0].column.name
-    takes_all_text = "*" in data.categorical
-    is_text = takes_all_text and are_numbers(parts[0].with_decimal_point()).mean() <= 0.5
-    if name in data.categorical or is_text:
+    if name in data.categorical or ("*" in data.categorical and _holds_words(parts[0])):
         return _one_hot(parts)
     remedy = (
         "list the column in data.categorical or data.drop, or if it holds the labels, set "

@@ -107,3 +107,14 @@ def test_a_missing_extra_and_a_damaged_file_are_named(tmp_path, monkeypatch, suf
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(Refusal, match="cannot be read as"):
         load_task(Data(path, **KEYS))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "message"), [("{},5", "set data.decimal"), ("${}.50", "is not a number")]
+)
+def test_numbers_in_another_spelling_do_not_become_categories(tmp_path, spelling, message):
+    table = TABLE.assign(price=TABLE["id"].map(spelling.format), band=["1-5", "6-9"] * 12)
+    path = written(tmp_path, "csv", table)
+    with pytest.raises(Refusal, match=f"'price'.*{message}"):
+        load_task(Data(path, **KEYS, target_column="kind"))
+    assert load_task(Data(path, **KEYS, target_column="kind", drop="price")).x.shape == (18, 9)
