@@ -37,6 +37,8 @@ class Sheet(NamedTuple):
         frame = frame.set_axis(list(names), axis=1).set_axis(range(1, len(frame) + 1))
 
         def plain(column: pd.Series) -> pd.Series:
+            if column.dtype == np.float32:  # 0.1 is then 0.1, as it would be in a text file
+                return pd.Series(column.to_numpy().astype(str).astype(float), rows)
             if column.dtype.kind in "iuf":  # pandas' own types mark a missing number as <NA>
                 return (
                     column.astype(float) if column.hasnans else pd.Series(column.to_numpy(), rows)

@@ -36,6 +36,8 @@ def files_of(data: Data) -> list[Path]:
     keys = {"source": data.source, "test_source": data.test_source}
     paths = {key: Path(name).expanduser() for key, name in keys.items() if name}
     for key, path in paths.items():
+        if path.is_dir():
+            raise Refusal(f"data.{key}: {path} is a folder; save its table as one file")
         if not path.is_file():
             raise Refusal(f"data.{key}: there is no file {path}")
     return list(paths.values())

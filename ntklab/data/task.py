@@ -43,6 +43,7 @@ class Form:
         inputs: The types and shapes of its inputs, in words.
         label_shape: The shape of its labels.
         label_range: The lowest and the highest label, if they are whole numbers.
+        are_signs: Whether each label is -1 or 1.
         has_classes: Whether the labels were declared to be classes.
         empty: A batch of no inputs, which has their structure, types and shapes.
     """
@@ -50,6 +51,7 @@ class Form:
     inputs: str
     label_shape: tuple[int, ...]
     label_range: tuple[int, int] | None
+    are_signs: bool
     has_classes: bool
     empty: trees.Tree = field(compare=False, repr=False)
 
@@ -59,7 +61,8 @@ class Form:
         is_whole = y.dtype.kind in "iu"
         label_range = (int(y.min()), max(int(y.max()), classes - 1)) if is_whole else None
         empty = trees.mapped(lambda array: np.zeros((0, *array.shape[1:]), array.dtype), x)
-        return cls(trees.words(x), y.shape[1:], label_range, classes > 0, empty)
+        are_signs = label_range == (-1, 1) and bool(y.all())
+        return cls(trees.words(x), y.shape[1:], label_range, are_signs, classes > 0, empty)
 
 
 class TaskSizes(NamedTuple):
@@ -130,7 +133,7 @@ class Task(checks.BriefRepr):
         form = Form.of(x, np.concatenate([y, y_test]), len(self.classes))
         if form.label_range and self.form and self.form.label_range:
             both = *form.label_range, *self.form.label_range
-            form = replace(form, label_range=(min(both), max(both)))
+            form = replace(form, label_range=(min(both), max(both)), are_signs=self.form.are_signs)
         count = form.label_range[1] + 1 if form.label_range else y.shape[-1]
         if self.classes and len(self.classes) != count:
             raise Refusal(f"the task names {len(self.classes)} classes, but y has {count}")

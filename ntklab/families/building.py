@@ -83,7 +83,8 @@ def call_build(model: Model, width: int, outputs: int) -> Functions:
         function, options = getattr(stax_models, name), {"like": model.like_mlp}
     else:
         function = model.source.value  # type: ignore[union-attr]
-    if "rngs" in inspect.signature(function).parameters:
+    called = function.__init__ if inspect.isclass(function) else function
+    if "rngs" in inspect.signature(called).parameters:
         _check_call(name, function, "width", "outputs", **options, rngs=None)
         return Functions(*flax_modules.of_nnx(name, partial(function, width, outputs, **options)))
     _check_call(name, function, "width", "outputs", **options)

@@ -17,16 +17,18 @@ from ntklab.kernels.inputs import Inputs
 ThreeFunctions = tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]
 
 # The keywords by which a module's `__call__` may be told its mode, with their values in training.
-MODE_KEYWORDS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+MODE_KEYWORDS = dict.fromkeys(("train", "training", "is_training"), True)
 # The attributes that put a layer, such as Dropout or BatchNorm, into evaluation mode.
 SWITCHES = ("deterministic", "use_running_average")
+MODE_KEYWORDS |= dict.fromkeys(SWITCHES, False)
 # The collections of linen's variables that a training step leaves as they are.
 FIXED_COLLECTIONS = ("params", "constants", "intermediates", "losses", "perturbations")
 
 
 def _mode_keywords(module: Any, is_training: bool) -> dict[str, bool]:
     """Those of MODE_KEYWORDS that the module takes, with their values in this mode."""
-    taken = inspect.signature(module.__call__).parameters
+    taken = set(inspect.signature(module.__call__).parameters)
+    taken -= {name for name in SWITCHES if isinstance(vars(module).get(name), bool)}  # not twice
     return {name: value == is_training for name, value in MODE_KEYWORDS.items() if name in taken}
 
 
@@ -49,6 +51,12 @@ def _in_mode(is_training: bool, method: Any, arguments: Any, keywords: Any, cont
     return method(*call.args, **call.kwargs)
 
 
+def _is_sown(collection: Any) -> bool:
+    """Whether a collection holds the tuples that `sow` makes, which grow with every call."""
+    parts = jax.tree.leaves(collection, lambda part: type(part) is tuple)
+    return any(type(part) is tuple for part in parts)
+
+
 def of_linen(module: Any) -> ThreeFunctions:
     """The functions of a linen module. Its variables are the whole dictionary of collections."""
     from flax import linen
@@ -58,7 +66,7 @@ def of_linen(module: Any) -> ThreeFunctions:
             return method(first, x, **_mode_keywords(module, is_training), **more)
 
     def train(variables: Any, x: Inputs, key: Array) -> tuple[Array, Any]:
-        mutable = [name for name in variables if name not in FIXED_COLLECTIONS]
+        mutable = [n for n in variables if not (n in FIXED_COLLECTIONS or _is_sown(variables[n]))]
         # A stream of any other name falls back on "params".
         rngs = dict(zip(("dropout", "params"), jax.random.split(key), strict=True))
         outputs, changed = call(module.apply, variables, x, True, rngs=rngs, mutable=mutable)
@@ -70,8 +78,8 @@ def of_linen(module: Any) -> ThreeFunctions:
 def of_nnx(name: str, build: Callable[..., Any]) -> ThreeFunctions:
     """The functions of the NNX module that `build(rngs=...)` makes. Its variables are that module.
 
-    Its dropout draws from the module's own streams, which are part of its state, so `train` needs
-    no key. Each call is given a fresh copy of the module, and may change it.
+    Its dropout draws from the module's own streams, which are part of its state. If it has none,
+    it is called with `rngs` from the step's key. Each call gets a fresh copy, and may change it.
     """
     from flax import nnx
 
@@ -80,14 +88,31 @@ def of_nnx(name: str, build: Callable[..., Any]) -> ThreeFunctions:
             raise Refusal(
                 f"{name} takes `rngs`, so it must return an NNX module, not {type(module).__name__}"
             )
+        # While this is traced, NNX takes a plain array for a part of the module's structure.
+        for _, layer in list(nnx.iter_graph(module)):
+            for attribute, value in list(
+                vars(layer).items() if isinstance(layer, nnx.Module) else ()
+            ):
+                if isinstance(value, Array):
+                    setattr(layer, attribute, nnx.data(value))
         return module
+
+    def call(module: Any, x: Inputs, key: Array, is_training: bool) -> Array:
+        keywords: dict[str, Any] = _mode_keywords(module, is_training)
+        if rngs := inspect.signature(module.__call__).parameters.get("rngs"):
+            has_streams = jax.tree.leaves(nnx.state(module, nnx.RngState))
+            if rngs.default is rngs.empty or not has_streams:
+                keywords["rngs"] = nnx.Rngs(key)
+        outputs = module(x, **keywords)
+        nnx.pop(module, nnx.Intermediate)
+        return outputs
 
     def apply(module: Any, x: Inputs) -> Array:
         module.eval()
-        return module(x, **_mode_keywords(module, False))
+        return call(module, x, jax.random.key(0), False)
 
     def train(module: Any, x: Inputs, key: Array) -> tuple[Array, Any]:
         module.train()
-        return module(x, **_mode_keywords(module, True)), module
+        return call(module, x, key, True), module
 
     return init, apply, train

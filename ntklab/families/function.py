@@ -97,6 +97,7 @@ class FunctionNetwork(Network):
             directions=0 if self._directions is None else DIRECTIONS,
             has_own_backward_pass=uses(traced.forward, "custom_vjp_call"),
             has_convolutions=uses(traced.forward, "conv_general_dilated"),
+            has_batch_stats=any(path.startswith("batch_stats/") for path in self.tree.paths),
         )
         self._trains_only_readout = list(compress(layers, trained)) == readout
         self._trains_all = all(trained)

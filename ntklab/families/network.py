@@ -92,6 +92,8 @@ class Layout:
     has_own_backward_pass: bool = False
     """Whether a `custom_vjp` gives some of its gradients, which then need not be its true ones."""
     has_convolutions: bool = False
+    has_batch_stats: bool = False
+    """Whether it has linen's collection of running statistics."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:

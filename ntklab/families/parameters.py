@@ -58,10 +58,18 @@ def _is_collections(node: Any) -> bool:
     return isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
 
 
-def _are_weights(tree: Any) -> list[bool]:
-    """For each leaf, whether it lies where Flax would keep weights."""
+def _path_text(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _are_weights(tree: Any, modules: Sequence[str]) -> list[bool]:
+    """For each leaf, whether it lies where Flax would keep weights.
+
+    `modules` are the paths at which the tree had NNX modules, before they were split.
+    """
     are_weights: list[bool] = []
-    for node in jax.tree.leaves(tree, lambda node: is_nnx(node) or _is_collections(node)):
+    nodes = jax.tree.leaves_with_path(tree, lambda node: is_nnx(node) or _is_collections(node))
+    for path, node in nodes:
         if is_nnx(node):
             is_param = isinstance(node, sys.modules["flax.nnx"].Param)
             are_weights += [is_param] * len(jax.tree.leaves(node))
@@ -69,8 +77,9 @@ def _are_weights(tree: Any) -> list[bool]:
             for (collection, *_), _ in jax.tree.leaves_with_path(node):
                 name = jax.tree_util.keystr((collection,), simple=True)
                 are_weights.append(name not in LINEN_STATE)
-        else:
-            are_weights.append(True)
+        else:  # a plain array in an NNX module, such as a mask, is a constant
+            text = _path_text(path)
+            are_weights.append(not any(text.startswith(f"{m}/") or not m for m in modules))
     return are_weights
 
 
@@ -89,17 +98,17 @@ def split(
     Returns:
         The tree without its arrays, and the arrays. `ParameterTree.joined` puts them back.
     """
-    graph = None
-    if any(map(is_nnx, jax.tree.leaves(tree, is_nnx))):
+    graph, nodes = None, jax.tree.leaves_with_path(tree, is_nnx)
+    if modules := [_path_text(path) for path, node in nodes if is_nnx(node)]:
         graph, tree = sys.modules["flax.nnx"].split(tree)
     leaves, structure = jax.tree.flatten_with_path(tree)
     paths, is_weight, arrays, others = [], [], [], []
-    for (path, leaf), may_be_weight in zip(leaves, _are_weights(tree), strict=True):
+    for (path, leaf), may_be_weight in zip(leaves, _are_weights(tree, modules), strict=True):
         is_array = isinstance(leaf, array_types)
         others.append(None if is_array else leaf)
         if not is_array:
             continue
-        paths.append(jax.tree_util.keystr(path, simple=True, separator="/"))
+        paths.append(_path_text(path))
         may_be_weight = may_be_weight and weights_in in (None, paths[-1].partition("/")[0])
         if may_be_weight and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             raise Refusal(

@@ -36,8 +36,7 @@ class NeededOutputs(NamedTuple):
         shape = () if form.label_shape == (1,) else form.label_shape
         if form.label_range:
             lowest, highest = form.label_range
-            # Under a user's loss, single labels of ±1 are no class numbers with half left out.
-            is_for_users = loss.is_users and lowest >= (-1 if shape else 0)
+            is_for_users = loss.is_users and not form.are_signs  # as for a hinge
             if form.has_classes or loss.needs_classes or is_for_users:
                 if lowest < -1 or highest < 1:
                     raise Refusal(
@@ -98,6 +97,15 @@ class Objective:
     def mean(self, f: Float[np.ndarray, "P C"], y: Float[np.ndarray, "P C"]) -> float:
         """The mean loss, which a run reports."""
         return float(np.asarray(self.per_example(f, y), float).sum() / self.count(y))
+
+    def distance(
+        self, f: Float[np.ndarray, "P C"], g: Float[np.ndarray, "P C"], y: Float[np.ndarray, "P C"]
+    ) -> float:
+        """The RMS over examples of |f - g|, at the positions that count under the labels y."""
+        squares = self._by_position((f - g) ** 2).sum(axis=-1)
+        if self.class_shape is not None:
+            squares = squares * self._by_position(y).any(axis=-1)
+        return float(np.sqrt(squares.sum() / len(f)))
 
     def accuracy(self, f: Float[np.ndarray, "P C"], y: Float[np.ndarray, "P C"]) -> float:
         """Among the positions that count, the share whose largest output is their class."""

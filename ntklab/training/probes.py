@@ -9,7 +9,6 @@ import numpy as np
 
 from ntklab import checks, references, variables
 from ntklab.checks import Refusal
-from ntklab.data.task import squared_error
 from ntklab.kernels.jax_tools import is_key
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import products
@@ -43,10 +42,10 @@ def scores(moment: Moment, seed: int) -> dict[str, Any]:
             scored["train_accuracy"] = objective.accuracy(evaluated[:size], setup.y)
             scored["test_accuracy"] = objective.accuracy(evaluated[size:], setup.y_test)
         if name != "network":
-            scored["gap"] = squared_error(test, network) ** 0.5
+            scored["gap"] = objective.distance(test, network, setup.y_test)
         results |= {variable_prefix(name) + key: value for key, value in scored.items()}
     first = moment.descent.first_values[seed, size:]
-    return results | {"output_change": squared_error(network, first) ** 0.5}
+    return results | {"output_change": objective.distance(network, first, setup.y_test)}
 
 
 def movement(moment: Moment, seed: int) -> dict[str, Any]:

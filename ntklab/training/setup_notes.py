@@ -80,6 +80,12 @@ def setup_notes(setup: Setup) -> Iterator[Note]:
             "{batch} and under one fixed random key."
         )
         yield note("training_mode", wording, batch=setup.batch)
+    elif setup.network.layout.has_batch_stats:
+        wording = (
+            "The model is trained in evaluation mode, as it is written, so its running statistics "
+            "never change. To train as usual, give its __call__ a keyword train, and pass that on."
+        )
+        yield note("evaluation_mode", wording)
     if directions := setup.network.layout.directions:
         wording = (
             "The kernel's mean over the {outputs} outputs of an example is estimated from "

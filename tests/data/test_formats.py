@@ -68,6 +68,9 @@ def test_a_title_is_named_and_then_passed_over(tmp_path, clean, suffix):
 def test_parquets_own_types_and_a_named_index_change_nothing(tmp_path, clean):
     typed = TABLE.astype({"site": "category", "count": "uint8"}).set_index(["id", "size, in mm"])
     assert_same_task(written(tmp_path, "parquet", typed), clean)
+    single = TABLE.astype({"size, in mm": "float32"})
+    from_text = load_task(Data(written(tmp_path, "csv", single), **KEYS))
+    assert_same_task(written(tmp_path, "parquet", single), from_text)
 
 
 @pytest.mark.parametrize(("suffix", "row"), [("xlsx", 5), ("parquet", 4)])

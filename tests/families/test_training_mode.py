@@ -9,8 +9,10 @@ import pytest
 from families import real_models
 from helpers import normal
 
+import ntklab
 from ntklab import Model, Refusal, Stateful, Task, Training
 from ntklab.training.setup import Setup
+from ntklab.training.setup_notes import setup_notes
 
 TASK = Task(normal(8, 3), normal(8, 2, seed=1), normal(8, 3, seed=2), normal(8, 2, seed=3))
 TRAINING = Training(6, 4, 0.02, checkpoints=1, dtype="float64", center=False)
@@ -78,3 +80,50 @@ def test_linen_layers_are_switched_whether_or_not_the_model_says_how(switch):
     _, (mean, _) = jax.jit(network.evaluation.step)(params, x, jax.random.key(0))
     np.testing.assert_allclose(mean, 0.01 * x.mean(axis=0), rtol=1e-4)
     assert network.has_modes and layers[0].use_running_average is switch
+
+
+@pytest.mark.slow
+def test_an_nnx_class_may_hold_constants_sow_and_take_its_keys_when_called():
+    from flax import nnx
+
+    class Net(nnx.Module):
+        def __init__(self, width, outputs, rngs):
+            self.linear, self.dropout = nnx.Linear(3, outputs, rngs=rngs), nnx.Dropout(0.5)
+            self.table, self.gains = jnp.sin(jnp.arange(3.0))[None], np.full((1, 3), 2.0)
+
+        def __call__(self, x, rngs=None):
+            self.sow(nnx.Intermediate, "seen", x)
+            return self.linear(self.dropout(self.gains * x + self.table, rngs=rngs))
+
+    trained = ntklab.train(Model(Net), TASK, WIDTH, TRAINING)
+    assert list(trained.history.layer) == ["linear/bias/value", "linear/kernel/value"]
+    assert "training mode" in trained.history.attrs["left_out"]
+    np.testing.assert_array_equal(trained.params.table, trained.start.table)
+    features = 2 * TASK.x + np.sin(np.arange(3.0))
+    trained.params.eval()
+    kernel = ntklab.empirical_ntk(
+        lambda both, x: both[1] * both[0](x), (trained.params, np.ones(())), TASK.x
+    )
+    outputs = trained.predict(TASK.x)
+    np.testing.assert_allclose(
+        kernel, features @ features.T + 1 + outputs @ outputs.T / 2, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("is_passed_on", [True, False])
+def test_a_linen_module_may_sow_and_one_that_stays_in_evaluation_mode_gets_a_note(is_passed_on):
+    import flax.linen as nn
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, use_running_average=True):
+            self.sow("metrics", "mean", x.mean())
+            return nn.Dense(2)(nn.BatchNorm(use_running_average or not is_passed_on)(x))
+
+    kinds = [
+        note.kind for note in setup_notes(Setup.of(Model(lambda *_: Net()), TASK, TRAINING, 4))
+    ]
+    assert ("training_mode" in kinds, "evaluation_mode" in kinds) == (
+        is_passed_on,
+        not is_passed_on,
+    )

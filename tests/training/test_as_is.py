@@ -67,14 +67,18 @@ def test_a_transformer_on_a_tree_with_ignored_positions_equals_a_written_out_loo
         total, gradient = cost(params, jax.tree.map(lambda a, r=rows: a[r], TASK.x), TASK.y[rows])
         params = jax.tree.map(lambda w, g: np.asarray(w) - 0.05 * np.asarray(g), params, gradient)
         losses.append(total / count(TASK.y[rows]))
-    logits, counts = jax.jit(module.apply)(params, TASK.x_test), TASK.y_test >= 0
-    end = trained.history.isel(step=-1)
+    logits, counts = np.array(jax.jit(module.apply)(params, TASK.x_test)), TASK.y_test >= 0
+    end, first = trained.history.isel(step=-1), jax.jit(module.apply)(trained.start, TASK.x_test)
     pairs = [
         *zip(jax.tree.leaves(trained.params), jax.tree.leaves(params), strict=True),
         (trained.predict(TASK.x_test), logits),
         (end.step_loss, losses),
+        (
+            end.output_change,
+            np.linalg.norm(np.subtract(logits, first)[counts]) / len(counts) ** 0.5,
+        ),
         (end.test_error, summed_cross_entropy(logits, TASK.y_test).sum() / count(TASK.y_test)),
-        (end.test_accuracy, np.mean((np.array(logits).argmax(-1) == TASK.y_test)[counts])),
+        (end.test_accuracy, np.mean((logits.argmax(-1) == TASK.y_test)[counts])),
     ]
     for ours, theirs in pairs:
         assert np.shape(ours) == np.shape(theirs)
@@ -210,3 +214,12 @@ def test_a_model_may_have_more_outputs_than_the_labels_name_but_not_fewer():
 def test_what_cannot_be_used_is_refused_by_its_cause(make, message):
     with pytest.raises(Refusal, match=message):
         make()
+
+
+@pytest.mark.parametrize(("labels", "outputs"), [((0, 1, 2, -1), 3), ((0, 1, -1), 2), ((1, -1), 1)])
+def test_a_users_loss_gets_class_numbers_unless_the_labels_are_signs(labels, outputs):
+    task, training = (
+        task_of(TOKENS, np.resize(labels, 30), as_is=True),
+        Training(loss=summed_cross_entropy),
+    )
+    assert Setup.of(Model(bag, {"per_position": False}), task, training, 4).outputs == outputs
