@@ -89,10 +89,8 @@ def of_nnx(name: str, build: Callable[..., Any]) -> ThreeFunctions:
                 f"{name} takes `rngs`, so it must return an NNX module, not {type(module).__name__}"
             )
         # While this is traced, NNX takes a plain array for a part of the module's structure.
-        for _, layer in list(nnx.iter_graph(module)):
-            for attribute, value in list(
-                vars(layer).items() if isinstance(layer, nnx.Module) else ()
-            ):
+        for layer in [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]:
+            for attribute, value in dict(vars(layer)).items():
                 if isinstance(value, Array):
                     setattr(layer, attribute, nnx.data(value))
         return module

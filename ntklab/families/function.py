@@ -125,8 +125,8 @@ class FunctionNetwork(Network):
         return jax.tree.unflatten(self.tree.structure, leaves)
 
     def _cast(self, array: Any) -> Array:
-        is_float = jnp.issubdtype(array.dtype, jnp.floating)
-        return jnp.asarray(array, self.spec.dtype if is_float else array.dtype)
+        is_float = jnp.issubdtype((array := jnp.asarray(array)).dtype, jnp.floating)
+        return jnp.asarray(array, self.spec.dtype if is_float else array.dtype)  # no weak type
 
     def as_given(self, params: Params) -> Any:
         return self.tree.joined(jax.tree.leaves(params))
