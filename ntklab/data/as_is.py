@@ -7,7 +7,7 @@ import numpy as np
 from ntklab.checks import Refusal
 from ntklab.config import Data
 from ntklab.data import trees
-from ntklab.data.examples import FEWEST_ROWS, Examples, RawRows, without_test_rows
+from ntklab.data.examples import Examples, RawRows, check_enough, without_test_rows
 from ntklab.data.task import Form, check_same_form, checked_pair
 
 
@@ -33,8 +33,7 @@ def _class_names(y: np.ndarray, source: str) -> tuple[str, ...]:
 def examples_as_is(rows: RawRows, data: Data) -> Examples:
     """These rows, neither flattened nor encoded."""
     source = rows.source
-    if (count := len(rows.y) - rows.own_test) < FEWEST_ROWS:
-        raise Refusal(f"{source} has too few rows: {count}, and at least {FEWEST_ROWS} are needed")
+    check_enough(rows)
     rows = without_test_rows(rows)
     classes = _class_names(rows.y, source) if data.classes else ()
     form = Form.of(rows.x, rows.y, len(classes))

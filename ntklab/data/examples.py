@@ -112,6 +112,14 @@ def in_test_set(x: trees.Tree, own_test: int) -> Bool[np.ndarray, " M"]:
     return np.isin(groups, groups[pool:]) & (np.arange(len(groups)) < pool)
 
 
+def check_enough(rows: RawRows) -> None:
+    """Refuse a source that has too few rows to train on."""
+    if (count := len(rows.y) - rows.own_test) < FEWEST_ROWS:
+        raise Refusal(
+            f"{rows.source} has too few rows: {count}, and at least {FEWEST_ROWS} are needed"
+        )
+
+
 def without_test_rows(rows: RawRows) -> RawRows:
     """Leave out the training rows that are in the user's own test set too."""
     if not rows.own_test or not (leaked := in_test_set(rows.x, rows.own_test)).any():
@@ -155,8 +163,7 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
     """Flatten each example, leave out constant features, and turn classes into one-hot labels."""
     source = rows.source
     rows = rows._replace(x=checks.finite_array(f"x in {source}", rows.x))
-    if (count := len(rows.x) - rows.own_test) < FEWEST_ROWS:
-        raise Refusal(f"{source} has too few rows: {count}, and at least {FEWEST_ROWS} are needed")
+    check_enough(rows)
     rows, image = without_test_rows(rows), _image_of(rows, data)
     features, count = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
     constant = (features[:count] == features[0]).all(axis=0)  # judged by the training rows alone

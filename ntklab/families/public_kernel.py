@@ -22,7 +22,14 @@ from ntklab.kernels import inputs
 from ntklab.kernels.empirical import Factor, TangentKernel, full_kernel, mean_kernel
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jacobian import coupled_kernel
-from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, select_seed
+from ntklab.kernels.jax_tools import (
+    float64,
+    full_precision,
+    is_traced,
+    is_tracing,
+    replaced,
+    select_seed,
+)
 from ntklab.kernels.tracing import Backward, BatchFunction
 from ntklab.model.mlp import MLP
 
@@ -93,8 +100,7 @@ def _kernel_of_batches(
     @jax.jit
     def kernel(arrays: list[Array], x1: Inputs, x2: Inputs) -> Array:
         def on(x: Inputs, weights: list[Array]) -> Array:
-            new, pairs = iter(weights), zip(arrays, is_weight, strict=True)
-            return of_arrays([next(new) if is_new else array for array, is_new in pairs], x)
+            return of_arrays(replaced(arrays, is_weight, weights), x)
 
         weights = list(compress(arrays, is_weight))
         summed = coupled_kernel(partial(on, x1), partial(on, x2), weights, full)

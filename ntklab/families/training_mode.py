@@ -20,6 +20,7 @@ from ntklab.families.network import Layout, ModelState, Network, Params
 from ntklab.kernels import inputs
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import replaced
 
 if TYPE_CHECKING:
     from ntklab.families.function import FunctionNetwork
@@ -67,10 +68,9 @@ class TrainingMode(Network):
         return self.network.as_given(params)
 
     def with_state(self, params: Params, state: ModelState) -> Params:
-        (arrays, structure), new = jax.tree.flatten(params), iter(state)
-        pairs = zip(arrays, self.layout.leaves, strict=True)
-        arrays = [next(new) if leaf.layer is None else array for array, leaf in pairs]
-        return jax.tree.unflatten(structure, arrays)
+        arrays, structure = jax.tree.flatten(params)
+        is_state = [leaf.layer is None for leaf in self.layout.leaves]
+        return jax.tree.unflatten(structure, replaced(arrays, is_state, state))
 
     def step(
         self, params: Params, state: ModelState, x: Inputs, key: Array
@@ -91,10 +91,9 @@ class TrainingMode(Network):
         train = min(count, self.examples)
         size = min(self.batch, train)
         of_train, of_others = _batches(0, train, size), _batches(train, count, size)
-        batches = inputs.take(points, np.concatenate([of_train, of_others]))
         if len(of_train) + len(of_others) == 1:
             return function(points)
-        values = lax.map(function, batches)
+        values = lax.map(function, inputs.take(points, np.concatenate([of_train, of_others])))
         places = np.r_[0:train, of_train.size : of_train.size + count - train]
         return values.reshape(-1, *values.shape[2:])[places]
 

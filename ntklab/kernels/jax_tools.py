@@ -1,6 +1,6 @@
 """Small tools around JAX: dataclasses as arguments of jit, precision, and an axis of seeds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import field, fields
 from functools import cache, partial
@@ -121,6 +121,12 @@ def by_seed(
         return [select_seed(results, seed) for seed in seeds]
     arrays, cast = jax.tree.map(np.asarray, stacked), partial(np.asarray, dtype=on_host)
     return [function(*jax.tree.map(cast, select_seed(arrays, seed)), **options) for seed in seeds]
+
+
+def replaced(arrays: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) -> list[Any]:
+    """`arrays`, with the `new` ones in the places that are `chosen`. It undoes `compress`."""
+    remaining, pairs = iter(new), zip(arrays, chosen, strict=True)
+    return [next(remaining) if is_chosen else array for array, is_chosen in pairs]
 
 
 def select_seed(stacked: Any, seed: int) -> Any:

@@ -21,6 +21,7 @@ from jaxtyping import Float
 from ntklab.kernels import inputs
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.jax_tools import replaced
 from ntklab.kernels.programs import (
     REORDERING,
     called_by,
@@ -133,8 +134,7 @@ class Backward:
 
         def gradients(weights: list[Array], one: Inputs, cotangent: Array) -> list[Array]:
             def of_trained(*arrays: Array) -> Array:
-                new, pairs = iter(arrays), zip(weights, trained, strict=True)
-                return f([next(new) if is_trained else w for w, is_trained in pairs], one)
+                return f(replaced(weights, trained, arrays), one)
 
             return list(jax.vjp(of_trained, *compress(weights, trained))[1](cotangent))
 

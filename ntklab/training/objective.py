@@ -166,8 +166,9 @@ def measured_curvature(objective: Objective, y: Float[np.ndarray, "P C"]) -> flo
     @brief_jit()
     def secants(f: Any, y: Any) -> Any:
         slope = jax.grad(lambda f: objective.per_example(f, y).sum())
-        downhill = -slope(f) / jnp.linalg.norm(slope(f), axis=1, keepdims=True)
-        return jnp.linalg.norm(slope(f + size / 2 * downhill) - slope(f), axis=1) / (size / 2)
+        at_f = slope(f)
+        downhill = -at_f / jnp.linalg.norm(at_f, axis=1, keepdims=True)
+        return jnp.linalg.norm(slope(f + size / 2 * downhill) - at_f, axis=1) / (size / 2)
 
     values = np.asarray(secants(f, y), float)
     if not (largest := values[np.isfinite(values)].max(initial=0)) > 0:
