@@ -180,15 +180,20 @@ def unmasked(name: str, value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def finite_array(name: str, value: Any) -> Float[np.ndarray, "..."]:
-    """Return `value` as a float64 array, if all its entries are finite real numbers."""
+def finite(name: str, value: Any) -> np.ndarray:
+    """Return `value` as an array of its own type, if all its entries are finite real numbers."""
     array = unmasked(name, value)
     if not np.can_cast(array.dtype, np.longdouble):  # bfloat16 can, though its kind is not "f"
         raise Refusal(f"{name} must hold real numbers, not values of type {array.dtype}")
     if not np.isfinite(array).all():
         where = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
         raise Refusal(f"{name} holds {array[where]} at index {where}; remove or replace it")
-    return array.astype(np.float64, copy=False)
+    return array
+
+
+def finite_array(name: str, value: Any) -> Float[np.ndarray, "..."]:
+    """Like `finite`, but as a float64 array."""
+    return finite(name, value).astype(np.float64, copy=False)
 
 
 def matrix(name: str, value: Any) -> Float[np.ndarray, "rows columns"]:

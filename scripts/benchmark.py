@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pandas as pd
-from benchmarks import example_steps, gpu_memory, models
+from benchmarks import example_steps, gpu_memory, large_kernels, models
 from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
@@ -165,6 +165,10 @@ def kernels(peer, options):
         )
 
 
+def pretrained(peer, options):
+    large_kernels.report(options.repeats)
+
+
 def _commands(lines, options):
     for line, warm in lines.items():
         turns = [
@@ -245,7 +249,7 @@ def peak_memory(peer, options):
 
 
 def main():
-    beside_others = sweeps, long_sweeps, model_sweep, examples, kernels
+    beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained
     alone = commands, figures, table, theory, peak_memory
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(

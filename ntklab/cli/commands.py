@@ -25,12 +25,13 @@ from ntklab.notes import value_words
 
 
 def _list_cells(config: RunConfig, out: str | None) -> None:
+    from ntklab.machine import gigabytes
     from ntklab.report.tables import Table
-    from ntklab.studies import driver, memory
+    from ntklab.studies import driver
 
     cells = list(driver.dry_run(config, out, TerminalProgress()))
     rows = [
-        [*map(value_words, cell.values()), memory.gigabytes(peak), "yes" if is_stored else "no"]
+        [*map(value_words, cell.values()), gigabytes(peak), "yes" if is_stored else "no"]
         for cell, peak, is_stored in cells
     ]
     show(Table(f"{len(cells)} cells", [*cells[0][0], "memory", "stored"], rows))

@@ -1,13 +1,13 @@
 """Messages, tables and progress. Results go to standard output, and the rest to standard error."""
 
-import math
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
+from ntklab.bar import CLEAR_LINE, Bar
 from ntklab.runs.progress import Progress
 
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 # Control characters in a user's text must not reach the terminal as commands.
 INERT = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
-CLEAR_LINE = "\r\x1b[K"
 
 
 def say(text: str, file: Any = None) -> None:
@@ -50,30 +49,13 @@ class TerminalProgress(Progress):
     """
 
     def __init__(self, unit: str = "cells", messages: Any = None) -> None:
-        self.unit, self.messages, self.console = unit, messages, Console(stderr=True)
+        self.unit, self.messages = unit, messages
 
     def say(self, message: str) -> None:
         say(message, self.messages)
 
     def begin(self, cells: int, work: float) -> None:
-        self.cells, self.done, self.shown_at = cells, 0, -math.inf
-        bar = [progress.BarColumn(24)] if self.console.is_terminal else []
-        elapsed, left = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
-        times = elapsed, "elapsed,", left, "remaining"
-        self.bar = progress.Progress(*bar, "{task.description}", *times, speed_estimate_period=3600)
-        self.task = self.bar.add_task("", total=work)
+        self.bar = Bar(self.unit, cells, work)
 
     def advance(self, cells: int, work: float) -> None:
-        self.done += cells
-        is_last = self.done == self.cells
-        is_live = self.console.is_terminal
-        (task,) = self.bar.tasks
-        count = f"{self.done}/{self.cells} {self.unit},"
-        self.bar.update(self.task, advance=task.total if is_last else work, description=count)
-        elapsed = task.elapsed or 0
-        if is_last or elapsed > self.shown_at + (0.2 if is_live else max(5, elapsed / 10)):
-            self.shown_at = elapsed
-            with self.console.capture() as line:
-                self.console.print(self.bar)
-            start, end = CLEAR_LINE if is_live else "", "" if is_live and not is_last else "\n"
-            print(start + line.get().rstrip(), end=end, file=sys.stderr, flush=True)
+        self.bar.advance(cells, work)

@@ -30,7 +30,7 @@ from ntklab.families.network import (
 from ntklab.families.training_mode import TrainingMode
 from ntklab.kernels.analytic import Limit, StaxLimit
 from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.empirical import Factor, FactorShape
+from ntklab.kernels.empirical import Factor, FactorShape, random_signs
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import over_seeds
 from ntklab.kernels.programs import uses
@@ -72,14 +72,13 @@ class FunctionNetwork(Network):
         outputs, is_costly = math.prod(output.shape[1:]), spec.positions or self._has_training_mode
         self._directions = None
         if is_costly and outputs > MOST_EXACT_OUTPUTS:
-            signs = np.random.default_rng(0).choice([-1, 1], (outputs, DIRECTIONS))
+            signs = random_signs(outputs, DIRECTIONS)
             self._directions = (signs / DIRECTIONS**0.5).astype(spec.dtype)
 
         weights = list(compress(self.tree.paths, self.tree.is_weight))
         if not weights:
             raise Refusal(f"{name} has nothing to train: its init gives no arrays of floats")
-        inner = [path.partition("/")[2] for path in weights] if functions.weights_in else weights
-        layers = tuple(path or "params" for path in inner)
+        layers = self.tree.weight_names(functions.weights_in)
         last_stax_layer = layers[-1].partition("/")[0] if functions.kernel else None
         readout = [layer for layer in layers if layer.partition("/")[0] == last_stax_layer]
         trained = chosen_layers(layers, readout, spec.trainable)

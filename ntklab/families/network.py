@@ -194,22 +194,32 @@ class Network(ABC):
         return params
 
 
-def chosen_layers(
-    layers: Sequence[int | str], readout: Sequence[int | str], trainable: Sequence[str] | None
-) -> tuple[bool, ...]:
-    """For each of the `layers`, whether `trainable`, which is `training.trainable`, selects it.
+def _matches(layer: str, pattern: str) -> bool:
+    return layer == pattern or fnmatchcase(layer, pattern) or layer.startswith(f"{pattern}/")
 
-    An entry selects by name, by a shell pattern, or by the part of a name before a "/". The entry
-    "readout" selects the layers in `readout`, unless a layer has that name.
+
+def chosen_layers(
+    layers: Sequence[int | str],
+    readout: Sequence[int | str],
+    patterns: Sequence[str] | None,
+    key: str = "training.trainable",
+) -> tuple[bool, ...]:
+    """For each of the `layers`, whether one of the `patterns` selects it. None selects all.
+
+    A pattern is a name, a shell pattern, or the part of a name before a "/". Linen's "params/" may
+    stand before it or not. The pattern "readout" selects the layers in `readout`, unless a layer
+    has that name. `key` is what a message calls the patterns.
     """
-    if trainable is None:
+    if patterns is None:
         return (True,) * len(layers)
     chosen: set[int | str] = set()
-    for name in trainable:
-        named = [n for n in layers if fnmatchcase(str(n), name) or str(n).startswith(f"{name}/")]
-        if not (named := named or list(readout if name == "readout" else ())):
-            known = checks.listed([*layers, "readout"] if readout else layers, 30)
-            raise Refusal(f"training.trainable names {name!r}, but this model's layers are {known}")
+    for pattern in patterns:
+        named = [layer for layer in layers if _matches(str(layer), pattern)]
+        inner = pattern.removeprefix("params/")
+        named = named or [n for n in layers if _matches(str(n).removeprefix("params/"), inner)]
+        if not (named := named or list(readout if pattern == "readout" else ())):
+            known = checks.listed(dict.fromkeys([*layers, "readout"] if readout else layers), 30)
+            raise Refusal(f"{key} names {pattern!r}, but this model's layers are {known}")
         chosen.update(named)
     return tuple(layer in chosen for layer in layers)
 

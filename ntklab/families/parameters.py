@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import jax
@@ -33,6 +34,11 @@ class ParameterTree:
     structure: Any
     others: tuple[Any, ...]
     graph: Any = None
+
+    def weight_names(self, weights_in: str | None) -> tuple[str, ...]:
+        """The name of each weight: its path, within the branch `weights_in` if there is one."""
+        paths = compress(self.paths, self.is_weight)
+        return tuple((path.partition("/")[2] if weights_in else path) or "params" for path in paths)
 
     def joined(self, arrays: Sequence[Any]) -> Any:
         """The user's tree, with these arrays in it."""

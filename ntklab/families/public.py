@@ -41,15 +41,17 @@ def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
 
 
 def mlp_with(
-    net: MLP, params: Sequence[Any], x_shape: tuple[int, ...]
+    net: MLP, params: Sequence[Any], x_shape: tuple[int, ...], wrt: Any = None
 ) -> tuple[MLPNetwork, Layers]:
     """The network that these (w, b) pairs belong to, and the pairs as layers.
 
     Unlike a network in training, it has muP's factor in its readout. `x_shape` is checked too.
+    `wrt` names the layers that have gradients, if not all do.
     """
     layers = tuple(Layer(jnp.asarray(w), jnp.ravel(jnp.asarray(b))) for w, b in params)
     dim, width = layers[0].w.shape
-    network = MLPNetwork.of(net, NetworkSpec(width, (dim,), layers[-1].w.shape[1]))
+    trained = None if wrt is None else checks.names("wrt", wrt)
+    network = MLPNetwork.of(net, NetworkSpec(width, (dim,), layers[-1].w.shape[1], trained))
     shapes = [layer.w.shape for layer in layers]
     if shapes != (expected := [leaf.shape for leaf in network.layout.leaves[::2]]):
         raise Refusal(
@@ -78,23 +80,21 @@ def apply(net: MLP, params: Sequence[Any], x: ArrayLike) -> Float[Array, "P outp
         return network.apply(layers, x)
 
 
-def kernel_inputs(x1: Any, x2: Any, flat: bool) -> tuple[Any, Any]:
+def kernel_inputs(x1: Any, x2: Any, flat: bool, name: str = "x1") -> tuple[Any, Any]:
     """Check and return a kernel's two sets of inputs, which must be matrices if `flat`.
 
-    If `x2` is None, the second set is the first.
+    If `x2` is None, the second set is the first. `name` is what messages call the first.
     """
 
     def checked(name: str, x: Any) -> Any:
         if is_traced(x):
             return jnp.asarray(x)
-        values = checks.matrix(name, x) if flat else checks.finite_array(name, x)
-        given = np.asarray(x)  # tokens and half precision keep their type
-        return values if flat or given.dtype in (np.float32, np.float64) else given
+        return checks.matrix(name, x) if flat else checks.finite(name, x)  # tokens keep their type
 
-    rows = checked("x1", x1)
+    rows = checked(name, x1)
     columns = rows if x2 is None else checked("x2", x2)
     if not (rows.ndim and rows.size and columns.size) or (flat and rows.ndim != 2):
-        raise Refusal(f"x1 and x2 must have one row per example, not the shape {rows.shape}")
+        raise Refusal(f"the inputs must have one row per example, not the shape {rows.shape}")
     if rows.shape[1:] != columns.shape[1:]:
         one, two = (" × ".join(map(str, x.shape[1:])) for x in (rows, columns))
         raise Refusal(f"x1 has {one} features and x2 has {two}")

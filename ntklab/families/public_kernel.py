@@ -1,9 +1,8 @@
 """The public function `empirical_ntk`: the tangent kernel of an MLP or of any JAX function."""
 
-import math
 from collections.abc import Callable
 from functools import partial
-from itertools import compress, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -15,35 +14,17 @@ from jaxtyping import Float
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.data import trees
-from ntklab.families import parameters, trials, vetting
+from ntklab.families import trials, vetting
+from ntklab.families.flat import FlatFunction, dtype_of
 from ntklab.families.mlp import Layers, MLPNetwork
 from ntklab.families.public import kernel_inputs, mlp_with
-from ntklab.kernels import inputs
-from ntklab.kernels.empirical import Factor, TangentKernel, full_kernel, mean_kernel
+from ntklab.kernels import inputs, room
+from ntklab.kernels.empirical import Factor, TangentKernel, kernel_of_factors, most_rows
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jacobian import coupled_kernel
-from ntklab.kernels.jax_tools import (
-    float64,
-    full_precision,
-    is_traced,
-    is_tracing,
-    replaced,
-    select_seed,
-)
-from ntklab.kernels.tracing import Backward, BatchFunction
+from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, with_floats_in
+from ntklab.kernels.tracing import Backward
 from ntklab.model.mlp import MLP
-
-
-@partial(jax.jit, static_argnames="full")
-def _mlp_factors(network: MLPNetwork, params: Layers, x: Array, full: bool) -> list[Factor]:
-    return jax.tree.map(lambda leaf: leaf[None].astype(float), network.factors(params, x, full))
-
-
-def _kernel_of_mlp(net: MLP, params: Any, x: Any, full: bool) -> TangentKernel:
-    network, layers = mlp_with(net, params, x.shape)
-    factors_at = partial(_mlp_factors, network, layers, full=full)
-    shapes = network.factor_shapes(full)
-    return TangentKernel(factors_at, shapes, network.layout.outputs, full, is_compiled=True)
 
 
 def _flattened(x: Any) -> tuple[list[Any], Any]:
@@ -58,71 +39,106 @@ def _flattened(x: Any) -> tuple[list[Any], Any]:
     )
 
 
-def _tree_inputs(x1: Any, x2: Any) -> tuple[Inputs, Inputs]:
+def tree_inputs(x1: Any, x2: Any = None, name: str = "x1") -> tuple[Inputs, Inputs]:
     """Like `kernel_inputs`, for inputs that may be trees of arrays."""
     (ones, structure), (twos, other) = _flattened(x1), _flattened(x2)
     if x2 is not None and other != structure:
         raise Refusal(f"x1 and x2 must be trees of one structure, not {structure} and {other}")
-    pairs = [kernel_inputs(*pair, flat=False) for pair in zip_longest(ones, twos)]
+    pairs = [kernel_inputs(*pair, flat=False, name=name) for pair in zip_longest(ones, twos)]
     if len({(len(rows), len(columns)) for rows, columns in pairs}) != 1:
         shapes = checks.listed(array.shape for array in jax.tree.leaves(pairs))
-        raise Refusal(f"each array in x1 and x2 needs a row for each example, not shapes {shapes}")
+        raise Refusal(f"each array of the inputs needs a row for each example, not shapes {shapes}")
     rows, columns = (jax.tree.unflatten(structure, arrays) for arrays in zip(*pairs, strict=True))
     return rows, rows if x2 is None else columns
 
 
-def _of_arrays(f: Callable[..., Any], params: Any) -> tuple[BatchFunction, list[Array], Any]:
-    """f as a function of a list of arrays, with flat outputs; those arrays; which are weights."""
-    array_types = Array | np.ndarray | np.inexact
-    weights_in = "params" if parameters.is_linen(f) else None
-    tree, arrays = parameters.split(params, "net", weights_in, array_types)
-    if not any(tree.is_weight):
-        raise Refusal("params holds no arrays of floats, so there is nothing to differentiate")
-
-    def of_arrays(arrays: list[Array], x: Inputs) -> Array:
-        with jax.numpy_rank_promotion("allow"):
-            output = f(tree.joined(arrays), x)
-        if getattr(output, "shape", ())[:1] != (inputs.count(x),):
-            found = f"the shape {output.shape}" if hasattr(output, "shape") else "several things"
-            raise Refusal(f"net must give one array with a row for each example, not {found}")
-        vetting.check_real("net", output)
-        return output.reshape(len(output), -1)
-
-    return of_arrays, [jnp.asarray(array) for array in arrays], tree.is_weight
+def _matrix(tangent: TangentKernel, rows: Inputs, columns: Inputs) -> np.ndarray:
+    (kernel,) = tangent.matrix(rows, columns)
+    return kernel.swapaxes(1, 2) if tangent.full else kernel[:, 0, :, 0]
 
 
-def _kernel_of_batches(
-    f: Callable[..., Any], params: Any, x1: Inputs, x2: Inputs, full: bool
-) -> Array:
-    """The kernel between two batches, of a function that may mix the examples in each."""
-    of_arrays, arrays, is_weight = _of_arrays(f, params)
-
-    @jax.jit
-    def kernel(arrays: list[Array], x1: Inputs, x2: Inputs) -> Array:
-        def on(x: Inputs, weights: list[Array]) -> Array:
-            return of_arrays(replaced(arrays, is_weight, weights), x)
-
-        weights = list(compress(arrays, is_weight))
-        summed = coupled_kernel(partial(on, x1), partial(on, x2), weights, full)
-        return summed if full else summed / jax.eval_shape(on, x1, weights).shape[1]
-
-    with vetting.as_refusals("net"):
-        return kernel(arrays, x1, x2)
+@partial(jax.jit, static_argnames="full")
+def _mlp_factors(network: MLPNetwork, params: Layers, x: Array, full: bool) -> list[Factor]:
+    return jax.tree.map(lambda leaf: leaf[None], network.factors(params, x, full))
 
 
-def _kernel_of_function(f: Callable[..., Any], params: Any, x: Any, full: bool) -> TangentKernel:
-    """Trace the backward pass of f. Nothing is kept, since f may have changed by the next call."""
-    of_arrays, arrays, is_weight = _of_arrays(f, params)
-    with vetting.as_refusals("net"):
-        trials.check_examples_independent("net", of_arrays, arrays, x)
-        backward = Backward(of_arrays, arrays, x, is_weight)
+@partial(jax.jit, static_argnames="full")
+def _mlp_kernel(network: MLPNetwork, params: Layers, x1: Array, x2: Any, full: bool) -> Any:
+    """An MLP's kernel as one program. Beside blocks in NumPy, that saves a fifth of the time."""
 
-    @jax.jit
-    def factors_at(weights: list[Array], x: Inputs) -> list[Factor]:
-        return jax.tree.map(lambda leaf: leaf[None], backward.factors(weights, x, full))
+    def factors_at(x: Array) -> list[Factor]:
+        return with_floats_in(float, network.factors(params, x, full))
 
+    right = None if x2 is None else factors_at(x2)
+    return kernel_of_factors(factors_at(x1), right, network.layout.outputs, full, may_split=True)
+
+
+def _kernel_of_mlp(net: MLP, params: Any, x1: Any, x2: Any, full: bool, wrt: Any) -> Any:
+    """The kernel from the MLP's own backward pass. `x2` is `x1` itself if it is symmetric."""
+    network, layers = mlp_with(net, params, x1.shape, wrt)
+    at_once = partial(_mlp_kernel, network, layers, x1, None if x2 is x1 else x2, full)
+    if is_traced(params, x1, x2):
+        return at_once()
+    shapes, outputs = network.factor_shapes(full), network.layout.outputs
+    room.check_kernel_fits(len(x1), len(x2), outputs if full else 1)
+    if max(len(x1), len(x2)) <= most_rows(shapes, full):
+        return np.array(at_once())
+    factors_at = partial(_mlp_factors, network, layers, full=full)
+    return _matrix(TangentKernel(factors_at, shapes, outputs, full, shows_progress=True), x1, x2)
+
+
+def _traced_backward(flat: FlatFunction, arrays: list[Any], x: Inputs, full: bool) -> Backward:
+    backward = Backward(flat, arrays, x, flat.chosen)
+    room.check_example_fits(backward, full)
+    return backward
+
+
+def compiled_kernel(
+    flat: FlatFunction, arrays: list[Any], x: Inputs, full: bool = False, coupled: bool = False
+) -> Callable[[list[Any], Inputs, Inputs], Any]:
+    """A function from (arrays, x1, x2) to the kernel, which compiles only at its first call.
+
+    `arrays` and `x` show the shapes that it will get. Unless it is `coupled`, f must treat each
+    example by itself, and the kernel is made in blocks.
+    """
+    if coupled:
+
+        @jax.jit
+        def of_batches(arrays: list[Array], x1: Inputs, x2: Inputs) -> Array:
+            left, right = (flat.of_weights(arrays, x) for x in (x1, x2))
+            summed = coupled_kernel(left, right, flat.weights_in(arrays), full)
+            return summed if full else summed / jax.eval_shape(flat, arrays, x1).shape[1]
+
+        return of_batches
+    backward = _traced_backward(flat, arrays, x, full)
     shapes = [cut.shape for cut in backward.cuts(full)]
-    return TangentKernel(partial(factors_at, arrays), shapes, backward.outputs, full, dtype=None)
+
+    @jax.jit
+    def factors_at(arrays: list[Array], x: Inputs) -> list[Factor]:
+        return jax.tree.map(lambda leaf: leaf[None], backward.factors(arrays, x, full))
+
+    def in_blocks(arrays: list[Array], x1: Inputs, x2: Inputs) -> np.ndarray:
+        sizes = shapes, backward.outputs, full
+        tangent = TangentKernel(partial(factors_at, arrays), *sizes, None, shows_progress=True)
+        return _matrix(tangent, x1, x2)
+
+    return in_blocks
+
+
+def _kernel_of_function(
+    flat: FlatFunction, arrays: list[Any], x1: Inputs, x2: Inputs, full: bool, coupled: bool
+) -> Any:
+    """Trace the backward pass of f. Nothing is kept, since f may have changed by the next call."""
+    arrays = list(map(jnp.asarray, arrays))
+    with vetting.as_refusals(flat.name):
+        outputs = jax.eval_shape(flat, arrays, x1).shape[1]
+        room.check_kernel_fits(inputs.count(x1), inputs.count(x2), outputs if full else 1)
+        if not coupled:
+            trials.check_examples_independent(flat.name, flat, arrays, x1)
+        if coupled or not is_tracing():
+            return compiled_kernel(flat, arrays, x1, full, coupled)(arrays, x1, x2)
+        factors_at = partial(_traced_backward(flat, arrays, x1, full).factors, arrays, full=full)
+    return kernel_of_factors(factors_at(x1), None if x2 is x1 else factors_at(x2), outputs, full)
 
 
 def empirical_ntk(
@@ -132,13 +148,15 @@ def empirical_ntk(
     x2: Inputs = None,
     *,
     full: bool = False,
+    wrt: Any = None,
     coupled: bool = False,
+    directions: int | None = None,
 ) -> Float[np.ndarray, "P1 P2"] | Float[np.ndarray, "P1 P2 outputs outputs"]:
-    """K(x, x') = ∇_w f(x; w) · ∇_w f(x'; w), averaged over the outputs. It is exact.
+    """K(x, x') = ∇_w f(x; w) · ∇_w f(x'; w), averaged over the outputs.
 
     The gradients have the dtype of `params`. They are multiplied and summed in float32 or better
-    (an MLP's in float64), in blocks that fit in memory. Under `jax.jit`, `grad` or `vmap` the
-    kernel is a JAX array, made in one block.
+    (an MLP's in float64), in blocks that fit in memory. A kernel that takes more than a few seconds
+    shows its progress. Under `jax.jit`, `grad` or `vmap` it is a JAX array, made in one block.
 
     A function is traced and compiled at each call, since it may have changed. To pay for that only
     once, wrap the call: `jax.jit(lambda params, x: empirical_ntk(f, params, x))`.
@@ -153,48 +171,46 @@ def empirical_ntk(
             a dict or another tree of such arrays. A list of arrays of one shape is one array.
         x2: The inputs x'; by default `x1`.
         full: Return K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q) for every pair of outputs.
+        wrt: Differentiate only these weights, named as in `Training.trainable`: paths in the tree
+            such as "head/kernel", the start of such a path, or patterns with *. An MLP's layers
+            are 1, 2, … and "readout".
         coupled: Whether f mixes the examples of its batch, as batch statistics do, or draws masks
             from a fixed key. x1 and x2 are then each one batch, and the kernel is J₁ J₂ᵀ for the
             Jacobians of f(params, x1) and f(params, x2). It takes a pass through both batches for
             each example and output. Without this, such a function is refused.
+        directions: Estimate the mean over the C outputs as that of ∇(v · f) · ∇(v · f′) / C, over
+            so many vectors v of random signs. It takes a backward pass for each, and not for each
+            output, and its error falls as 1 / √directions. Every call uses the same vectors.
+            Without this, the kernel is exact.
 
     >>> empirical_ntk(lambda w, x: x @ w, np.zeros((2, 1)), [[1.0, 2.0], [0.0, 3.0]])
     array([[5., 6.],
            [6., 9.]])
     """
-    is_mlp = isinstance(net, MLP)
-    if not (is_mlp or callable(net)):
-        raise Refusal(
-            f"net must be an MLP or a function f(params, x), not {type(net).__name__}; for a "
-            "Model, pass the apply function that its build returns"
-        )
-    kernel_of: Callable[..., TangentKernel] = _kernel_of_mlp if is_mlp else _kernel_of_function
-    rows, columns = kernel_inputs(x1, x2, flat=True) if is_mlp else _tree_inputs(x1, x2)
-    coupled = checks.flag("coupled", coupled) and not is_mlp
-    is_float64 = any(getattr(leaf, "dtype", 0) == np.float64 for leaf in jax.tree.leaves(params))
-    dtype = np.float64 if is_float64 else np.float32
+    full, coupled = checks.flag("full", full), checks.flag("coupled", coupled)
+    if (directions := checks.optional(checks.whole)("directions", directions)) and full:
+        raise Refusal("directions estimates the mean over the outputs, so it excludes full=True")
+    is_mlp, dtype = isinstance(net, MLP), dtype_of(params)
+    rows, columns = kernel_inputs(x1, x2, flat=True) if is_mlp else tree_inputs(x1, x2)
+    has_own_pass = is_mlp and not directions
+    if wrt is not None or not has_own_pass:
+        flat, arrays = FlatFunction.of("net", net, params, wrt)
+
+    def kernel(dtype: Any) -> Any:
+        left = inputs.cast(rows, dtype)
+        right = left if x2 is None else inputs.cast(columns, dtype)
+        if has_own_pass:
+            return _kernel_of_mlp(net, params, left, right, full, wrt)  # type: ignore[arg-type]
+        return _kernel_of_function(flat.along(directions), arrays, left, right, full, coupled)
+
     if is_traced(params, rows, columns) or (not is_mlp and is_tracing()):
-        rows, columns = inputs.cast((rows, columns), jax.dtypes.canonicalize_dtype(dtype))
         with full_precision():
-            if coupled:
-                return _kernel_of_batches(net, params, rows, columns, full)  # type: ignore[arg-type, return-value]
-            tangent = kernel_of(net, params, rows, full)
-            left = select_seed(tangent.factors_at(rows), 0)
-            right = left if x2 is None else select_seed(tangent.factors_at(columns), 0)
-            return full_kernel(left, right) if full else mean_kernel(left, right, tangent.outputs)  # type: ignore[return-value]
-    rows, most = inputs.cast(rows, dtype), math.inf
-    columns = rows if x2 is None else inputs.cast(columns, dtype)
-    if x2 is None and (count := inputs.count(rows)) >= (256 if is_mlp else 128):
-        most = math.ceil(count / 2)  # the matrix is symmetric, so three quarters of it will do
-    with float64() if is_mlp or is_float64 else full_precision(), jax.core.eval_context():
-        if coupled:
-            kernel: Any = np.array(_kernel_of_batches(net, params, rows, columns, full), np.float64)  # type: ignore[arg-type]
-        else:
-            (kernel,) = kernel_of(net, params, rows, full).matrix(rows, columns, most)
-            kernel = kernel.swapaxes(1, 2) if full else kernel[:, 0, :, 0]
-    if not (is_mlp or np.isfinite(kernel).all()):
+            return kernel(jax.dtypes.canonicalize_dtype(dtype))
+    with float64() if has_own_pass else flat.numerics(), jax.core.eval_context():
+        result = np.require(kernel(dtype), np.float64, "W")
+    if not (is_mlp or np.isfinite(result).all()):
         raise Refusal(
             "the gradients of net are not finite at these inputs; if it computes in half "
             "precision, scale the inputs down or use float32"
         )
-    return kernel
+    return result

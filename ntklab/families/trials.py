@@ -115,11 +115,12 @@ def mixes_examples(f: Callable[[Any, Inputs], Array], weights: list[Array], x: I
     return not abs(among_others - among_copies)[0].max() <= 1e-5 * abs(among_others).max()
 
 
-def check_examples_independent(
+def why_coupled(
     name: str, f: Callable[[Any, Inputs], Array], weights: list[Array], x: Inputs
-) -> None:
-    """Refuse `f` unless each example's output is finite, and the same alone as among others.
+) -> str | None:
+    """A message if an example's output is not the same alone as among others; otherwise None.
 
+    A function whose outputs are not finite is refused.
     Weights that are all zero get small values for this check, since they could hide the mixing.
     Inside `jax.jit`, `grad` or `vmap` the check runs during tracing, with random arrays in the
     place of the traced ones.
@@ -159,7 +160,14 @@ def check_examples_independent(
             )
     # Rounding may cost half the digits of the least precise floats in use. A NaN fails too.
     allowed = coarsest_epsilon(program.jaxpr) ** 0.5 * abs(together).max()
-    if not abs(alone - together).max() <= allowed:
-        raise Refusal(
-            (DRAWS_MASKS if uses(program.jaxpr, "random_bits") else MIXES_EXAMPLES).format(name)
-        )
+    if abs(alone - together).max() <= allowed:
+        return None
+    return (DRAWS_MASKS if uses(program.jaxpr, "random_bits") else MIXES_EXAMPLES).format(name)
+
+
+def check_examples_independent(
+    name: str, f: Callable[[Any, Inputs], Array], weights: list[Array], x: Inputs
+) -> None:
+    """Refuse `f` unless each example's output is finite, and the same alone as among others."""
+    if message := why_coupled(name, f, weights, x):
+        raise Refusal(message)

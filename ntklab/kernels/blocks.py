@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.bar import Bar
 from ntklab.kernels import inputs
 from ntklab.kernels.inputs import Inputs
 
 WORKING_NUMBERS = 2**25  # the most numbers that a block's intermediate arrays should hold
+PATIENCE = 5.0
+
+
+def mirrored(block: Any) -> Any:
+    """A block of a symmetric kernel, as it stands on the other side of the diagonal."""
+    return (block.swapaxes(-1, -2) if block.ndim >= 4 else block).swapaxes(0, 1)
 
 
 def in_blocks(
@@ -22,6 +28,7 @@ def in_blocks(
     block: tuple[int, int],
     prepare: Callable[[Inputs], Any] = lambda x: x,
     held: int = 1,
+    shows_progress: bool = False,
 ) -> Float[np.ndarray, "P1 P2 ..."]:
     """Write `between(prepare(rows), prepare(columns))` into each block of `kernel`, and return it.
 
@@ -35,22 +42,28 @@ def in_blocks(
             mirrored. In a kernel with two axes of outputs at its end, those swap too.
         block: The numbers of rows and of columns in a block.
         prepare: Applied to a block's inputs before `between`, for example to get their gradients.
-        held: How many prepared blocks of rows are kept for the next columns.
+        held: How many prepared blocks of columns are kept at once. The rows are prepared anew for
+            each such panel of columns.
+        shows_progress: Whether to show a bar, if the work takes more than PATIENCE seconds.
     """
     (tall, wide), is_symmetric = block, x1 is x2 and block[0] == block[1]
-
-    def mirrored(part: np.ndarray) -> np.ndarray:
-        return (part.swapaxes(-1, -2) if part.ndim >= 4 else part).swapaxes(0, 1)
-
-    rows_from = lru_cache(held)(lambda i: prepare(inputs.block(x1, i, tall)))
-    for j in range(0, kernel.shape[1], wide):
-        columns = rows_from(j) if is_symmetric else prepare(inputs.block(x2, j, wide))
-        for i in range(j if is_symmetric else 0, len(kernel), tall):
-            part = kernel[i : i + tall, j : j + wide]
-            part[:] = np.asarray(between(rows_from(i), columns))[: len(part), : part.shape[1]]
-            if is_symmetric:
-                mirror = (part + mirrored(part)) / 2 if i == j else mirrored(part)
-                kernel[j : j + wide, i : i + tall] = mirror
+    tops, lefts = range(0, len(kernel), tall), range(0, kernel.shape[1], wide)
+    count = math.comb(len(tops) + 1, 2) if is_symmetric else len(tops) * len(lefts)
+    bar = Bar("blocks of the kernel", count, count, PATIENCE) if shows_progress else None
+    for first in range(0, len(lefts), held):
+        panel: dict[int, Any] = {}
+        for j in lefts[first : first + held]:
+            panel[j] = prepare(inputs.block(x2, j, wide))
+        for i in tops[first if is_symmetric else 0 :]:
+            rows = panel[i] if is_symmetric and i in panel else prepare(inputs.block(x1, i, tall))
+            for j in (j for j in panel if j <= i or not is_symmetric):
+                part = kernel[i : i + tall, j : j + wide]
+                part[:] = np.asarray(between(rows, panel[j]))[: len(part), : part.shape[1]]
+                if is_symmetric:
+                    mirror = (part + mirrored(part)) / 2 if i == j else mirrored(part)
+                    kernel[j : j + wide, i : i + tall] = mirror
+                if bar:
+                    bar.advance()
     return kernel
 
 

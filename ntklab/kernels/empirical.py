@@ -4,7 +4,8 @@ The gradient of a weight matrix is Σ_s u_s ⊗ v_s, over the few *places* s at 
 used: one in a dense layer, and each position in a convolution. The *factors* are u_s, the layer's
 input there, and v_s, the derivative of f with respect to the layer's output there. So the matrix
 adds Σ_st (u_s · u'_t)(v_s · v'_t) to ∇f(x) · ∇f(x'). Any other gradient is the case of one place,
-with u = 1.
+with u = 1. In a table, such as an embedding, u_s would be a one-hot row, so a `Lookup` holds only
+the token.
 """
 
 import math
@@ -13,13 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ntklab.kernels import inputs
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks
+from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks, mirrored
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import AnyArray, by_seed
+
+HELD_BLOCKS = 4  # the factors of so many blocks of examples are kept at once
+SPLIT_ROWS = 128  # products of blocks with fewer rows than this run below their full rate
 
 
 class Factor(NamedTuple):
@@ -27,6 +32,10 @@ class Factor(NamedTuple):
 
     u: Float[AnyArray, "*seeds P places fan_in"]
     v: Float[AnyArray, "*seeds P places outputs fan_out"]
+
+
+class Lookup(Factor):
+    """The gradient of a table. `u` holds the number of the row that each place looks up."""
 
 
 class FactorShape(NamedTuple):
@@ -68,13 +77,20 @@ def _overlap(a: Any, b: Any, columns: int) -> Any:
     return a.reshape(-1, columns) @ b.reshape(-1, columns).T
 
 
+def _input_overlap(one: Factor, two: Factor) -> Any:
+    """u_s · u'_t, for every place s of an example in `one` and every place t of one in `two`."""
+    if isinstance(one, Lookup):
+        return one.u.reshape(-1, 1) == two.u.reshape(1, -1)
+    return _overlap(one.u, two.u, one.u.shape[2])
+
+
 def mean_kernel(left: list[Factor], right: list[Factor], outputs: int) -> Float[AnyArray, "P1 P2"]:
     """The kernel between two sets of examples, averaged over the outputs."""
     kernel: Any = 0.0
     for one, two in zip(left, right, strict=True):
-        (rows, places, fan_in), columns = one.u.shape, len(two.u)
+        (rows, places, _), columns = one.u.shape, len(two.u)
         terms = _overlap(one.v, two.v, math.prod(one.v.shape[2:]))
-        terms *= _overlap(one.u, two.u, fan_in)
+        terms *= _input_overlap(one, two)
         kernel += terms.reshape(rows, places, columns, places).sum((1, 3)) if places > 1 else terms
     return kernel / outputs
 
@@ -84,12 +100,40 @@ def full_kernel(left: list[Factor], right: list[Factor]) -> Float[AnyArray, "P1 
     kernel: Any = 0.0
     for one, two in zip(left, right, strict=True):
         (rows, places, outputs, fan_out), columns = one.v.shape, len(two.v)
-        gram = _overlap(one.u, two.u, one.u.shape[2])
+        gram = _input_overlap(one, two)
         terms = _overlap(one.v, two.v, fan_out).reshape(rows, places, outputs, -1, outputs)
         terms *= gram.reshape(rows, places, 1, -1, 1)
         terms = terms.reshape(rows, places, outputs, columns, places, outputs)
         kernel += terms.sum((1, 4)) if places > 1 else terms[:, 0, :, :, 0]
     return kernel.swapaxes(1, 2)
+
+
+def kernel_of_factors(
+    left: list[Factor],
+    right: list[Factor] | None,
+    outputs: int,
+    full: bool,
+    may_split: bool = False,
+) -> Float[AnyArray, "P1 P2"] | Float[AnyArray, "P1 P2 C C"]:
+    """The `full_kernel` or the `mean_kernel`, as a part of one compiled program.
+
+    `right` is None for the kernel of `left` with itself. If that one `may_split`, a large one is
+    made from its lower half, in blocks. That takes 5/8 of the operations, and longer to compile.
+    """
+    between = full_kernel if full else partial(mean_kernel, outputs=outputs)
+    count = len(left[0].u)
+    if right is not None or not may_split or count < 2 * SPLIT_ROWS:
+        return between(left, left if right is None else right)
+    size = max(math.ceil(count / 4), SPLIT_ROWS)
+    parts = [inputs.take(left, slice(first, first + size)) for first in range(0, count, size)]
+    lower = [[between(one, two) for two in parts[: i + 1]] for i, one in enumerate(parts)]
+    rows = [[*row, *(mirrored(b[i]) for b in lower[i + 1 :])] for i, row in enumerate(lower)]
+    return jnp.concatenate([jnp.concatenate(row, axis=1) for row in rows])
+
+
+def random_signs(outputs: int, directions: int) -> Int[np.ndarray, "outputs directions"]:
+    """Columns of -1 and 1, along which to estimate a mean over outputs. They never change."""
+    return np.random.default_rng(0).choice([-1, 1], (outputs, directions))
 
 
 def _kernel_block(left: list[Factor], right: list[Factor], outputs: int, full: bool) -> Any:
@@ -110,8 +154,7 @@ class TangentKernel:
         full: Whether each pair of outputs has its own entry.
         dtype: The dtype in which a CPU sums the products; None for the dtype of the factors.
         seeds: The number of seeds.
-        is_compiled: Whether a CPU too sums them in a compiled program, in float64. In a loop of
-            calls at width 1,920, NumPy takes 1.4 times as long.
+        shows_progress: Whether a long `matrix` shows a bar.
     """
 
     factors_at: Callable[[Inputs], list[Factor]]
@@ -120,7 +163,7 @@ class TangentKernel:
     full: bool
     dtype: Any = np.float64
     seeds: int = 1
-    is_compiled: bool = False
+    shows_progress: bool = False
 
     @property
     def most_rows(self) -> int:
@@ -130,7 +173,7 @@ class TangentKernel:
     def between(self, left: list[Factor], right: list[Factor]) -> Float[np.ndarray, "S P K Q K"]:
         """The kernel between two batches, from their factors."""
         full = self.full and self.outputs > 1
-        compute = partial(by_seed, on_host=self.dtype, is_compiled=self.is_compiled)
+        compute = partial(by_seed, on_host=self.dtype)
         blocks = compute(_kernel_block, left, right, outputs=self.outputs, full=full)
         return (np.stack(blocks) if self.seeds > 1 else blocks[0][None]).swapaxes(2, 3)
 
@@ -148,5 +191,6 @@ class TangentKernel:
         def block(left: list[Factor], right: list[Factor]) -> np.ndarray:
             return self.between(left, right).transpose(examples_first)
 
-        in_blocks(kernel.transpose(examples_first), block, x1, x2, (tall, wide), self.factors_at, 4)
+        how = self.factors_at, HELD_BLOCKS, self.shows_progress
+        in_blocks(kernel.transpose(examples_first), block, x1, x2, (tall, wide), *how)
         return kernel

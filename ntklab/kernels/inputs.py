@@ -31,13 +31,15 @@ def block(x: Inputs, start: int, size: int) -> Inputs:
 
     Blocks of one size can share one compiled program.
     """
-    part = take(x, slice(start, start + size))
+    if count(part := take(x, slice(start, start + size))) == size:
+        return jax.tree.map(np.asarray, part)
     return jax.tree.map(lambda array: np.resize(array, (size, *array.shape[1:])), part)
 
 
 def cast(x: Inputs, dtype: Any) -> Inputs:
     """The batch with its floats in this dtype. Whole numbers, such as tokens, stay as they are."""
-    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype in (np.float32, np.float64) else a, x)
+    others = {np.dtype(np.float32), np.dtype(np.float64)} - {np.dtype(dtype)}
+    return jax.tree.map(lambda array: array.astype(dtype) if array.dtype in others else array, x)
 
 
 def shapes(x: Inputs, size: int) -> Inputs:

@@ -94,33 +94,42 @@ def algebra_on_device() -> bool:
     return bool(current_device().platform == "gpu")
 
 
+def with_floats_in(dtype: Any, tree: Any) -> Any:
+    """A tree of arrays, with all its floats in this dtype; or as they are, for None."""
+
+    def cast(array: Any) -> Any:
+        is_float = jax.dtypes.issubdtype(array.dtype, np.floating)
+        return array.astype(dtype, copy=False) if dtype and is_float else array
+
+    return jax.tree.map(cast, tree)
+
+
 @cache
 def _compiled(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
     mapped = jax.vmap(partial(function, **dict(options)))
-    return jax.jit(lambda *trees: mapped(*jax.tree.map(lambda a: a.astype(float), trees)))
+    return jax.jit(lambda *trees: mapped(*with_floats_in(float, trees)))
 
 
 def by_seed(
     function: Callable[..., Any],
     *stacked: Any,
     on_host: Any = np.float64,
-    is_compiled: bool = False,
     **options: Any,
 ) -> list[Any]:
     """Call `function(*trees, **options)` for each seed along the leading axis of `stacked`.
 
-    On a GPU, or with `is_compiled`, it is compiled, and computes in float64. Otherwise NumPy
-    computes it, in the dtype `on_host`, where None keeps that of the arrays.
+    On a GPU it is compiled, and computes in float64. Otherwise NumPy computes it, in the dtype
+    `on_host`, where None keeps that of the arrays. Whole numbers stay as they are.
     So the function may use only what NumPy's arrays and JAX's have in common. The result is a list
     with one tree of NumPy arrays for each seed.
     """
     seeds = range(len(jax.tree.leaves(stacked)[0]))
-    if algebra_on_device() or is_compiled:
+    if algebra_on_device():
         with float64():
             results = jax.device_get(_compiled(function, tuple(options.items()))(*stacked))
         return [select_seed(results, seed) for seed in seeds]
-    arrays, cast = jax.tree.map(np.asarray, stacked), partial(np.asarray, dtype=on_host)
-    return [function(*jax.tree.map(cast, select_seed(arrays, seed)), **options) for seed in seeds]
+    arrays = jax.tree.map(np.asarray, stacked)
+    return [function(*with_floats_in(on_host, select_seed(arrays, s)), **options) for s in seeds]
 
 
 def replaced(arrays: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) -> list[Any]:

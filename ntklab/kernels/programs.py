@@ -55,3 +55,28 @@ def largest_array(jaxpr: core.Jaxpr) -> int:
     """The size of the largest array that a program makes."""
     sizes = [math.prod(v.aval.shape) for eqn in jaxpr.eqns for v in eqn.outvars]  # type: ignore[attr-defined]
     return max([1, *sizes, *map(largest_array, called_by(*jaxpr.eqns))])
+
+
+def opened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The program, with each call of a jitted function replaced by that function's operations.
+
+    It serves where `without_jit` cannot. A function that has constants of its own stays closed.
+    """
+    eqns: list[core.JaxprEqn] = []
+
+    def spliced(jaxpr: core.Jaxpr, known: dict[Any, Any]) -> list[Any]:
+        def outer(variables: Any) -> list[Any]:
+            return [known.get(v, v) if isinstance(v, core.Var) else v for v in variables]
+
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "jit" and not (inner := eqn.params["jaxpr"]).consts:
+                given = zip(inner.jaxpr.invars, outer(eqn.invars), strict=True)
+                results = spliced(inner.jaxpr, dict(given))
+            else:  # new variables, since one function may be called twice
+                results = [core.Var(variable.aval) for variable in eqn.outvars]
+                eqns.append(eqn.replace(invars=outer(eqn.invars), outvars=results))
+            known |= zip(eqn.outvars, results, strict=True)
+        return outer(jaxpr.outvars)
+
+    results = spliced(program.jaxpr, {})
+    return core.ClosedJaxpr(program.jaxpr.replace(eqns=eqns, outvars=results), program.consts)

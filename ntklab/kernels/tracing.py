@@ -2,13 +2,14 @@
 
 One example's backward pass is traced. Where an array's gradient is a product or a convolution of
 two thin arrays, and that is the cheaper form, the program is cut there, and returns those two
-instead. Every other array keeps its plain gradient, which is always right: one that is used twice,
-looked up in a table, or used inside a loop.
+instead. The gradient of a table is cut likewise, at the rows that were looked up. Every other array
+keeps its plain gradient, which is always right: one that is used twice, or inside a loop.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from itertools import compress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -19,14 +20,18 @@ from jax.extend import core
 from jaxtyping import Float
 
 from ntklab.kernels import inputs
-from ntklab.kernels.empirical import Factor, FactorShape
+from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
+from ntklab.kernels.convolutions import with_fast_convolutions
+from ntklab.kernels.empirical import Factor, FactorShape, Lookup
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import replaced
+from ntklab.kernels.lookups import is_zeros, looked_up, producer_of, scatters_of, token_count
 from ntklab.kernels.programs import (
     REORDERING,
     called_by,
     coarsest_epsilon,
     cut_short,
+    opened,
     without_jit,
 )
 
@@ -43,23 +48,29 @@ class Cut(NamedTuple):
 
     Attributes:
         shape: The sizes of the factors that the cut gives.
-        dependent: The program's variable that differs from output to output: the plain gradient,
-            or one operand of `product`.
-        product: The product or convolution that would form the gradient. None for a plain gradient.
-        side: Which of the product's operands, 0 or 1, is the dependent one.
+        operands: The program's variables at which it is cut.
+        factors: Makes the matrices (u, v) of one example and one output, from those variables.
         scalars: The scalings that the program applies between the cut and the gradient.
+        kind: The class that holds (u, v).
     """
 
     shape: FactorShape
-    dependent: Any
-    product: core.JaxprEqn | None = None
-    side: int = 0
-    scalars: Scalars = ()
+    operands: list[Any]
+    factors: Callable[..., tuple[Array, Array]]
+    scalars: Scalars
+    kind: type[Factor] = Factor
 
     @property
     def variables(self) -> list[Any]:
-        other = [self.product.invars[1 - self.side]] if self.product else []
-        return [self.dependent, *other, *(scalar for scalar, _ in self.scalars)]
+        return [*self.operands, *(scalar for scalar, _ in self.scalars)]
+
+    def factor(self, values: Iterator[Array]) -> Factor:
+        """The factor of one example and one output. It takes its `variables` from `values`."""
+        u, v = self.factors(*islice(values, len(self.operands)))
+        for _, multiplies in self.scalars:
+            scalar = jnp.reshape(next(values), ())
+            v = v * scalar if multiplies else v / scalar
+        return self.kind(u, v)
 
 
 def _shape(variable: Any) -> tuple[int, ...]:
@@ -115,6 +126,21 @@ def _places(product: core.JaxprEqn) -> int | None:
     return None
 
 
+def _plain_factors(gradient: Array) -> tuple[Array, Array]:
+    return jnp.ones((1, 1), gradient.dtype), gradient.reshape(1, -1)
+
+
+def _product_factors(product: core.JaxprEqn, side: int, *operands: Array) -> tuple[Array, Array]:
+    """(u, v) from a product's operands. That at `side` is the one that differs between outputs."""
+    return _operand(product, 1 - side, operands[1 - side]), _operand(product, side, operands[side])
+
+
+def _lookup_factors(scatters: list[core.JaxprEqn], *operands: Array) -> tuple[Array, Array]:
+    """The tokens and their rows' gradients, from the indices and the updates of each scatter."""
+    tokens, rows = zip(*map(looked_up, scatters, operands[::2], operands[1::2]), strict=True)
+    return jnp.concatenate(tokens), jnp.concatenate(rows)
+
+
 class Backward:
     """The traced backward pass of `f` for one example, with the cheapest cut for each array.
 
@@ -139,16 +165,32 @@ class Backward:
             return list(jax.vjp(of_trained, *compress(weights, trained))[1](cotangent))
 
         with without_jit(forward):
-            self.program = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
+            program = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
+        self.program = opened(program)
         jaxpr = self.program.jaxpr
         self.producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
         self.dependent = {jaxpr.invars[-1]}
         for eqn in jaxpr.eqns:
             if any(isinstance(v, core.Var) and v in self.dependent for v in eqn.invars):
                 self.dependent.update(eqn.outvars)
-        self.flops, self.activations = _cost(forward.jaxpr)
+        self.flops, self.activations = cost_of(forward.jaxpr)
         self.epsilon = coarsest_epsilon(forward.jaxpr)
         self.forward = forward.jaxpr
+
+    def _only_adds_zeros(self, eqn: core.JaxprEqn) -> bool:
+        """Whether this sets an array among zeros, at one place for all examples.
+
+        That is the gradient of a slice, such as the first rows of a table of positions.
+        """
+        if eqn.primitive.name == "pad":
+            return np.min(eqn.params["padding_config"]) >= 0 and self._is_zeros(eqn.invars[1])
+        if eqn.primitive.name == "dynamic_update_slice":
+            is_fixed = all(isinstance(start, core.Literal) for start in eqn.invars[2:])
+            return is_fixed and self._is_zeros(eqn.invars[0])
+        return False
+
+    def _is_zeros(self, variable: Any) -> bool:
+        return is_zeros(variable, self.producers)
 
     def _origin(self, gradient: Any, through: Collection[str]) -> tuple[Any, Scalars]:
         """Follow a gradient back through scalings, and through the operations named in `through`.
@@ -157,10 +199,12 @@ class Backward:
             The variable that it comes from, and the scalings on the way.
         """
         scalars: list[tuple[Any, bool]] = []
-        while isinstance(gradient, core.Var) and (eqn := self.producers.get(gradient)):
+        while eqn := producer_of(gradient, self.producers):
             name, sizes = eqn.primitive.name, [_size(variable) for variable in eqn.invars]
             if name in through and sizes == [_size(gradient)]:
                 gradient = eqn.invars[0]
+            elif self._only_adds_zeros(eqn):
+                gradient = eqn.invars[1 if name == "dynamic_update_slice" else 0]
             elif name in ("mul", "div") and sizes[1] == 1:
                 scalars.append((eqn.invars[1], name == "mul"))
                 gradient = eqn.invars[0]
@@ -172,67 +216,80 @@ class Backward:
         return gradient, tuple(scalars)
 
     def _factored(self, gradient: Any) -> Cut | None:
-        """The cut at the product that a gradient comes from, if it comes from one."""
+        """The cut at the product or the lookups that a gradient comes from, if it does."""
         gradient, scalars = self._origin(gradient, {*REORDERING, "convert_element_type"})
-        eqn = self.producers.get(gradient) if isinstance(gradient, core.Var) else None
-        if eqn is None or (places := _places(eqn)) is None:
+        if scatters := scatters_of(gradient, self.producers):
+            places = sum(map(token_count, scatters))
+            columns = sum(_size(scatter.invars[2]) for scatter in scatters) // max(places, 1)
+            operands = [variable for scatter in scatters for variable in scatter.invars[1:]]
+            shape = FactorShape(places, 1, self.outputs, columns)
+            return Cut(shape, operands, partial(_lookup_factors, scatters), scalars, Lookup)
+        eqn = producer_of(gradient, self.producers)
+        if eqn is None or not (summed := _places(eqn)):
             return None
         sides = [isinstance(v, core.Var) and v in self.dependent for v in eqn.invars]
         if sum(sides) != 1:
             return None
-        side, right = sides.index(True), _size(eqn.invars[1]) // places
-        columns = (_size(gradient) // right, right)
-        shape = FactorShape(places, columns[1 - side], self.outputs, columns[side])
-        return Cut(shape, eqn.invars[side], eqn, side, scalars)
+        side, right = sides.index(True), _size(eqn.invars[1]) // summed
+        sizes = (_size(gradient) // right, right)
+        shape = FactorShape(summed, sizes[1 - side], self.outputs, sizes[side])
+        return Cut(shape, eqn.invars, partial(_product_factors, eqn, side), scalars)
 
     def cuts(self, full: bool) -> list[Cut]:
         """For each trained array, the cut that takes fewer operations: factored or plain."""
         chosen = []
         for gradient in self.program.jaxpr.outvars:
             origin, scalars = self._origin(gradient, REORDERING)  # a transpose would cost a copy
-            plain = Cut(FactorShape(1, 1, self.outputs, _size(gradient)), origin, scalars=scalars)
+            shape = FactorShape(1, 1, self.outputs, _size(origin))
+            cheapest = Cut(shape, [origin], _plain_factors, scalars)
             if cut := self._factored(gradient):
-                forming = (2 * cut.shape.places + 100) * plain.shape.numbers / TYPICAL_COLUMNS
-                if cut.shape.pair_flops(full) < plain.shape.pair_flops(full) + forming:
-                    plain = cut
-            chosen.append(plain)
+                terms = 0 if cut.kind is Lookup else cut.shape.places
+                forming = (2 * terms + 100) * shape.numbers / TYPICAL_COLUMNS
+                if cut.shape.pair_flops(full) < shape.pair_flops(full) + forming:
+                    cheapest = cut
+            chosen.append(cheapest)
         return chosen
+
+    @property
+    def pass_numbers(self) -> int:
+        """The activations of one example, with their derivatives for each output."""
+        return max(self.activations, 1) * (1 + self.outputs)
 
     def factors(self, weights: list[Array], x: Inputs, full: bool) -> list[Factor]:
         """The gradient of each trained array at each input, in factors.
 
         `full` makes the factors cheap for the kernel of every pair of outputs, and not for the mean
         over the outputs. They are float32 or better, since sums of products overflow float16 and
-        swamp bfloat16.
+        swamp bfloat16. The examples pass through f in parts, if their activations are too many.
         """
-        cuts = self.cuts(full)
+        cuts, count = self.cuts(full), inputs.count(x)
         run = cut_short(self.program, [variable for cut in cuts for variable in cut.variables])
 
         def of_output(one: Inputs, cotangent: Array) -> list[Factor]:
             batch = jax.tree.leaves(inputs.take((one, cotangent), None))
-            values, factors = map(_widened, run(*weights, *batch)), []
-            for cut in cuts:
-                if cut.product is None:
-                    v = jnp.reshape(next(values), (1, -1))
-                    u = jnp.ones((1, 1), v.dtype)
-                else:
-                    v = _operand(cut.product, cut.side, next(values))
-                    u = _operand(cut.product, 1 - cut.side, next(values))
-                for _, multiplies in cut.scalars:
-                    scalar = jnp.reshape(next(values), ())
-                    v = v * scalar if multiplies else v / scalar
-                factors.append(Factor(u, v))
-            return factors
+            values = map(_widened, run(*weights, *batch))
+            return [cut.factor(values) for cut in cuts]
 
-        by_output = jax.vmap(of_output, (None, 0), [Factor(None, 1)] * len(cuts))  # type: ignore[arg-type]
-        return jax.vmap(by_output, (0, None))(x, jnp.eye(self.outputs, dtype=self.dtype))
+        def of_part(part: Inputs) -> list[Factor]:
+            by_output = jax.vmap(of_output, (None, 0), [cut.kind(None, 1) for cut in cuts])  # type: ignore[arg-type]
+            return jax.vmap(by_output, (0, None))(part, jnp.eye(self.outputs, dtype=self.dtype))
+
+        if (size := even_block(count, WORKING_NUMBERS // self.pass_numbers)) == count:
+            return of_part(x)
+        rows = np.arange(count + -count % size).reshape(-1, size) % count
+        x = jax.tree.map(jnp.asarray, x)
+        parts = with_fast_convolutions(lambda: lax.map(lambda r: of_part(inputs.take(x, r)), rows))
+        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], parts)
 
 
 def _widened(value: Array) -> Array:
-    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+    """Floats in float32 or better. Whole numbers stay as they are."""
+    dtype = jnp.result_type(value)
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    return jnp.asarray(value, jnp.promote_types(dtype, jnp.float32) if is_float else dtype)
 
 
-def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
+def cost_of(jaxpr: core.Jaxpr) -> tuple[int, int]:
     """The operations in a program's products, and the numbers that those products put out."""
     flops = numbers = 0
     for eqn in jaxpr.eqns:
@@ -240,7 +297,7 @@ def _cost(jaxpr: core.Jaxpr) -> tuple[int, int]:
             flops += 2 * (_places(eqn) or 1) * _size(eqn.outvars[0])
             numbers += _size(eqn.outvars[0])
         for inner in called_by(eqn):
-            inner_flops, inner_numbers = _cost(inner)
+            inner_flops, inner_numbers = cost_of(inner)
             flops += eqn.params.get("length", 1) * inner_flops
             numbers += eqn.params.get("length", 1) * inner_numbers
     return flops, numbers

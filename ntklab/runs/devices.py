@@ -4,25 +4,22 @@ import math
 import os
 import platform
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from itertools import chain, repeat
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import psutil
 
 from ntklab.checks import Refusal
 from ntklab.config.placement import NO_CPU, Placement
+from ntklab.machine import host_memory
 from ntklab.runs.processes import in_new_process, usable_cores
 
 LIBRARIES = ("ntklab", "jax", "jaxlib", "optax", "neural-tangents", "numpy", "scipy")
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -130,29 +127,6 @@ def survey(kind: str, least: int) -> Survey:
         most = min(stats.get("bytes_limit", math.inf), unheld + stats.get("pool_bytes", 0))
         memory.append(most - stats.get("bytes_in_use", 0))
     return Survey(devices[0].platform, devices[0].device_kind, memory)
-
-
-def _cgroup_limits() -> list[int]:
-    """The memory limits of this process's cgroups, such as a Slurm job's, and of their parents."""
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
-    paths = [
-        CGROUP_ROOT / tree / group / name
-        for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}
-        for tree, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes"))
-    ]
-    stated = [path.read_text().strip() for path in paths if os.access(path, os.R_OK)]
-    return [int(limit) for limit in stated if limit.isdigit()]
-
-
-def host_memory(processes: int = 1) -> float:
-    """The bytes that each of so many `processes` can have.
-
-    They share the machine's memory, or a cgroup's. The limit of `ulimit -v` is for each by itself.
-    """
-    shared = min(limit for limit in (psutil.virtual_memory().total, *_cgroup_limits()) if limit > 0)
-    own = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if sys.platform == "linux" else 0
-    return float(min(shared / processes, own if own > 0 else math.inf))
 
 
 def find_hardware(placement: Placement) -> Hardware:

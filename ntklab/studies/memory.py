@@ -11,6 +11,7 @@ from ntklab.data.task import TaskSizes
 from ntklab.families.network import split_axis
 from ntklab.forecasts.learner import simulation_numbers
 from ntklab.kernels.regression import CHOLESKY_FROM
+from ntklab.machine import gigabytes
 from ntklab.runs.devices import Hardware
 from ntklab.training.arrays import UNPADDED, Allocation, arrays_of
 from ntklab.training.plan import Plan
@@ -83,11 +84,6 @@ def regression_peak(plan: Plan, is_sphere: bool) -> Peak:
     if not plan.training.center:  # the initial function is drawn from its covariance
         numbers += 4 * (train + test) ** 2
     return _peak([Allocation("regression", host=8 * numbers)], plan.sizes, is_sphere)
-
-
-def gigabytes(size: float) -> str:
-    """A number of bytes as text, such as `1.2 GB`."""
-    return f"{size / 1e9:,.1f} GB"
 
 
 def _resized(plan: Plan, size: str, value: int) -> Plan:

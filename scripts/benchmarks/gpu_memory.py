@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 import ntklab
+from ntklab.machine import gigabytes
 from ntklab.runs.devices import find_hardware
 from ntklab.runs.processes import in_new_process
 from ntklab.studies import memory
@@ -46,5 +47,5 @@ def report():
         width, *sizes = in_new_process(
             {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, measure, config, width
         )
-        peak, estimate, share = map(memory.gigabytes, sizes)
+        peak, estimate, share = map(gigabytes, sizes)
         print(f"{name}, width {width:,}: {peak}; estimate {estimate}, of {share}", flush=True)

@@ -111,7 +111,7 @@ def test_factors_are_right_even_where_they_are_not_the_cheaper(x64, monkeypatch,
     weights, x, expected = case(f)
     backward = tracing.Backward(f, weights, x, [True] * len(weights))
     factors = jax.tree.map(np.asarray, jax.jit(lambda: backward.factors(weights, x, True))())
-    assert any(cut.product for cut in backward.cuts(True))
+    assert any(cut.shape.fan_in > 1 for cut in backward.cuts(True))
     assert_close(empirical.full_kernel(factors, factors), expected)
     assert_close(empirical.mean_kernel(factors, factors, 2), mean_of(expected))
 

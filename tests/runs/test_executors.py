@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 from helpers import NTKLAB, assert_same_results
 
-from ntklab import CurveConfig, NTKLabWarning, SweepConfig, Training, open_run
+from ntklab import CurveConfig, NTKLabWarning, SweepConfig, Training, machine, open_run
 from ntklab.runs import devices
 from ntklab.runs.devices import Hardware
 from ntklab.runs.executors import worker_environments
@@ -107,9 +107,9 @@ def test_the_limit_of_the_jobs_own_cgroup_counts(tmp_path, monkeypatch, line, fi
     (tmp_path / "own").write_text(line + "\n")
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("123456789\n")
-    monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(devices, "CGROUP_ROOT", tmp_path)
-    assert devices.host_memory() == 123456789
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    assert machine.host_memory() == 123456789
 
 
 @pytest.mark.parametrize(

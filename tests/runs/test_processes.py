@@ -13,7 +13,8 @@ import pytest
 from helpers import NTKLAB, stored_step, wait_for
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from ntklab.runs import devices, executors, processes
+from ntklab import machine
+from ntklab.runs import executors, processes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and signals")
 
@@ -87,6 +88,6 @@ def test_blas_gets_half_of_the_jobs_cores_or_the_users_fewer(monkeypatch, given,
 
 def test_a_limit_for_each_process_is_not_divided_among_the_workers(monkeypatch):
     monkeypatch.setattr(psutil.Process, "rlimit", lambda *_: (10**8, 10**8))
-    assert devices.host_memory(1) == devices.host_memory(4) == 1e8
+    assert machine.host_memory(1) == machine.host_memory(4) == 1e8
     monkeypatch.setattr(psutil.Process, "rlimit", lambda *_: (-1, -1))
-    assert devices.host_memory(1) == 4 * devices.host_memory(4)
+    assert machine.host_memory(1) == 4 * machine.host_memory(4)

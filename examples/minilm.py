@@ -1,0 +1,85 @@
+"""The sentence encoder all-MiniLM-L6-v2 in plain JAX, with a new head, and a small task for it.
+
+The weights (90 MB, Apache 2.0) are by the Sentence Transformers project, and download by name.
+It needs: pip install huggingface_hub safetensors tokenizers
+"""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+import ntklab
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+LAYERS, HEADS, SIZE = 6, 12, 384
+
+THINGS = "film meal hotel lecture concert book journey service garden match"
+FRAMES = "The {} was {}.", "We found the {} {}.", "That {} seemed rather {}."
+TRAINING_WORDS = (  # of blame, and of praise
+    "awful dull dreadful poor tedious horrible boring terrible miserable unpleasant",
+    "wonderful great lovely superb delightful excellent pleasant brilliant charming enjoyable",
+)
+TEST_WORDS = (
+    "disappointing dismal mediocre nasty annoying painful lousy pathetic ugly depressing",
+    "splendid fantastic beautiful impressive marvellous perfect exciting inspiring elegant fine",
+)
+
+
+def pretrained_params(outputs=2):
+    """The pretrained weights by their names, and a random head that gives logits of size 1/2."""
+    stored = load_file(hf_hub_download(NAME, "model.safetensors"))
+    params = {name: w for name, w in stored.items() if not ("pooler" in name or "_ids" in name)}
+    head = np.random.default_rng(0).standard_normal((outputs, SIZE), np.float32) / 2
+    return params | {"head.weight": head, "head.bias": np.zeros(outputs, np.float32)}
+
+
+def forward(params, tokens):
+    """The head's outputs on rows of tokens, which are padded with 0."""
+
+    def dense(name, h):
+        return h @ params[f"{name}.weight"].T + params[f"{name}.bias"]
+
+    def normalized(name, h):
+        h = jax.nn.standardize(h, epsilon=1e-12)
+        return h * params[f"{name}.LayerNorm.weight"] + params[f"{name}.LayerNorm.bias"]
+
+    is_word = tokens > 0
+    h = jnp.take(params["embeddings.word_embeddings.weight"], tokens, axis=0)
+    h += params["embeddings.position_embeddings.weight"][: tokens.shape[1]]
+    h = normalized("embeddings", h + params["embeddings.token_type_embeddings.weight"][0])
+    for layer in (f"encoder.layer.{index}" for index in range(LAYERS)):
+        query, key, value = (
+            dense(f"{layer}.attention.self.{name}", h).reshape(*tokens.shape, HEADS, -1)
+            for name in ("query", "key", "value")
+        )
+        scores = jnp.einsum("bshd,bthd->bhst", query, key) / (SIZE / HEADS) ** 0.5
+        shares = jax.nn.softmax(jnp.where(is_word[:, None, None], scores, -1e9))
+        mixed = jnp.einsum("bhst,bthd->bshd", shares, value).reshape(h.shape)
+        h += dense(f"{layer}.attention.output.dense", mixed)
+        h = normalized(f"{layer}.attention.output", h)
+        inner = jax.nn.gelu(dense(f"{layer}.intermediate.dense", h), approximate=False)
+        h = normalized(f"{layer}.output", h + dense(f"{layer}.output.dense", inner))
+    sentence = (h * is_word[..., None]).sum(axis=1)
+    return dense("head", sentence / jnp.linalg.norm(sentence, axis=1, keepdims=True))
+
+
+def opinions(train=64, test=128, length=10):
+    """Is a sentence blame (0) or praise (1)? The test set has adjectives of its own."""
+    tokenizer, rng = Tokenizer.from_pretrained(NAME), np.random.default_rng(0)
+    tokenizer.enable_padding(length=length)
+    tokenizer.enable_truncation(length)
+
+    def drawn(count, words):
+        labelled = [(word, label) for label, text in enumerate(words) for word in text.split()]
+        every = list(itertools.product(FRAMES, THINGS.split(), labelled))
+        chosen = [every[index] for index in rng.choice(len(every), count, replace=False)]
+        sentences = [frame.format(thing, word) for frame, thing, (word, _) in chosen]
+        tokens = [encoded.ids for encoded in tokenizer.encode_batch(sentences)]
+        return np.array(tokens), np.array([label for _, _, (_, label) in chosen])
+
+    return ntklab.Task(*drawn(train, TRAINING_WORDS), *drawn(test, TEST_WORDS), as_is=True)
