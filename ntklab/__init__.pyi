@@ -30,6 +30,7 @@ from .kernels.regression import kernel_regression as kernel_regression
 from .kernels.spectrum import sphere_spectrum as sphere_spectrum
 from .lecture.make import make_figures as make_figures
 from .model.custom import Model as Model
+from .model.custom import Pretrained as Pretrained
 from .model.custom import Stateful as Stateful
 from .model.mlp import MLP as MLP
 from .plots.save import plot_run as plot_run
@@ -44,6 +45,7 @@ from .sphere import spherical_harmonics as spherical_harmonics
 from .studies.prediction import predict as predict
 from .studies.public import curve as curve
 from .studies.public import sweep as sweep
+from .studies.watch import Watch as Watch
 from .theory.curves import LearningCurve as LearningCurve
 from .theory.curves import learning_curve as learning_curve
 from .theory.descent import TrainingCurve as TrainingCurve

@@ -84,3 +84,8 @@ def value_words(value: Any) -> str:
 def setting_words(setting: Setting) -> str:
     """A setting as a message shows it, such as `depth = 2, relative_rate = 0.5`."""
     return ", ".join(f"{name} = {value_words(value)}" for name, value in setting.items())
+
+
+def percent(share: float) -> str:
+    """A share as a percentage of two digits, such as `4.5%`; or `over 1000%`."""
+    return f"{float(f'{100 * share:.2g}'):g}%" if share <= 10 else "over 1000%"

@@ -37,6 +37,9 @@ DRIFTS, GAPS = ("feature_change", "kernel_drift"), ("linear_gap", "limit_gap")
 EPSILONS = 10  # a difference below so many machine epsilons is at the level of rounding
 RICH = 0.5  # the kernel drift from which no fixed kernel can be said to describe a network
 NEAR_DRIFT = 0.2  # the kernel drift up to which a network is near its linear twin
+NEAR_GAP = 0.1  # and the share of its function's change that the linearization may then miss
+# One network is lazy while these variables stay within these tolerances.
+TOLERANCES = {"kernel_drift": NEAR_DRIFT, "linearization_error": NEAR_GAP}
 TWINS = {"linear": "the linear twin", "limit": "the limit twin"}
 
 SCORES = {
@@ -69,8 +72,15 @@ OF_SWEEPS = {
     "layer_weight_change": Variable(
         LAYER,
         "Weight change",
-        "The same by layer, or by named parameter; NaN for one that starts at zero",
+        "The same by layer, or by named parameter. For one that starts at zero it is NaN, but in a "
+        "fine-tuning or a watch it is the absolute change",
         WEIGHT_CHANGE,
+    ),
+    "weight_distance": Variable(
+        STEP,
+        "Distance moved",
+        "The absolute change of all weights",
+        "‖w − w₀‖",
     ),
     "layer_distance": Variable(
         LAYER, "Distance moved", "The absolute change by layer, or by named parameter", "‖w − w₀‖"
@@ -91,7 +101,7 @@ OF_SWEEPS = {
     "output_change": Variable(
         STEP,
         "Output change",
-        "The RMS distance of the network from its start, on the test inputs",
+        "The RMS distance of the network from its start, on the test inputs or a watch's",
         RMS,
     ),
     "kernel_error": Variable(
@@ -102,6 +112,12 @@ OF_SWEEPS = {
     ),
     "kernel_drift": Variable(
         STEP, "Kernel drift", "The relative change of the empirical NTK", "‖K − K₀‖ / ‖K₀‖"
+    ),
+    "linearization_error": Variable(
+        STEP,
+        "Linearization error",
+        "The share of the function's change that its linearization at the same weights misses",
+        "‖Δf − J₀ Δw‖ / ‖Δf‖",
     ),
     "linear_gap": Variable(
         STEP,
@@ -169,12 +185,20 @@ OF_SWEEPS = {
         "⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖",
         probe="alignment",
     ),
+    "centred_alignment": Variable(
+        STEP,
+        "Centred alignment",
+        "The same, with the labels and the kernel centred over the examples",
+        "⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖, centred",
+        probe="alignment",
+    ),
     "weights": Variable(
         ("step", "parameter"),
         "Weights",
         "All parameters, flattened in the order of jax.tree.leaves",
         probe="weights",
     ),
+    "initial_loss": Variable((), "Initial loss", "Watch: the mean loss at the initial weights"),
     "input_dim": Variable((), "Features", "The number of input features", shared=True),
     "examples": Variable((), "Examples", "The number of training examples", shared=True),
     "outputs": Variable((), "Outputs", "The number of outputs", shared=True),

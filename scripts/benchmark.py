@@ -264,7 +264,7 @@ def main():
         parser.error(f"there is no part {unknown.pop()}; there are {', '.join(parts)}")
     hardware = find_hardware(ntklab.SweepConfig())
     peer = Peer(options.plain or hardware.accelerated or sys.version_info >= (3, 13))
-    print(environment(hardware), f"\nPeer: {peer.name}")
+    print(environment(hardware.description), f"\nPeer: {peer.name}")
     for name in options.parts or parts:
         parts[name](peer, options)
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from ntklab.notes import percent
 from ntklab.results.datasets import axis_of, by_setting, final, moments
 from ntklab.results.rounding import is_rounding
-from ntklab.variables import NEAR_DRIFT, RICH
-
-NEAR_GAP = 0.1  # a network is near its twin up to this gap, as a share of how far it moved
+from ntklab.variables import NEAR_DRIFT, NEAR_GAP, RICH
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,12 @@ class Largest:
         if self.linear_gap is not None:
             gap = f", and the gap to the linear twin is {self.linear_gap:.2g}"
         if self.relative_gap is not None:
-            gap += f" ({_percent(self.relative_gap)} of the function's change)"
+            gap += f" ({percent(self.relative_gap)} of the function's change)"
         return (
             f"{'But at' if against else 'At'} {self.axis} {self.size:g} the kernel moves by "
-            f"{_percent(self.kernel_drift)}{gap}: that network is "
+            f"{percent(self.kernel_drift)}{gap}: that network is "
             f"{'itself' if self.near_twin else 'not itself'} near its twin."
         )
-
-
-def _percent(share: float) -> str:
-    return f"{float(f'{100 * share:.2g}'):g}%"
 
 
 def at_largest(run: xr.Dataset) -> Largest | None:

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from ntklab.config import grid
+from ntklab.config.kinds import is_fine_tuning
 from ntklab.notes import Setting, setting_words
 from ntklab.results.datasets import all_settings, config_of, predicted_end
 
@@ -25,8 +26,9 @@ def _ranked(run: xr.Dataset, settings: list[Setting]) -> str:
     error = np.array([end.test_error.item() for end in ends])
     reach = INTERVAL * np.array([end.test_error_se.item() for end in ends])
     known = [index for index in np.argsort(error) if np.isfinite(error[index] + reach[index])]
+    opening = "Among these settings" if is_fine_tuning(run) else f"At width {width:.0f}"
     if len(known) < 2:
-        return f"At width {width:.0f}, fewer than two settings have a prediction to compare."
+        return f"{opening}, fewer than two settings have a prediction to compare."
 
     def described(index: int) -> str:
         low, high = max(error[index] - reach[index], 0), error[index] + reach[index]
@@ -36,10 +38,10 @@ def _ranked(run: xr.Dataset, settings: list[Setting]) -> str:
     rivals = [i for i in others if error[i] - reach[i] <= error[best] + reach[best]]
     if rivals:
         tied = "; ".join(map(described, [best, *rivals]))
-        text = f"At width {width:.0f}, no setting is clearly best. These overlap: {tied}."
+        text = f"{opening}, no setting is clearly best. These overlap: {tied}."
     else:
         text = (
-            f"At width {width:.0f}, the lowest predicted test error is that of {described(best)}. "
+            f"{opening}, the lowest predicted test error is that of {described(best)}. "
             f"Next is {described(others[0])}."
         )
     if blank := [setting_words(each) for i, each in enumerate(settings) if i not in known]:

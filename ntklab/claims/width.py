@@ -7,8 +7,10 @@ import numpy as np
 import xarray as xr
 
 from ntklab import checks
-from ntklab.claims.verdict import as_sweep, fit_variable, verify
-from ntklab.results.datasets import grid_dims
+from ntklab.claims.exponents import fit_variable
+from ntklab.claims.verdict import verify, with_verdict
+from ntklab.config.kinds import kind_of
+from ntklab.results.datasets import grid_dims, trimmed
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,14 @@ class WidthNeeded:
 
 def width_needed(run: xr.Dataset | str | os.PathLike[str], tolerance: float) -> WidthNeeded:
     """The width at which a typical seed's `limit_gap` falls to `tolerance`, by its power law."""
-    tolerance, run = checks.positive("tolerance", tolerance), as_sweep(run)
+    tolerance, run = checks.positive("tolerance", tolerance), with_verdict(run)
 
     def unanswered(why: str) -> WidthNeeded:
         return WidthNeeded(tolerance, f"No width can be given for a gap of {tolerance:g}: {why}.")
 
-    if grid_dims(run):
+    if (kind := kind_of(run)).is_judged_by_sizes:
+        return unanswered(f"a {kind.noun} has no width")
+    if grid_dims(run := trimmed(run)):
         return unanswered("select one setting of the grid first, as with run.sel(...) in Python")
     if "width" not in run.dims or "limit_gap" not in run:
         return unanswered("that needs a sweep over widths that has a limit twin")

@@ -19,7 +19,7 @@ from ntklab.checks import Refusal
 from ntklab.cli.finisher import finisher
 from ntklab.cli.terminal import TerminalProgress, say, show, show_warning
 from ntklab.config import CurveConfig, RunConfig, SweepConfig
-from ntklab.config.kinds import KINDS, RunKind, kind_of
+from ntklab.config.kinds import KINDS, RunKind, is_fine_tuning, kind_of
 from ntklab.model.mlp import MLP
 from ntklab.notes import value_words
 
@@ -160,7 +160,8 @@ def predict(
         folder.mkdir(parents=True, exist_ok=True)
         write_listed(table, forecast.to_dataframe().to_csv)
         save_figure(ntklab.plots.prediction(forecast), picture, write_listed)
-    say(f"Nothing was trained. The plot is {picture}, beside its numbers.")
+    trained = "Only a few steps were" if is_fine_tuning(forecast) else "Nothing was"
+    say(f"{trained} trained. The plot is {picture}, beside its numbers.")
     return 0
 
 
@@ -181,12 +182,13 @@ def verify(
     style: str | None = None,
     dpi: int | None = None,
 ) -> int:
-    """Judge whether a sweep's networks are lazy, and write its report.
+    """Judge whether a run's networks are lazy, and write its report.
 
     Args:
-        folder: A stored sweep. Omitted: run the default sweep and its muP control.
+        folder: A stored sweep or watch. Omitted: run the default sweep and its muP control.
         json: Print the verdict as JSON.
-        tolerance: Also give the width at which the gap to the limit falls to this.
+        tolerance: Also give the width at which the gap to the limit falls to this. For a watch or
+            a fine-tuning: the largest kernel drift and linearization error that count as lazy.
         out: Without a folder: where the two runs go.
     """
     from ntklab.plots.save import draw_run
@@ -199,9 +201,11 @@ def verify(
         config = SweepConfig(model=MLP(parameterization=name))
         progress = TerminalProgress(messages=sys.stderr)
         ntklab.sweep(config, folders[name], progress=progress, style=style, dpi=dpi)
-    verdicts = {name: ntklab.verify(path) for name, path in folders.items()}
     main = next(iter(folders))
-    needed = None if tolerance is None else ntklab.width_needed(folders[main], tolerance)
+    by_sizes = kind_of(RunFolder(folders[main]).read_manifest()).is_judged_by_sizes
+    of_verdict, of_width = (tolerance, None) if by_sizes else (None, tolerance)
+    verdicts = {name: ntklab.verify(path, of_verdict) for name, path in folders.items()}
+    needed = None if of_width is None else ntklab.width_needed(folders[main], of_width)
     if json:
         _print_json(verdicts, needed)
     else:
@@ -213,7 +217,7 @@ def verify(
             say(needed.statement)
     for run in map(RunFolder, folders.values()):
         try:
-            if verdicts[main].slices:
+            if verdicts[main].slices and not by_sizes:
                 (path,) = draw_run(run.assemble()[0], run.path, "png", style, dpi, ["regime_map"])
                 say(f"Map: {path}", sys.stderr)
             say(f"Report: {ntklab.write_report(run.path, tolerance, style=style)}", sys.stderr)
@@ -233,7 +237,7 @@ def plot(
     """Draw a stored run's plots again, or several runs on one plot.
 
     Args:
-        folder: A stored sweep or learning curve.
+        folder: A stored sweep, learning curve or watch.
         others: Runs to compare it with. That plot goes into the first folder.
         format: The format of the files: png, pdf or svg.
     """

@@ -15,19 +15,20 @@ class RunKind(NamedTuple):
 
     Attributes:
         noun: What a message calls it.
-        config: The class of its config.
+        config: The class of its config. A watch has none, since the user's own loop makes it.
         study: The `Study` that lists its cells and computes them.
         summary: A function from its dataset to the rows of summary.csv.
         notes: A function from its dataset to the notes on its results.
         plots: A function from its dataset to the functions that draw it, by their files' names.
         comparison: A function that draws several runs of this kind on one plot.
         tables: A function from its dataset to the tables that are printed.
-        verdict: A function from its dataset to its `Verdict`.
+        verdict: A function from its dataset and any tolerance to its `Verdict`.
         answer: A function from its dataset and a tolerance to the size that reaches the tolerance.
+        is_judged_by_sizes: Whether it holds single networks, which have no width.
     """
 
     noun: str
-    config: type[RunConfig]
+    config: type[RunConfig] | None
     study: str | None = None
     summary: str | None = None
     notes: str | None = None
@@ -36,6 +37,13 @@ class RunKind(NamedTuple):
     tables: str | None = None
     verdict: str | None = None
     answer: str | None = None
+    is_judged_by_sizes: bool = False
+
+    def config_from(self, record: dict[str, Any]) -> Any:
+        """The config that a run of this kind has stored as this `record`."""
+        if self.config is None:
+            raise Refusal(f"this run is a {self.noun}, which has no config")
+        return self.config().with_values(record)
 
     def load(self, part: str) -> Any:
         """Import one of this kind's parts, such as "plots"."""
@@ -54,7 +62,7 @@ KINDS = {
         plots="ntklab.plots.grid:sweep_plots",
         comparison="ntklab.plots.comparison:compare_sweeps",
         tables="ntklab.report.tables:sweep_tables",
-        verdict="ntklab.claims.verdict:verify",
+        verdict="ntklab.claims.exponents:judge_by_exponents",
         answer="ntklab.claims.width:width_needed",
     ),
     "curve": RunKind(
@@ -67,6 +75,27 @@ KINDS = {
         comparison="ntklab.plots.comparison:compare_curves",
         tables="ntklab.report.tables:curve_tables",
         answer="ntklab.claims.examples:examples_needed",
+    ),
+    "fine-tuning": RunKind(
+        "fine-tuning",
+        SweepConfig,
+        summary="ntklab.results.summary:summarize_sweep",
+        notes="ntklab.results.sweep_notes:sweep_notes",
+        plots="ntklab.plots.networks:network_plots",
+        comparison="ntklab.plots.networks:compare_networks",
+        tables="ntklab.report.tables:sweep_tables",
+        verdict="ntklab.claims.sizes:judge_by_sizes",
+        is_judged_by_sizes=True,
+    ),
+    "watch": RunKind(
+        "watch",
+        None,
+        summary="ntklab.results.networks:summarize_watch",
+        plots="ntklab.plots.networks:network_plots",
+        comparison="ntklab.plots.networks:compare_networks",
+        tables="ntklab.report.tables:watch_tables",
+        verdict="ntklab.claims.sizes:judge_by_sizes",
+        is_judged_by_sizes=True,
     ),
     "prediction": RunKind(
         "prediction", SweepConfig, tables="ntklab.report.forecast_tables:forecast_tables"
@@ -85,3 +114,8 @@ def kind_name(run: Any) -> str:
 def kind_of(run: Any) -> RunKind:
     """The kind of a run, given its dataset or its manifest."""
     return KINDS[kind_name(run)]
+
+
+def is_fine_tuning(run: Any) -> bool:
+    """Whether a run's dataset is of a pretrained model: a fine-tuning, or the prediction of one."""
+    return str(run.attrs["kind"]).startswith("fine-tuning")

@@ -61,7 +61,7 @@ def config_in(manifest: Manifest, folder: Path | None) -> Any:
     if folder is not None and manifest["format_version"] >= 3:
         start = folder.resolve()
         record = with_paths(record, lambda path: os.path.normpath(start / Path(path).expanduser()))
-    return kind_of(manifest).config().with_values(record)
+    return kind_of(manifest).config_from(record)
 
 
 def config_of_run(run: Any, config_class: type[RunConfig]) -> Any:

@@ -15,7 +15,7 @@ from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.families import flax_modules, parameters, stax_models
 from ntklab.kernels.inputs import Inputs
-from ntklab.model.custom import Model, Stateful
+from ntklab.model.custom import Model, Stateful, given_weights
 
 
 class Functions(NamedTuple):
@@ -30,6 +30,7 @@ class Functions(NamedTuple):
             with their new state. It is None for a model that cannot have such a mode.
         weights_in: The name of the tree's one branch that holds weights, if there is such a branch.
         kernel: For stax layers, neural-tangents' `kernel_fn`.
+        is_pretrained: Whether `init` gives the user's own weights, whatever its arguments.
     """
 
     init: Callable[[Array, Inputs], Any]
@@ -37,6 +38,7 @@ class Functions(NamedTuple):
     train: Callable[[Any, Inputs, Array], tuple[Array, Any]] | None = None
     weights_in: str | None = None
     kernel: Callable[..., Any] | None = None
+    is_pretrained: bool = False
 
 
 def _check_call(name: str, function: Callable[..., Any], *names: str, **keywords: Any) -> None:
@@ -90,6 +92,10 @@ def call_build(model: Model, width: int, outputs: int) -> Functions:
     _check_call(name, function, "width", "outputs", **options)
     with references.users_code():
         built = function(width, outputs, **options)
+    if given := given_weights(built):
+        f, params = given
+        weights_in = "params" if parameters.is_linen(f) else None
+        return Functions(lambda key, x: params, f, weights_in=weights_in, is_pretrained=True)
     if isinstance(built, Stateful):
         return _of_stateful(name, built)
     if parameters.is_linen(getattr(built, "apply", None)):
@@ -104,8 +110,8 @@ def call_build(model: Model, width: int, outputs: int) -> Functions:
     if not (isinstance(built, tuple | list) and len(built) in (2, 3) and all(map(callable, built))):
         raise Refusal(
             f"{name} must return a pair of functions (init, apply), a Flax module, a "
-            f"ntklab.Stateful or a stax network, not {reprlib.repr(built)}. For Equinox, "
-            "docs/models.md shows the pair"
+            f"ntklab.Stateful, a ntklab.Pretrained or a stax network, not "
+            f"{reprlib.repr(built)}. For Equinox, docs/models.md shows the pair"
         )
     init, apply, *kernel = built
     if kernel or "input_shape" in inspect.signature(init).parameters:  # stax, also JAX's own

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.families import parameters, stax_models, trials, vetting
-from ntklab.families.building import Functions, call_build
+from ntklab.families.building import Functions
 from ntklab.families.network import (
     Layout,
     Leaf,
@@ -35,7 +35,6 @@ from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import over_seeds
 from ntklab.kernels.programs import uses
 from ntklab.kernels.tracing import Backward
-from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP
 
 # A kernel takes a backward pass for each output. So if a network with positions or with a training
@@ -100,12 +99,6 @@ class FunctionNetwork(Network):
         )
         self._trains_only_readout = list(compress(layers, trained)) == readout
         self._trains_all = all(trained)
-
-    @classmethod
-    def of(cls, model: Model, spec: NetworkSpec) -> "FunctionNetwork":
-        """The network that a `Model` describes."""
-        functions = call_build(model, spec.width, spec.outputs)
-        return cls(references.name_of(model.source), functions, spec, model.like_mlp)
 
     @property
     def shapes(self) -> Params:

@@ -128,6 +128,8 @@ class Network(ABC):
     """Whether the method `preactivations` gives each layer's pre-activations."""
     has_tuned_engine = False
     """Whether `training.tuned` can train it."""
+    is_pretrained = False
+    """Whether it starts from given weights, and so has no width; see `PretrainedNetwork`."""
     has_modes = False
     """Whether it computes otherwise in training than in evaluation; see `TrainingMode`."""
 

@@ -28,6 +28,7 @@ from ntklab.model.mlp import MLP
 
 def own_copy(arrays: list[Any]) -> list[Array]:
     """Copies on the current device, which outlive any donation or change of the originals."""
+    arrays = [np.asarray(a) if getattr(a, "weak_type", False) else a for a in arrays]
     return [
         jnp.copy(jax.device_put(array, current_device())).block_until_ready() for array in arrays
     ]

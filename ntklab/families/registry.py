@@ -4,9 +4,11 @@ from functools import lru_cache, singledispatch
 
 from ntklab import references
 from ntklab.checks import Refusal
+from ntklab.families.building import call_build
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import Network, NetworkSpec
+from ntklab.families.pretrained import PretrainedNetwork
 from ntklab.kernels.jax_tools import enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
@@ -22,7 +24,13 @@ def build_network(model: Architecture, spec: NetworkSpec) -> Network:
 
 
 build_network.register(MLP, MLPNetwork.of)
-build_network.register(Model, FunctionNetwork.of)
+
+
+@build_network.register
+def _of_model(model: Model, spec: NetworkSpec) -> Network:
+    functions = call_build(model, spec.width, spec.outputs)
+    family = PretrainedNetwork if functions.is_pretrained else FunctionNetwork
+    return family(references.name_of(model.source), functions, spec, model.like_mlp)
 
 
 def _check_is_plain(model: Architecture, spec: NetworkSpec) -> None:

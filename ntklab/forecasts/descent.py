@@ -46,32 +46,37 @@ FINE, FINE_ENOUGH = 0.004, 0.02
 FORMULA_ALONE = "Sizes too large to simulate get the formula, if a simulation confirms it {where}."
 
 
+def why_not_by_sgd(plan: Plan) -> str | None:
+    """Why descent under a fixed kernel is not this training, as the end of a sentence; or None."""
+    training, optimizer = plan.training, references.short_name(plan.training.optimizer)
+    loss = training.loss_function
+    is_stepped = not stepping.has_closed_form(plan, plan.examples)
+    cases = [
+        (not training.is_sgd, f"it describes sgd, and not {optimizer}"),
+        (plan.model.scaling.learns_features, "muP networks learn features at any width"),
+        (not loss.slope, f"it cannot simulate the loss {loss.label}"),
+        (plan.network.has_modes, "batch statistics and dropout change the kernel at each step"),
+        (
+            training.shrinks,
+            "a weight decay toward zero changes the kernel; it describes one with "
+            "training.decay_toward set to initial",
+        ),
+        (
+            is_stepped and training.steps > stepping.MOST_STEPS,
+            "it follows minibatches, schedules and cross-entropy step by step, for at most "
+            f"{stepping.MOST_STEPS:,} steps",
+        ),
+    ]
+    return next((reason for is_the_case, reason in cases if is_the_case), None)
+
+
 class DescentForecaster(Forecaster):
     """Predicts sgd under a kernel that stays what it was at the start."""
 
     @staticmethod
     def why_not(plan: Plan) -> str | None:
-        training, optimizer = plan.training, references.short_name(plan.training.optimizer)
-        loss = training.loss_function
-        is_stepped = not stepping.has_closed_form(plan, plan.examples)
-        cases = [
-            (not training.is_sgd, f"it describes sgd, and not {optimizer}"),
-            (plan.model.scaling.learns_features, "muP networks learn features at any width"),
-            (not loss.slope, f"it cannot simulate the loss {loss.label}"),
-            (plan.network.has_modes, "batch statistics and dropout change the kernel at each step"),
-            (plan.sizes.form, "it does not take examples as they are (as_is)"),
-            (
-                training.shrinks,
-                "a weight decay toward zero changes the kernel; it describes one with "
-                "training.decay_toward set to initial",
-            ),
-            (
-                is_stepped and training.steps > stepping.MOST_STEPS,
-                "it follows minibatches, schedules and cross-entropy step by step, for at most "
-                f"{stepping.MOST_STEPS:,} steps",
-            ),
-        ]
-        return next((reason for is_the_case, reason in cases if is_the_case), None)
+        as_is = "it takes examples as they are (as_is) only for a pretrained model"
+        return why_not_by_sgd(plan) or (as_is if plan.sizes.form else None)
 
     @cached_property
     def spectra(self) -> tuple[Spectrum, Spectrum | None] | None:

@@ -79,6 +79,8 @@ class Forecaster(ABC):
 
     predicts_convergence: ClassVar[bool] = False
     """Whether it predicts where training ends, as a learning curve needs, and not each step."""
+    takes_pretrained: ClassVar[bool] = False
+    """Whether it is for pretrained models, and not for those that are drawn at a width."""
 
     @staticmethod
     @abstractmethod

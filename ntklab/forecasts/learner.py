@@ -116,7 +116,7 @@ class KernelLearner:
     @property
     def coupled(self) -> int:
         """K in the shapes of a `Trial`: how many outputs the kernel couples."""
-        return 1 if self.is_infinite else self.setup.task.y.shape[1]
+        return 1 if self.is_infinite else self.setup.outputs
 
     @property
     def most_examples(self) -> int:

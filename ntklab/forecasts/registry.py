@@ -10,13 +10,17 @@ from ntklab.training.plan import Plan
 FORECASTERS = (
     "ntklab.forecasts.descent:DescentForecaster",
     "ntklab.forecasts.regression:RegressionForecaster",
+    "ntklab.forecasts.fine_tuning:FineTuningForecaster",
 )
 
 
 def _candidates(plan: Plan) -> list[type[Forecaster]]:
     """The forecasters that predict what the plan needs: each step, or the end of training."""
-    every = map(resolve_name, FORECASTERS)
-    return [each for each in every if each.predicts_convergence == plan.runs_to_convergence]
+    every, needed = (
+        map(resolve_name, FORECASTERS),
+        (plan.runs_to_convergence, plan.network.is_pretrained),
+    )
+    return [each for each in every if (each.predicts_convergence, each.takes_pretrained) == needed]
 
 
 def why_no_forecast(plan: Plan) -> str | None:

@@ -104,12 +104,31 @@ def to_reach(
     return Requirement(size, steps, error_at(size), size)
 
 
-def statement(target: float, by_width: Mapping[float, Requirement], last_step: int) -> str:
+def _without_width(target: float, needed: Requirement, last_step: int) -> str:
+    if np.isfinite(needed.samples):
+        counts = f"{needed.samples:,.0f} examples and {needed.steps:,.0f} steps"
+        return f"An error of {target:g} takes about {counts}."
+    if not needed.searched:
+        return (
+            f"Whether an error of {target:g} is reached cannot be told. {needed.why_stopped or ''}"
+        )
+    return (
+        f"An error of {target:g} is not reached while the network is lazy, with up to "
+        f"{needed.searched:,} examples and {last_step:,} steps: the lowest is {needed.lowest:.3g}."
+    )
+
+
+def statement(
+    target: float, by_width: Mapping[float, Requirement], last_step: int, has_width: bool = True
+) -> str:
     """Say in words how many examples, what width and how many steps reach the `target` error.
 
     `by_width` has the `Requirement` of each width, with the key ∞ for the infinite-width limit.
-    `last_step` is the most steps that the search considered.
+    `last_step` is the most steps that the search considered. Unless the model `has_width`, as a
+    pretrained one does not, there is one requirement.
     """
+    if not has_width:
+        return _without_width(target, next(iter(by_width.values())), last_step)
     networks = {width: each for width, each in by_width.items() if np.isfinite(width)}
     if reached := {width: each for width, each in networks.items() if np.isfinite(each.samples)}:
         fewest = min(each.samples for each in reached.values())

@@ -80,7 +80,7 @@ class KernelDescent:
         stable = [setup.default_step(self._typical_curvature(p), p) for p in (samples, others)]
         return self.typical_step(samples) * stable[1] / stable[0]
 
-    def _step_on(self, trial: Trial) -> float:
+    def step_on(self, trial: Trial) -> float:
         """The step η that a sweep would take on this trial."""
         learner, setup, samples = self.learner, self.learner.setup, len(trial.task.x)
         if self.step or (setup.limit and learner.population.is_sphere):
@@ -103,7 +103,7 @@ class KernelDescent:
     def fit(self, trials: list[Trial], draw: int, steps: np.ndarray) -> list[fits.Fit | None]:
         """Fit the trials of a draw, for each of `steps`. The fit of one that diverges is None."""
         learner, samples = self.learner, len(trials[0].task.x)
-        dynamics, rates = self.dynamics(samples, steps), np.array(list(map(self._step_on, trials)))
+        dynamics, rates = self.dynamics(samples, steps), np.array(list(map(self.step_on, trials)))
         if has_closed_form(learner.setup, samples):
             each = (dynamics._replace(rate=rate) for rate in rates)
             return list(map(fits.after_steps, trials, each))
@@ -112,7 +112,7 @@ class KernelDescent:
 
     def work(self, samples: int, last_step: float, sets: int = 1) -> float:
         """The operations of taking every step on so many `sets`; 0 if they need not be taken."""
-        learner, outputs = self.learner, self.learner.setup.sizes.outputs
+        learner, outputs = self.learner, self.learner.setup.outputs
         if has_closed_form(learner.setup, samples):
             return 0.0
         dynamics = self.dynamics(samples, np.array([last_step]))

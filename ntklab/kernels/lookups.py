@@ -41,10 +41,11 @@ def _row_form(scatter: core.JaxprEqn) -> tuple[tuple[int, ...], tuple[int, ...]]
     windows = iter(updates.aval.shape[axis] for axis in numbers.update_window_dims)  # type: ignore[attr-defined]
     if numbers.operand_batching_dims:
         return None
-    axes = range(table.aval.ndim)  # type: ignore[attr-defined]
-    part = tuple(1 if axis in numbers.inserted_window_dims else next(windows) for axis in axes)
+    whole, inserted = table.aval.shape, numbers.inserted_window_dims  # type: ignore[attr-defined]
+    part = tuple(1 if axis in inserted else next(windows) for axis in range(len(whole)))
     picked = tuple(numbers.scatter_dims_to_operand_dims)
-    return (picked, part) if picked and all(part[axis] == 1 for axis in picked) else None
+    are_apart = picked and all(part[axis] in (1, whole[axis]) for axis in picked)
+    return (picked, part) if are_apart else None
 
 
 def scatters_of(gradient: Any, producers: Producers) -> list[core.JaxprEqn] | None:
@@ -77,7 +78,8 @@ def looked_up(
 ) -> tuple[Int[Array, "places 1"], Float[Array, "places columns"]]:
     """The number of each row that a scatter adds to, and what it adds, from its two operands."""
     numbers, table = scatter.params["dimension_numbers"], scatter.invars[0].aval.shape  # type: ignore[attr-defined]
-    sizes = tuple(table[axis] for axis in numbers.scatter_dims_to_operand_dims)
+    picked, part = _row_form(scatter)  # type: ignore[misc]
+    sizes = tuple(table[axis] - part[axis] + 1 for axis in picked)  # where a part can start
     window, count = numbers.update_window_dims, token_count(scatter)
     rows = jnp.moveaxis(updates, window, range(-len(window), 0)).reshape(count, -1)
     indices = indices.reshape(count, -1).astype(jnp.int32)

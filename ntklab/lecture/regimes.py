@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ntklab.checks import Refusal
-from ntklab.claims.verdict import fit_variable
+from ntklab.claims.exponents import fit_variable
 from ntklab.config import SweepConfig
 from ntklab.lecture.tools import FigureOptions, run_once
 from ntklab.model.mlp import MLP

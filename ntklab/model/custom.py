@@ -1,7 +1,8 @@
 """The description of any other network: a user's own, or a built-in one made of stax layers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from ntklab import checks, references
@@ -61,6 +62,7 @@ class Model(Architecture):
     - a Flax linen module, which may have BatchNorm and Dropout;
     - a Flax NNX module, if `build` has a keyword `rngs`, which then gets `nnx.Rngs`;
     - a `Stateful`, for any other model that has running statistics or draws random numbers;
+    - a `Pretrained`, which starts from given weights;
     - a network of `ntklab.stax` layers, which brings its infinite-width kernel with it.
 
     Images come as (examples, height, width, channels), and other data as (examples, features). In a
@@ -136,8 +138,60 @@ class Model(Architecture):
         return cls(source, keys)
 
     def loaded(self, loader: references.Loader) -> "Model":
-        return replace(self, source=loader.load(self.source))
+        return Model(loader.load(self.source), self.options)
 
     def record(self) -> dict[str, Any]:
         keys = self.options if self.like_mlp else {"options": self.options}
         return {"source": references.name_of(self.source), **keys}
+
+
+@dataclass(frozen=True, eq=False)
+class _Builder:
+    """The `build` of a `Pretrained`. As in a `functools.partial`, `func` gives it its name."""
+
+    func: Callable[..., Any]
+    params: Any
+
+    def __call__(self, width: int, outputs: int) -> "_Builder":
+        return self
+
+
+class Pretrained(Model):
+    """A function with weights to start from. It goes wherever a `Model` does, and has no width.
+
+    A `Model`'s `build` may return one too. Training keeps its initial function, whatever
+    `training.center` says, and `verify` judges it by how large its changes are.
+
+    Args:
+        f: `f(params, x)` gives the outputs for a batch x, in evaluation mode.
+        params: The weights w₀, as any tree that f takes. A copy is kept. Their arrays of floats are
+            trained, or those that `training.trainable` names.
+
+    >>> import jax.numpy as jnp, ntklab
+    >>> task = ntklab.load_task(ntklab.Data(dim=3))
+    >>> model = Pretrained(lambda w, x: jnp.tanh(x @ w), jnp.ones((3, 1)) / 3)
+    >>> trained = ntklab.train(model, task, training=ntklab.Training(steps=20))
+    >>> bool(trained.history.linearization_error[-1] > 0)
+    True
+    """
+
+    def __init__(self, f: Callable[[Any, Any], Any], params: Any) -> None:
+        if not callable(f):
+            raise Refusal(
+                f"ntklab.Pretrained takes a function f(params, x), not {type(f).__name__}; for an "
+                "MLP, pass functools.partial(ntklab.apply, net)"
+            )
+        super().__init__(_Builder(f, deepcopy(params)))
+
+    def __repr__(self) -> str:
+        return f"Pretrained({references.short_name(self.source).rpartition(':')[2]}, ...)"
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(default_widths=(1,))
+
+
+def given_weights(built: Any) -> tuple[Callable[..., Any], Any] | None:
+    """(f, params), if what a `build` returned stands for a `Pretrained`; otherwise None."""
+    builder = built.source if isinstance(built, Pretrained) else built
+    return (builder.func, builder.params) if isinstance(builder, _Builder) else None

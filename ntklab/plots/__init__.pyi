@@ -6,6 +6,9 @@ from .forecast import prediction as prediction
 from .grid import across_grid as across_grid
 from .grid import regime_map as regime_map
 from .losses import loss as loss
+from .networks import layers as layers
+from .networks import laziness as laziness
+from .networks import progress as progress
 from .style import styled as styled
 from .sweep import coordinate_check as coordinate_check
 from .sweep import over_time as over_time

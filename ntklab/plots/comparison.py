@@ -15,12 +15,9 @@ from ntklab.config.kinds import kind_of
 from ntklab.notes import setting_words
 from ntklab.plots import style
 from ntklab.plots.curve import SAMPLES, trial_means
-from ntklab.plots.layout import Ax, figure_of, panels
+from ntklab.plots.layout import Ax, Labelled, figure_of, panels
 from ntklab.plots.sweep import SPREAD, against_size, axis_label, size_axes
 from ntklab.results.datasets import Run, axis_of, opened, slices
-
-Labelled = list[tuple[str, xr.Dataset]]
-"""Runs without a grid, each with its label in the legend."""
 
 
 def compare_sweeps(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
@@ -54,10 +51,10 @@ def compare(
     ax: Ax = None,
     names: str | Sequence[str] = ("test_error", "kernel_drift"),
 ) -> Figure:
-    """Several sweeps' final values, or several learning curves, on one plot.
+    """Several sweeps' final values, or several learning curves or watches, on one plot.
 
     `runs` is a list, or a dict by the labels to show. Each setting of a grid counts as a run.
-    `names` are the variables to draw for sweeps, one in each panel.
+    `names` are the variables to draw, one in each panel; learning curves show their test error.
     """
     given: Any = [runs] if isinstance(runs, xr.Dataset | str) else runs
     parts, seen = [], Counter[str]()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -12,6 +13,8 @@ from matplotlib.text import Text
 from ntklab.plots import style
 
 Ax = Axes | Sequence[Axes] | None
+Labelled = list[tuple[str, xr.Dataset]]
+"""Runs without a grid, each with its label in the legend."""
 
 
 @contextmanager

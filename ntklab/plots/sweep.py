@@ -1,5 +1,6 @@
 """The plots of a stored sweep, or of one setting of a grid."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from matplotlib.figure import Figure
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.claims.catalogue import expectations
-from ntklab.claims.verdict import Claim, fit_variable
+from ntklab.claims.exponents import fit_variable
+from ntklab.claims.verdict import Claim
 from ntklab.config.kinds import kind_of
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of, panels
@@ -52,6 +54,8 @@ def one_sweep(run: Run) -> xr.Dataset:
 def axis_label(run: xr.Dataset, name: str) -> str:
     """What a variable's numbers are, for the vertical axis."""
     if name.endswith(("train_loss", "test_error")):
+        if kind_of(run).config is None:
+            return f"Mean {json.loads(run.attrs['config'])['loss']}"
         is_varied = "loss" in grid_dims(run)
         return f"Mean {'loss' if is_varied else config_of(run).training.loss_function.label}"
     return VARIABLES[name].formula if name in VARIABLES else ""

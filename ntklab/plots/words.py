@@ -1,10 +1,12 @@
 """What a run trained, in words for its titles and its report."""
 
+import json
 from pathlib import PurePath
 
 import xarray as xr
 
 from ntklab import references
+from ntklab.config.kinds import is_fine_tuning, kind_of
 from ntklab.notes import setting_words
 from ntklab.results.datasets import config_of, grid_dims
 
@@ -14,9 +16,15 @@ def what_was_trained(run: xr.Dataset) -> str:
 
     For example: An MLP of depth 2 (relu, ntk) on the sphere (d = 8), by gradient descent.
     """
+    if kind_of(run).config is None:
+        name = json.loads(run.attrs["config"])["f"]
+        subject = "A network" if name == "lambda" else f"A network ({name})"
+        return f"{subject}, in its own training loop"
     config, varied = config_of(run), grid_dims(run)
     model, data, training = config.model, config.data, config.training
     name, record = model.title, model.record()
+    if is_fine_tuning(run):
+        name = name.replace("The model", "The pretrained model").removesuffix(" lambda")
     if {*record, *record.get("options", ())} & set(varied):
         name = "Networks" if "source" in varied else model.traits.noun
     source = {

@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 
+from ntklab.config.kinds import is_fine_tuning
 from ntklab.notes import value_words
 from ntklab.report.tables import Table, number, starred
 from ntklab.results.datasets import all_settings, config_of, grid_dims, predicted_end
@@ -20,6 +21,10 @@ FOR_THE_TARGET = {"samples_needed": ".0f", "steps_needed": ".0f"}
 
 
 def _table(title: str, heading: str, rows: list[list[str]], run: xr.Dataset) -> Table:
+    if is_fine_tuning(run):  # it has no widths, and all of it is simulated
+        rows = [[cell.removesuffix("*") for cell in row] for row in rows]
+        header = ["" if heading == "width" else heading, "predicted"]
+        return Table(title.removesuffix(", by width"), header, rows)
     key = "; * simulated" if any(cell.endswith("*") for row in rows for cell in row[1:]) else ""
     return Table(title + key, [heading, *(f"{width:.10g}" for width in run.width.values)], rows)
 

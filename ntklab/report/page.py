@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import jinja2
 import xarray as xr
 from matplotlib.figure import Figure
 
+from ntklab.claims.verdict import verify
 from ntklab.config.command import flag_of
 from ntklab.config.kinds import kind_of
 from ntklab.config.paths import with_base_names
@@ -57,6 +59,7 @@ def _keys(run: xr.Dataset) -> dict[str, str]:
     idle = {*config.grid, *(key for key in keys if key.startswith("data.") and key not in used)}
     idle |= {"training.drop_factor"} if config.training.schedule != "steps" else set()
     idle |= {"training.decay_toward"} if not config.training.decay else set()
+    idle |= {"widths", "training.center"} if kind_of(run).is_judged_by_sizes else set()
     shown = [key for key in keys if key not in idle and keys[key] not in (None, [], {})]
     return {key: _public(run, json.dumps(keys[key], ensure_ascii=False)) for key in shown}
 
@@ -74,14 +77,26 @@ def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
     return [command, shlex.join(judge + (["--tolerance", str(tolerance)] if tolerance else []))]
 
 
+def _how_it_was_made(run: xr.Dataset, tolerance: float | None) -> dict[str, Any]:
+    """The parts of the page that come from the run's config; or from what a watch has instead."""
+    if kind_of(run).config is None:
+        stored = json.loads(run.attrs["config"]).items()
+        keys = {key: json.dumps(value, ensure_ascii=False) for key, value in stored if value}
+        return {"config": keys, "commands": [], "learns_features": False}
+    is_mup = any(config_of(part).model.scaling.learns_features for _, part in slices(run))
+    return {"config": _keys(run), "commands": _commands(run, tolerance), "learns_features": is_mup}
+
+
 def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None) -> str:
     """The report's HTML, with its pictures embedded. `tolerance` is as in `write_report`."""
-    kind = kind_of(run)
-    verdict = kind.load("verdict")(run) if kind.verdict else None
+    kind, plots = kind_of(run), plots_of(run)
+    verdict = verify(run, tolerance if kind.is_judged_by_sizes else None) if kind.verdict else None
     page: dict[str, Any] = {key: run.attrs[key] for key in ("kind", "data_hash", "missing")}
     page |= {key: json.loads(run.attrs[key]) for key in ("environments", "devices")}
+    if "laziness" in plots:
+        plots["laziness"] = partial(plots["laziness"], tolerance=tolerance)  # type: ignore[call-arg]
     with styled(style):
-        page["plots"] = {name: _embedded(draw(run), 1300) for name, draw in plots_of(run).items()}
+        page["plots"] = {name: _embedded(draw(run), 1300) for name, draw in plots.items()}
         page["claims"] = [
             (c, tables.fitted(c), tables.allowed(c), _embedded(claim_plot(run, c), 560))
             for c in (verdict.claims if verdict else ())
@@ -90,21 +105,26 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         page["judged"] = tables.verdict_table({"fitted": verdict})
         page["slices"] = [(setting_words(part.at), part) for part in verdict.slices]
     warnings, left_out = (json.loads(run.attrs[key]) for key in ("notes", "left_out"))
-    notes = [*warnings, *kind.load("notes")(run), *left_out]
+    notes = [*warnings, *(kind.load("notes")(run) if kind.notes else ()), *left_out]
+    results = kind.load("tables")(run)
+    shown = tables.SWEEP_ROWS if kind.config else results[0].header
+    terms = {name: VARIABLES[name].meaning for name in shown if name in VARIABLES and name in run}
     return TEMPLATES.get_template("page.html").render(
         **page,
+        **_how_it_was_made(run, tolerance),
         noun=run.attrs["kind"] if verdict else kind.noun,
         verdict=verdict,
-        answer=None if tolerance is None else kind.load("answer")(run, tolerance),
+        by_sizes=kind.is_judged_by_sizes,
+        has_twin="linear_gap" in run,
+        answer=kind.load("answer")(run, tolerance)
+        if kind.answer and tolerance is not None
+        else None,
         data=_public(run, run.attrs["data"]),
         name=title_of(run),
         trained=what_was_trained(run),
-        learns_features=any(config_of(p).model.scaling.learns_features for _, p in slices(run)),
-        terms={n: VARIABLES[n].meaning for n in tables.SWEEP_ROWS if verdict and n in run},
+        terms=terms if verdict else {},
         notes=[_public(run, str(each)) for each in notes],
-        results=kind.load("tables")(run),
-        commands=_commands(run, tolerance),
-        config=_keys(run),
+        results=results,
     )
 
 
@@ -115,7 +135,8 @@ def write_report(
 
     With a `tolerance`, the page also gives the width at which a sweep's gap to the limit falls to
     it, or the number of examples at which a learning curve's error does. The folder remembers the
-    last tolerance, which is used when none is given.
+    last tolerance, which is used when none is given. For a watch or a fine-tuning it is the
+    tolerance of `verify`, and is not remembered.
     """
     folder = RunFolder(path)
     return report_on(folder.assemble()[0], folder, tolerance, style)
@@ -124,11 +145,12 @@ def write_report(
 def report_on(run: xr.Dataset, folder: RunFolder, tolerance: float | None, style: Style) -> Path:
     """`write_report`, for a run that is already open."""
     remembered = folder.path / "report.json"
-    if tolerance is None:
+    remembers = not kind_of(run).is_judged_by_sizes
+    if tolerance is None and remembers:
         with suppress(*UNREADABLE):
             tolerance = json.loads(remembered.read_text())["tolerance"]
     html = render(run, tolerance, style)
     write_result(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
-    if tolerance is not None:
+    if tolerance is not None and remembers:
         write_whole(remembered, json.dumps({"tolerance": float(tolerance)}))
     return folder.report_path

@@ -18,9 +18,10 @@ SWEEP_ROWS = (
     *("theory_test_error", "theory_test_error_std", "ratio_to_theory"),
     *("test_accuracy", "limit_test_accuracy", "theory_test_accuracy"),
     *("weight_change", "feature_change", "kernel_error", "kernel_drift", "linear_gap", "limit_gap"),
-    *("sharpness", "alignment", "learning_rate", "diverged"),
+    *("linearization_error", "sharpness", "alignment", "learning_rate", "diverged"),
 )
-GRID_TABLES = ("train_loss", "test_error", "ratio_to_theory", "kernel_drift")
+GRID_TABLES = ("train_loss", "test_error", "ratio_to_theory", "kernel_drift", "linearization_error")
+WATCH_ROWS = 12  # the most steps in the table of a watch
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,16 @@ def sweep_tables(run: xr.Dataset) -> list[Table]:
     return tables
 
 
+def watch_tables(run: xr.Dataset) -> list[Table]:
+    """Each number of a watch, at evenly spaced ones of its steps."""
+    summary, title = summarize(run), "The watched steps"
+    if len(summary) > WATCH_ROWS:
+        title = f"{WATCH_ROWS} of the {len(summary)} watched steps; summary.csv has all"
+        summary = summary.iloc[np.linspace(0, len(summary) - 1, WATCH_ROWS).round().astype(int)]
+    rows = [[str(step), *map(number, row)] for step, *row in summary.itertuples(index=False)]
+    return [Table(title, list(summary.columns), rows)]
+
+
 def _grid_cell(value: float, diverged: int, finished: int) -> str:
     return "diverged" if diverged == finished > 0 else starred(number(value), diverged)
 
@@ -142,9 +153,36 @@ def _slices_table(verdict: Verdict) -> Table:
     return Table("Each setting; the last three columns are at the largest size", header, rows)
 
 
+def _sizes_table(verdict: Verdict) -> Table:
+    """What one network is judged by; or for several settings, each one's verdict and sizes."""
+    if not verdict.slices:
+        header = ["variable", "largest", "at step", "tolerated", "exceeded at step"]
+        rows = [
+            [
+                s.name,
+                number(s.largest),
+                str(s.step),
+                number(s.tolerance),
+                number(s.exceeded_at, "d"),
+            ]
+            for s in verdict.sizes
+        ]
+        return Table("How large the changes get", header, rows)
+    first, rows = verdict.slices[0], []
+    for part in verdict.slices:
+        setting, sizes = ", ".join(map(value_words, part.at.values())), part.sizes
+        largest = [number(size.largest or None) for size in sizes]
+        rows.append([setting, part.verdict, number(part.not_lazy_from, "d"), *largest])
+    header = [", ".join(first.at), "verdict", "not lazy from", *(size.name for size in first.sizes)]
+    return Table("Each setting, with its largest changes at any step", header, rows)
+
+
 def verdict_table(verdicts: dict[str, Verdict]) -> Table:
     """The claims of one or more sweeps of the same shape, side by side; or a grid's settings."""
-    if (verdict := next(iter(verdicts.values()))).slices:
+    verdict = next(iter(verdicts.values()))
+    if any(part.sizes for part in (verdict, *verdict.slices)):
+        return _sizes_table(verdict)
+    if verdict.slices:
         return _slices_table(verdict)
     header, rows = ["claim", "expected", "tolerated"], []
     for title in verdicts:

@@ -14,7 +14,7 @@ import xarray as xr
 
 from ntklab.checks import Refusal
 from ntklab.config import grid
-from ntklab.config.kinds import KINDS, kind_name
+from ntklab.config.kinds import KINDS, kind_name, kind_of
 from ntklab.notes import Setting, value_words
 from ntklab.runs.folder import open_run
 from ntklab.variables import TWINS
@@ -32,13 +32,13 @@ def opened(run: Run) -> xr.Dataset:
 @lru_cache(maxsize=256)
 def _parsed(kind: str, text: str, fixed: tuple[tuple[str, Any], ...] = ()) -> Any:
     """The config in this JSON text, with the `fixed` dimensions of its grid put in."""
-    config: Any = KINDS[kind].config().with_values(json.loads(text))
+    config = KINDS[kind].config_from(json.loads(text))
     return grid.narrowed(config, dict(fixed)) if fixed else config
 
 
 def _whole_grid(run: xr.Dataset) -> dict[str, list]:
     """The grid that the run was computed on, whatever has been selected from it since."""
-    return _parsed(kind_name(run), run.attrs["config"]).grid
+    return _parsed(kind_name(run), run.attrs["config"]).grid if kind_of(run).config else {}
 
 
 def config_of(run: xr.Dataset) -> Any:
@@ -52,7 +52,7 @@ def config_of(run: xr.Dataset) -> Any:
 
 def grid_dims(run: xr.Dataset) -> list[str]:
     """The dimensions of the run's grid, apart from those of which one value is selected."""
-    return list(map(grid.dimension, config_of(run).grid))
+    return list(map(grid.dimension, config_of(run).grid)) if _whole_grid(run) else []
 
 
 def trimmed(run: xr.Dataset) -> xr.Dataset:

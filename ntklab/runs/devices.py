@@ -162,7 +162,7 @@ def find_hardware(placement: Placement) -> Hardware:
     return Hardware(description, memory, seen.platform, workers, host, per_cell, is_elsewhere)
 
 
-def environment(hardware: Hardware) -> dict[str, str]:
-    """The device and the library versions, as run.json stores them."""
+def environment(device: str) -> dict[str, str]:
+    """A description of the `device`, and the library versions, as run.json stores them."""
     versions = {name: metadata.version(name) for name in LIBRARIES}
-    return {"device": hardware.description, "python": platform.python_version(), **versions}
+    return {"device": device, "python": platform.python_version(), **versions}

@@ -48,7 +48,7 @@ def cell_name(cell: Cell) -> str:
     cell = {axis: str(v).lower() if isinstance(v, bool) else v for axis, v in cell.items()}
     name = ",".join(f"{quote(axis, '')}={quote(str(value), '+')}" for axis, value in cell.items())
     digest = hashlib.sha256(name.encode()).hexdigest()
-    return name if len(name) < 200 else f"{name[:160]}~{digest[:24]}"
+    return (name or "all") if len(name) < 200 else f"{name[:160]}~{digest[:24]}"
 
 
 def cell_names(cells: list[Cell], most: int = 6) -> str:
@@ -186,16 +186,23 @@ class RunFolder:
                 ) from None
             common = {}
         run = stacked(manifest["axes"], stored, common)
-        as_they_are = ("format_version", "kind", "name", "command", "data", "data_hash")
-        run.attrs |= {key: manifest[key] for key in as_they_are}
-        run.attrs |= {key: json.dumps(manifest[key]) for key in ("config", "environments", "notes")}
-        run.attrs["title"] = manifest.get("title") or ""
-        run.attrs["left_out"] = json.dumps(manifest.get("left_out", []))
-        run.attrs["first_format"] = first_format(manifest)
-        run.attrs["leak"] = leak_in(manifest)
+        run.attrs |= attributes_of(manifest, missing)
         run.encoding["source"] = str(self.path / "results.nc")  # where xarray keeps a file's path
-        run.attrs["missing"] = " ".join(map(cell_name, missing))
         return run, missing
+
+
+def attributes_of(manifest: Manifest, missing: list[Cell]) -> dict[str, Any]:
+    """The attributes of a run's dataset, from its manifest and the cells that it lacks."""
+    as_they_are = ("format_version", "kind", "name", "command", "data", "data_hash")
+    return {
+        **{key: manifest[key] for key in as_they_are},
+        **{key: json.dumps(manifest[key]) for key in ("config", "environments", "notes")},
+        "title": manifest.get("title") or "",
+        "left_out": json.dumps(manifest.get("left_out", [])),
+        "first_format": first_format(manifest),
+        "leak": leak_in(manifest),
+        "missing": " ".join(map(cell_name, missing)),
+    }
 
 
 def open_run(path: str | os.PathLike[str]) -> "xr.Dataset":

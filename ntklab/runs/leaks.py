@@ -15,9 +15,8 @@ def leak_in_curve(manifest: Manifest) -> str:
     Before format 3, a curve on a finite set standardized all its rows together, and its theory
     trained on the user's own test set. Such a run takes no new cells.
     """
-    data = manifest["config"]["data"]
     is_old_curve = manifest["format_version"] < 3 and "trial" in manifest["axes"]
-    if not is_old_curve or data["source"] == "sphere":
+    if not is_old_curve or (data := manifest["config"]["data"])["source"] == "sphere":
         return ""
     may_have_test_set = data.get("test_source") or data["source"].lower().endswith(".npz")
     if data["source"] == "task" or (data.get("scaling") == "none" and may_have_test_set):
@@ -34,8 +33,10 @@ def leak_in(manifest: Manifest) -> str:
     warning. Those formats store warnings as prose, so they are quoted for the user to judge. Such
     data are now split differently or refused, which keeps new cells out of that run.
     """
-    is_old, source = manifest["format_version"] < 3, manifest["config"]["data"]["source"]
-    was_warned = is_old and manifest["notes"] and source not in ("sphere", "digits")
+    if manifest["format_version"] >= 3:
+        return ""
+    source = manifest["config"]["data"]["source"]
+    was_warned = manifest["notes"] and source not in ("sphere", "digits")
     if (leak := leak_in_curve(manifest)) or not was_warned:
         return leak
     return (

@@ -23,6 +23,7 @@ from ntklab.config import Training
 from ntklab.config.stored import first_format
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.network import Network, trained_part
+from ntklab.families.pretrained import PretrainedNetwork
 from ntklab.references import FROM_PYTHON, Code
 from ntklab.training.loop import Hyperparameters, UpdateRule
 from ntklab.training.objective import Objective
@@ -49,7 +50,8 @@ def _program_hash(function: Callable[..., Any], *shapes: Any) -> str | None:
 def _model_hash(network: Network) -> str | None:
     """The hash of a model's `init`, its outputs, their gradients, and its analytic kernel.
 
-    A model with a training mode is hashed in both modes, and with the change of its state.
+    A model with a training mode is hashed in both modes, and with the change of its state. A
+    pretrained one has the hash of its weights in place of its `init`.
     """
     limit, evaluation = network.limit, cast(FunctionNetwork, network.evaluation)
 
@@ -58,10 +60,14 @@ def _model_hash(network: Network) -> str | None:
         gradients = trained_part(network.layout, pull_back(output)[0])
         kernel = limit.between(x, x) if limit else None
         modes = network.has_modes and (evaluation.apply(params, x), evaluation.step(params, x, key))
-        return evaluation.init(key, x), output, gradients, kernel, modes or None
+        start = None if network.is_pretrained else evaluation.init(key, x)
+        return start, output, gradients, kernel, modes or None
 
     key, x = jax.eval_shape(jax.random.key, 0), evaluation.spec.batch(2)
-    return _program_hash(model, key, network.shapes, x)
+    digest = _program_hash(model, key, network.shapes, x)
+    if digest and isinstance(network, PretrainedNetwork):
+        return f"{digest}, weights {network.weights_hash}"
+    return digest
 
 
 def _loss_hash(objective: Objective, outputs: int, dtype: str) -> str | None:

@@ -69,6 +69,8 @@ def _check_is_plain(plan: Plan) -> None:
     instead = "use a sweep over a grid of data.train"
     if plan.sizes.form:
         raise Refusal(f"a learning curve does not take examples as they are (as_is); {instead}")
+    if plan.network.is_pretrained:
+        raise Refusal(f"a learning curve needs a width, which a Pretrained lacks; {instead}")
     if plan.network.has_modes:
         raise Refusal(
             "a learning curve needs training that converges under one kernel, and this model has "

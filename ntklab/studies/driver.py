@@ -164,7 +164,8 @@ def completed(
                 f"the run in {folder.path} began in format 1, so it takes no new cells. It still "
                 "opens; to compute it again, give its flags and another folder"
             )
-        if missing and (here := devices.environment(hardware)) not in manifest["environments"]:
+        here = devices.environment(hardware.description)
+        if missing and here not in manifest["environments"]:
             manifest["environments"].append(here)
         folder.write_manifest(manifest)
         folder.write_common(common.arrays)

@@ -110,6 +110,8 @@ def _remedy(
         "test": ("data.test", plan.sizes.test),
         "steps": ("training.steps", plan.training.steps),
     }
+    if plan.network.is_pretrained:
+        del sizes["width"]
     if is_cheap := plan.model.traits.is_cheap_to_size:
         sizes |= {"dim": ("data.dim", plan.sizes.dim)} if is_sphere else {}
     remedy = "Lower the numbers of examples, features, steps and cells, or use a larger machine"
@@ -168,7 +170,8 @@ def check_fits(
     elif hardware.accelerated:
         share = GPU_SHARE if hardware.platform == "gpu" else ""
         remedy = f"{share}devices_per_cell spreads a network over several. {remedy}"
-    what = "the kernel" if peak_of is regression_peak else f"width {plan.width}"
+    what = "the pretrained model" if plan.network.is_pretrained else f"width {plan.width}"
+    what = "the kernel" if peak_of is regression_peak else what
     raise Refusal(
         f"{what} with {plan.examples} training examples and {plan.training.steps} steps needs an "
         f"estimated {gigabytes(needed)} of memory, and {gigabytes(available)} is available on "

@@ -57,6 +57,7 @@ class Prediction:
 
     Attributes:
         sweep: The sweep that is predicted. It may be a smaller one, if the formula needs no kernel.
+        is_fine_tuning: Whether the model is pretrained. It then has one width, which means nothing.
         train: The config's number of training examples.
         widths: The config's widths; and ∞, if the model has a limit.
         most: The largest number of examples that is tried.
@@ -83,7 +84,10 @@ class Prediction:
         self.points = population.pool(min(max(POOL, 3 * self.train), MOST_POOLED))
         self.cache: dict[Any, Any] = {}
 
-        self.widths = list(map(float, config.widths))
+        self.is_fine_tuning, self.has_classes = first.network.is_pretrained, first.has_classes
+        if self.is_fine_tuning and config.data.resample:
+            raise Refusal("a fine-tuning is predicted on one training set; leave out data.resample")
+        self.widths = list(map(float, config.widths[: 1 if self.is_fine_tuning else None]))
         if config.model.scaling.unit_weights and not first.why_no_common_limit():
             self.widths.append(np.inf)
         self.forecasters = {width: self._forecaster(width) for width in self.widths}
@@ -146,7 +150,7 @@ class Prediction:
     def _dataset(self, forecasts: dict[float, dict[int, Forecast]]) -> xr.Dataset:
         """The numbers, from the forecasts by width and by number of examples."""
         rows, dims = [row.values() for row in forecasts.values()], ("width", "samples", "step")
-        by_step = BY_STEP | (FOR_CLASSES if self.sweep.data.task.classes else {})
+        by_step = BY_STEP | (FOR_CLASSES if self.has_classes else {})
         arrays: dict[str, Any] = {
             name: (dims, [[each.by_step(part) for each in row] for row in rows])
             for name, part in by_step.items()
@@ -158,12 +162,15 @@ class Prediction:
 
     def _notes(self, forecasts: dict[float, dict[int, Forecast]]) -> list[str]:
         """One sentence for each kind of note. It quotes any numbers at the config's own P."""
-        return merged_over_widths(
+        notes = [
             each.at({"width": width})
             for samples in sorted(self.sizes(), key=lambda size: size != self.train)
             for width, row in forecasts.items()
             for each in row[samples].notes
-        )
+        ]
+        if self.is_fine_tuning:
+            return list({each.kind: each.text for each in reversed(notes)}.values())
+        return merged_over_widths(notes)
 
     def _why_none(self, by_width: dict[float, Forecast]) -> str | None:
         """The reason, if no width has a forecast at the last step, or no network is lazy."""
@@ -195,6 +202,8 @@ class Prediction:
         if target:
             numbers["samples_needed"] = "width", [each.samples for each in required.values()]
             numbers["steps_needed"] = "width", [each.steps for each in required.values()]
-            answer = requirements.statement(target, required, self.last_step)
+            answer = requirements.statement(
+                target, required, self.last_step, not self.is_fine_tuning
+            )
         why_none = self._why_none({width: row[self.train] for width, row in forecasts.items()})
         return Predicted(numbers, self._notes(forecasts), answer, why_none)

@@ -75,6 +75,10 @@ def predict(
     the simulation's where it does not. It is NaN where neither can be had, as where the step
     diverges or the network is not lazy; the attribute `theory_notes` then says why.
 
+    A `Pretrained` is predicted from its own kernel and initial function, on the config's own
+    training and test sets. It takes a few real steps, and gives numbers only as far as `verify`
+    would call the fine-tuning lazy. Its dimension `width` has one entry, which means nothing.
+
     Args:
         config: The sweep. The axes of its grid become dimensions of the result.
         target_error: Also find how many examples and steps each width needs for this test error.
@@ -113,6 +117,8 @@ def _predicted(
         with grid.refusals_at(setting):
             predictions.append(Prediction(plain, data, opened))
         settings.append(setting)
+    if len({each.is_fine_tuning for each in predictions}) > 1:
+        raise Refusal("some of these models are pretrained, and some not; predict them apart")
     sweeps = [each.sweep.data for each in predictions]
     for text in dict.fromkeys(each.text for sweep in sweeps for each in sweep.population.notes):
         checks.warn(text)
@@ -123,7 +129,7 @@ def _predicted(
 
     result = _joined([each.numbers for each in results], grid.axes_of(config))
     result.attrs = {
-        "kind": "prediction",
+        "kind": "fine-tuning prediction" if predictions[0].is_fine_tuning else "prediction",
         "data": " ".join(_placed([[sweep.task.description] for sweep in sweeps], settings)),
         "config": json.dumps(config.record()),
         "theory_notes": json.dumps(_placed([each.notes for each in results], settings)),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -57,19 +58,21 @@ def _make_the_same_task(one: Data, other: Data) -> bool:
     return not has_own_defaults and scaling_of(one) == scaling_of(other)
 
 
-def _differences(config: RunConfig, earlier: RunConfig) -> list[str]:
+def _differences(config: RunConfig, earlier: RunConfig, axes: Collection[str]) -> list[str]:
     """Each key whose change forbids resuming, in words.
 
     Keys that only add cells may change. So may a file's path and the way that it is read, since the
-    examples themselves are compared by their hash.
+    examples themselves are compared by their hash. `axes` are those of the stored cells.
     """
     before = flatten(paths.with_paths(earlier.record(), os.path.basename))
     now = flatten(paths.with_paths(config.record(), os.path.basename))
     free = {*config.growable, "model.options", "data.keep", *(f"data.{k}" for k in PARSING_KEYS)}
     free |= {key for key in ("data.target_column", "data.drop") if not before[key]}
     free |= {key for key in before.keys() & now.keys() if key.startswith("grid.")}
-    if before.get("scales") or now.get("scales"):  # a sweep of scales keeps its one width
-        free -= {"widths"} if before["scales"] and now["scales"] else {"scales"}
+    if bool(before.get("scales")) != bool(now.get("scales")):
+        free -= {"scales"}
+    elif "width" not in axes:  # a sweep of scales keeps its one width
+        free -= {"widths"}
     if _make_the_same_task(earlier.data, config.data):
         free |= {"data.source", "data.test_source"}
     return [
@@ -106,6 +109,8 @@ def _grown(config: RunConfig, earlier: RunConfig, begun: list[Cell]) -> RunConfi
     grown: dict[str, Any] = {}
     for axis in begun[0]:
         used = {cell[axis] for cell in begun}
+        if axis == "scale" and not earlier.record()["scales"]:  # a fine-tuning at its one scale
+            continue
         if key := LISTED_BY.get(axis):
             grown[key] = [*used - {math.inf}, *getattr(config, key)]
         elif key := COUNTED_BY.get(axis):
@@ -119,6 +124,8 @@ def _grown(config: RunConfig, earlier: RunConfig, begun: list[Cell]) -> RunConfi
 
 
 def _different_config(stored: Manifest, folder: RunFolder, difference: str) -> Refusal:
+    if kind_of(stored).config is None:
+        return Refusal(f"{folder.path} holds a {stored['kind']}; choose another folder")
     command = to_command(config_in(stored, folder.path), str(folder.path))
     return Refusal(
         f"{folder.path} holds a run with a different config: {difference}. Choose another folder, "
@@ -137,7 +144,7 @@ def resume(config: RunConfig, folder: RunFolder) -> Resumed:
         return Resumed(config)
     if leak := leak_in_curve(stored):
         raise Refusal(f"{folder.path} takes no new cells, though it still opens. {leak}")
-    if kind_of(stored) is not KINDS[config.command]:
+    if kind_of(stored).config is not KINDS[config.command].config:
         raise _different_config(stored, folder, f"it is a {stored['kind']}")
 
     steps = config.training.steps
@@ -151,7 +158,7 @@ def resume(config: RunConfig, folder: RunFolder) -> Resumed:
     if longer := _longer_checkpoints(config, earlier, stored):
         lengthened = {"steps": steps, "checkpoints": config.training.checkpoints}
         earlier = earlier.with_values({"training": lengthened})
-    if differences := "; ".join(_differences(config, earlier)):
+    if differences := "; ".join(_differences(config, earlier, stored["axes"])):
         if config.can_train_further and steps > earlier.training.steps:
             differences += ". Training further needs keep_state, and one number of steps"
         raise _different_config(stored, folder, differences)

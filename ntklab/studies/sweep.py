@@ -5,6 +5,7 @@ A cell is one network and its twins. Its random numbers depend only on (base_see
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -15,7 +16,9 @@ import numpy as np
 from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.config import Data, SweepConfig, Training, grid
+from ntklab.config.data import is_file
 from ntklab.data.population import Population
+from ntklab.data.readers import ARRAYS
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import Task
 from ntklab.kernels.blocks import even_block
@@ -98,13 +101,31 @@ def check_axes(config: SweepConfig, given: GivenData | None) -> None:
     grid.check_names(config)
 
 
+def _for_fine_tuning(
+    config: SweepConfig, population: Population, axes: Collection[str]
+) -> tuple[SweepConfig, Population]:
+    """A pretrained model's setting, in a grid of these `axes`: at one width, and unscaled.
+
+    Such a model expects its inputs and targets in their own units. So the user's own data are
+    standardized only if `data.scaling` asks for that.
+    """
+    if len(config.widths) > 1 and config.widths != config.model.traits.default_widths:
+        raise Refusal("a pretrained model has no width; leave out widths, and use a grid")
+    if "training.output_scale" in axes:
+        raise Refusal("give a pretrained model's output scales as scales, and not in the grid")
+    data = population.data
+    if data.scaling is None and (data.source == ARRAYS or is_file(data.source)):
+        population = replace(population, data=replace(data, scaling="none"))
+    return replace(config, widths=config.widths[:1]), population
+
+
 class Sweep(Study):
     """A sweep's config, with the data and the code of each setting of its grid.
 
     `opened` holds the sources that have been read, so that several sweeps read a file only once.
 
     Attributes:
-        axis: What is swept: "width" or "scale".
+        is_fine_tuning: Whether the model is pretrained.
         grid: The grid's axes.
         data: Each task, keyed by the text of the grid coordinates that affect the data.
         plains: The sweep at each single setting of the grid, by the setting's coordinates.
@@ -120,8 +141,7 @@ class Sweep(Study):
     ) -> None:
         self.config, self.hardware, self.grid = config, hardware, grid.axes_of(config)
         check_axes(config, given)
-        self.axis = "scale" if config.scales else "width"
-        self.kind, self.loader = f"{self.axis} sweep", references.Loader()
+        self.loader, self.is_fine_tuning = references.Loader(), False
         self.plains: dict[tuple, PlainSweep] = {}
         self.costs: dict[tuple, tuple[float, list[float]]] = {}
         self.data: dict[str, SweepData] = {}
@@ -132,10 +152,11 @@ class Sweep(Study):
                 if each.data not in opened:
                     opened[each.data] = population_of(each.data, 0, given)
                 plain = self._add(setting, each, opened[each.data])
+                widths = plain.config.widths
                 if plain.what_checks_see() not in checked:
                     checked.add(plain.what_checks_see())
-                    plain.setup(each.widths[0]).check(each.widths[-1])
-                for setup in map(plain.setup, each.widths):
+                    plain.setup(widths[0]).check(widths[-1])
+                for setup in map(plain.setup, widths):
                     self._check_fits(setup, plain.data.population)  # an odd width can need more
                     self.costs[*setting.values(), setup.width] = self._cost(setup, plain)
                     setups.append((setting_words(setting), setup))
@@ -144,6 +165,15 @@ class Sweep(Study):
         self.description = first.task.description
         if len(self.data) > 1:
             self.description += f" That is at {where}; the grid varies it."
+
+    @property
+    def axis(self) -> str:
+        """What is swept: "width" or "scale". A fine-tuning has no width, and often one scale."""
+        return "scale" if self.config.scales or self.is_fine_tuning else "width"
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return "fine-tuning" if self.is_fine_tuning else f"{self.axis} sweep"
 
     def _check_fits(self, plan: Plan, population: Population) -> None:
         peak_of = partial(memory.sweep_peak, cells=math.prod(map(len, self.axes().values())))
@@ -155,6 +185,12 @@ class Sweep(Study):
         sizes = population.sweep_sizes()
         config.training.check_batch(sizes.train)
         devices = config.devices_per_cell
+        network = Plan(config.model, config.training, config.widths[0], sizes).network
+        if self.plains and network.is_pretrained != self.is_fine_tuning:
+            raise Refusal("some of these models are pretrained, and some not; make two runs")
+        if network.is_pretrained:
+            self.is_fine_tuning = True
+            config, population = _for_fine_tuning(config, population, self.config.grid)
         widest = Plan(config.model, config.training, config.widths[-1], sizes, devices=devices)
         self._check_fits(widest, population)  # before the examples are drawn
 
@@ -190,7 +226,9 @@ class Sweep(Study):
         return tuple(cell[name] for name in self.grid), width
 
     def axes(self) -> CellAxes:
-        sizes, seeds = self.config.scales or self.config.widths, range(self.config.seeds)
+        config, seeds = self.config, range(self.config.seeds)
+        sizes = config.scales or [config.training.output_scale]
+        sizes = config.widths if self.axis == "width" else sizes
         of_grid = {name: list(axis.values) for name, axis in self.grid.items()}
         return of_grid | {self.axis: list(sizes), "seed": list(seeds)}
 
@@ -200,7 +238,7 @@ class Sweep(Study):
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
             counts.update([*population.notes, *setup_notes(setup)])
-            if reason := plain.data.theory.why_none(setup):
+            if not self.is_fine_tuning and (reason := plain.data.theory.why_none(setup)):
                 counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
             sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
         notes = []
@@ -233,7 +271,8 @@ class Sweep(Study):
         outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
         outcome.descent.end()  # free the trained weights before the theory measures at w₀
         results = [history(setup, record) for record in outcome.records]
-        if cells[0]["seed"] == 0 and not data.theory.why_none(setup):
+        # What `predict` gives for a fine-tuning is its linear twin, so it needs no further line.
+        if cells[0]["seed"] == 0 and not (self.is_fine_tuning or data.theory.why_none(setup)):
             results[0] |= data.theory.line(outcome.descent)
         return results
 

@@ -23,7 +23,7 @@ class Start(NamedTuple):
 
     params: Params
     offset: Float[Array, "*seeds N C"]
-    """What is subtracted from f: f(x; w₀) with `training.center`, and otherwise 0."""
+    """What is subtracted from f: f(x; w₀) times `Plan.subtracted`."""
 
 
 @jit_argument

@@ -62,7 +62,7 @@ class Descent:
 
         self.first = self.measure(zero)
         output = np.asarray(self.first.output)
-        self.offset = output if setup.training.center else np.zeros_like(output)
+        self.offset = output * setup.subtracted if setup.subtracted else np.zeros_like(output)
         self.first_values = self.model(output)
         self.first_kernel = self.compared_kernel(self.first, zero) if setup.is_compared else None
         tangent = self._tangent_kernel(zero) if setup.linear_twin == "function" else None

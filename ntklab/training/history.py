@@ -1,5 +1,7 @@
 """From what was recorded while one seed trained, to the variables of a sweep."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Float
 
@@ -75,8 +77,16 @@ def history(setup: Setup, record: Record) -> NamedArrays:
         is_before = steps < np.isfinite(arrays["step_loss"]).sum()
         arrays["train_loss"] = np.where(is_before & np.isfinite(losses), losses, np.nan)
 
-    table: NamedArrays = {name: ((), np.array(flag)) for name, flag in flags.items()}
-    coordinates = {"step": steps, "layer": np.array(setup.network.layout.layers)}
+    flagged = {name: np.array(flag) for name, flag in flags.items()} | arrays
+    return with_dimensions(flagged, record.steps, setup.network.layout.layers)
+
+
+def with_dimensions(
+    arrays: dict[str, np.ndarray], steps: Sequence[int], layers: Sequence[int | str]
+) -> NamedArrays:
+    """One network's variables, with their dimensions and coordinates. A user's are by step."""
+    table: NamedArrays = {}
+    coordinates = {"step": np.array(steps), "layer": np.array(layers)}
     for name, array in arrays.items():
         dims_if_users = ("step", *(f"{name}_{axis}" for axis in range(array.ndim - 1)))
         dims = VARIABLES[name].dims if name in VARIABLES else dims_if_users

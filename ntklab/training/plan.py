@@ -130,6 +130,14 @@ class Plan:
         return float(self.training.output_scale * self.width**self.model.scaling.output_power)
 
     @property
+    def subtracted(self) -> float:
+        """s in the model α (f(x; w) - s f(x; w₀)): 1 with `training.center`, and otherwise 0.
+
+        A pretrained function is always kept: its model is f(x; w₀) + α (f(x; w) - f(x; w₀)).
+        """
+        return 1 - 1 / self.scale if self.network.is_pretrained else float(self.training.center)
+
+    @property
     def gradient_factor(self) -> float:
         """The factor on the gradient: 1/α² for sgd.
 

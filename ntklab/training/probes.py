@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from ntklab import checks, references, variables
 from ntklab.checks import Refusal
@@ -30,7 +31,6 @@ def scores(moment: Moment, seed: int) -> dict[str, Any]:
     """The losses and accuracies of the network and its twins, and how far apart they are."""
     setup, size, objective = moment.setup, moment.setup.examples, moment.setup.objective
     network = moment.values["network"][seed, size:]
-    has_classes = objective.loss.needs_classes or objective.class_shape is not None
     results: dict[str, Any] = {}
     for name, values in moment.values.items():
         evaluated, test = moment.evaluated[name][seed], values[seed, size:]
@@ -38,7 +38,7 @@ def scores(moment: Moment, seed: int) -> dict[str, Any]:
             "train_loss": objective.mean(values[seed, :size], setup.y),
             "test_error": objective.mean(evaluated[size:], setup.y_test),
         }
-        if setup.task.classes or has_classes:
+        if setup.has_classes:
             scored["train_accuracy"] = objective.accuracy(evaluated[:size], setup.y)
             scored["test_accuracy"] = objective.accuracy(evaluated[size:], setup.y_test)
         if name != "network":
@@ -48,15 +48,30 @@ def scores(moment: Moment, seed: int) -> dict[str, Any]:
     return results | {"output_change": objective.distance(network, first, setup.y_test)}
 
 
+def weight_changes(
+    squares: Float[np.ndarray, " layer"], start: Float[np.ndarray, " layer"], is_fine_tuning: bool
+) -> dict[str, Any]:
+    """How far the weights have moved, from |w - w₀|² and |w₀|² of each layer.
+
+    What starts at zero has no relative change. In a fine-tuning the absolute one stands for it.
+    """
+    stand_in = 1.0 if is_fine_tuning else np.nan
+    return {
+        "weight_change": np.sqrt(squares.sum() / (start.sum() or stand_in)),
+        **({"weight_distance": np.sqrt(squares.sum())} if is_fine_tuning else {}),
+        "layer_weight_change": np.sqrt(squares / np.where(start > 0, start, stand_in)),
+        "layer_distance": np.sqrt(squares),
+    }
+
+
 def movement(moment: Moment, seed: int) -> dict[str, Any]:
     """How far the weights, the hidden layers and the kernel have moved."""
-    squares, size, descent = moment.squared_change[seed], moment.squared_start[seed], moment.descent
-    results = {
-        "weight_change": np.sqrt(squares.sum() / size.sum()),
-        "layer_weight_change": np.sqrt(squares / np.where(size > 0, size, np.nan)),
-        "layer_distance": np.sqrt(squares),
-        "kernel_drift": relative_distance(moment.compared_kernel[seed], descent.first_kernel[seed]),  # type: ignore[index]
-    }
+    descent, is_pretrained = moment.descent, moment.setup.network.is_pretrained
+    results = weight_changes(moment.squared_change[seed], moment.squared_start[seed], is_pretrained)
+    kernels = moment.compared_kernel[seed], descent.first_kernel[seed]  # type: ignore[index]
+    results["kernel_drift"] = relative_distance(*kernels)
+    if is_pretrained:
+        results["linearization_error"] = moment.linearization_error[seed]
     if moment.hidden_change is not None:
         change, first = moment.hidden_change[seed].T
         moved = moment.values["network"] - descent.first_values
@@ -83,19 +98,40 @@ def sharpness(moment: Moment, seed: int) -> dict[str, Any]:
     return {"sharpness": top_eigenvalue(times, size, 1e-4, is_symmetric) + decay}
 
 
-def spectrum(moment: Moment, seed: int) -> dict[str, Any]:
-    """The leading eigenvalues of the empirical NTK on the training set."""
-    kernel = moment.kernel[seed]
+def spectrum_of(kernel: Float[np.ndarray, "P P"]) -> dict[str, Any]:
+    """A kernel's leading eigenvalues."""
     is_finite = np.isfinite(kernel).all()
     values = np.linalg.eigvalsh(kernel) if is_finite else np.full(len(kernel), np.nan)
     return {"kernel_eigenvalue": values[::-1][:EIGENVALUES]}
 
 
+def spectrum(moment: Moment, seed: int) -> dict[str, Any]:
+    """The leading eigenvalues of the empirical NTK on the training set."""
+    return spectrum_of(moment.kernel[seed])
+
+
+def alignment_of(kernel: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"]) -> dict[str, Any]:
+    """⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖; and the same for H K H and H y, where H takes off the examples' mean.
+
+    A kernel's mean can dominate the first, which may then fall while the second rises (Cortes,
+    Mohri and Rostamizadeh, 2012).
+    """
+
+    def cosine(kernel: np.ndarray, y: np.ndarray) -> float:
+        overlap = y.T @ y if y.shape[1] < len(y) else y @ y.T  # either has the norm of yyᵀ
+        return np.sum(y * (kernel @ y)) / np.linalg.norm(kernel) / np.linalg.norm(overlap)
+
+    centred = kernel - kernel.mean(axis=0)
+    centred -= centred.mean(axis=1, keepdims=True)
+    return {
+        "alignment": cosine(kernel, y),
+        "centred_alignment": cosine(centred, y - y.mean(axis=0)),
+    }
+
+
 def alignment(moment: Moment, seed: int) -> dict[str, Any]:
-    """⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖, for the empirical NTK K and the labels y of the training set."""
-    kernel, y = moment.kernel[seed], moment.setup.y
-    cosine = np.sum(y * (kernel @ y)) / np.linalg.norm(kernel) / np.linalg.norm(y.T @ y)
-    return {"alignment": cosine}
+    """The alignment of the empirical NTK with the labels, on the training set."""
+    return alignment_of(moment.kernel[seed], moment.setup.y)
 
 
 def predictions(moment: Moment, seed: int) -> dict[str, Any]:
@@ -107,18 +143,23 @@ def predictions(moment: Moment, seed: int) -> dict[str, Any]:
     }
 
 
-def weights(moment: Moment, seed: int) -> dict[str, Any]:
+def weights_of(params: Any) -> dict[str, Any]:
     """All arrays of the parameters, flattened into one vector."""
-    leaves = jax.tree.leaves(Snapshot(moment, seed).params)
+    leaves = jax.tree.leaves(params)
     arrays = [np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape") and not is_key(leaf)]
     return {"weights": np.concatenate(arrays)}
 
 
-def _call_users_probe(code: references.Code, moment: Moment, seed: int) -> dict[str, np.ndarray]:
+def weights(moment: Moment, seed: int) -> dict[str, Any]:
+    """The network's parameters as one vector."""
+    return weights_of(Snapshot(moment, seed).params)
+
+
+def _call_users_probe(code: references.Code, snapshot: Snapshot) -> dict[str, np.ndarray]:
     """Call one of the user's probes, and return its results by name, as arrays of floats."""
     name = code.name.rpartition(":")[2]
     with references.users_code():
-        result = code.value(Snapshot(moment, seed))
+        result = code.value(snapshot)
     named = result if isinstance(result, dict) else {name: result}
     results = {key: np.array(value) for key, value in named.items()}
     for value in results.values():
@@ -130,11 +171,14 @@ def _call_users_probe(code: references.Code, moment: Moment, seed: int) -> dict[
     return {key: value.astype(float) for key, value in results.items()}
 
 
-def _users_probes(
-    codes: Sequence[references.Code], axes: Collection[str], moment: Moment, seed: int
+def users_probes(
+    codes: Sequence[references.Code], axes: Collection[str], snapshot: Callable[[], Snapshot]
 ) -> dict[str, Any]:
-    """What all the user's probes give. A name that would hide another, or be hidden, is refused."""
-    results = [(code, _call_users_probe(code, moment, seed)) for code in codes]
+    """What all the user's probes give. A name that would hide another, or be hidden, is refused.
+
+    Each probe gets its own `snapshot()`. `axes` are further names that no variable may take.
+    """
+    results = [(code, _call_users_probe(code, snapshot())) for code in codes]
     keys = [str(key) for _, result in results for key in result]
     for code, result in results:
         for key in result:
@@ -161,5 +205,9 @@ def probes_of(asked: Sequence[Any], axes: Collection[str] = ()) -> list[Probe]:
     """
     unique = list(dict.fromkeys(asked))
     built_in = [OPTIONAL_PROBES[probe] for probe in unique if not references.is_code(probe)]
-    users = partial(_users_probes, list(filter(references.is_code, unique)), axes)
+    codes = list(filter(references.is_code, unique))
+
+    def users(moment: Moment, seed: int) -> dict[str, Any]:
+        return users_probes(codes, axes, partial(Snapshot, moment, seed))
+
     return [scores, movement, *built_in, users]

@@ -8,17 +8,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
-from ntklab.families.network import Network, Params, add_change, trained_part
+from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
 from ntklab.kernels import inputs
 from ntklab.kernels.compiling import brief_jit, quick_jit
 from ntklab.kernels.convolutions import with_fast_convolutions
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jacobian import linearized
 from ntklab.kernels.jax_tools import over_seeds
+from ntklab.kernels.linearity import linearization_error, rounding_of
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.loop import Change
 from ntklab.training.measure import numbers_of_pass
@@ -45,7 +47,7 @@ def _over_examples(
     return with_fast_convolutions(lambda: lax.scan(add, first, (rows[1:], counts[1:]))[0])
 
 
-def _of_seed(learner: Autodiff, change: Change, seed: Array) -> tuple[Autodiff, Change]:
+def _of_seed(learner: Autodiff, change: Change, seed: Array | int) -> tuple[Autodiff, Change]:
     per_seed, change = jax.tree.map(lambda leaf: leaf[seed], (learner.per_seed, change))
     return replace(learner, per_seed=per_seed), change
 
@@ -76,6 +78,20 @@ def hessian_times(
     return _over_examples(learner, len(y), of_block) / learner.scale**2
 
 
+def _pulled_back(learner: Autodiff, change: Change, v: Float[Array, "P C"]) -> Change:
+    def of_block(rows: Array, counts: Array) -> Change:
+        return learner.vjp(change, rows)[1](counts[:, None] * v[rows])[0]
+
+    return _over_examples(learner, len(v), of_block)
+
+
+@quick_jit
+def transpose_times(learner: Autodiff, change: Change, v: Float[Array, "P C"]) -> Change:
+    """Jᵀ v as the change of one seed, where J is the first seed's Jacobian on the training set."""
+    learner, change = _of_seed(replace(learner, scale=jnp.ones((), v.dtype)), change, 0)
+    return jax.tree.map(lambda leaf: leaf[None], _pulled_back(learner, change, v))
+
+
 @quick_jit
 def kernel_times(
     learner: Autodiff, change: Change, seed: Array, v: Float[Array, "P C"]
@@ -83,13 +99,10 @@ def kernel_times(
     """K v = J Jᵀ v, where K is one seed's NTK on the training set, over all pairs of outputs."""
     learner, change = _of_seed(replace(learner, scale=jnp.ones((), v.dtype)), change, seed)
 
-    def transposed(rows: Array, counts: Array) -> Change:
-        return learner.vjp(change, rows)[1](counts[:, None] * v[rows])[0]
-
     def along(x: Inputs) -> Array:
         return linearized(lambda change: learner.f(change, x), change)[1](direction)
 
-    direction = _over_examples(learner, len(v), transposed)
+    direction = _pulled_back(learner, change, v)
     return learner.network.at_points(along, inputs.first(learner.points, len(v)))
 
 
@@ -103,3 +116,37 @@ def moved_along(network: Network, start: Params, x: Inputs, a: Float[Array, "P C
         return add_change(start, change)
 
     return over_seeds(of_seed, start)
+
+
+@brief_jit(numbers_of_pass)
+def _along_change(network: Network, start: Params, change: Change, x: Inputs) -> Any:
+    """f(w₀), f(w), J₀ Δ, J Δ and J₀ w₀ on x for each seed, where Δ = w - w₀ is the `change`."""
+
+    def of_seed(start: Params, change: Change) -> Array:
+        def at(params: Params, x: Inputs) -> tuple[Array, Callable[[Change], Array]]:
+            weights = trained_part(network.layout, params)
+            return linearized(lambda w: network.apply(with_trained(params, w), x), weights)
+
+        def of_batch(x: Inputs) -> Array:
+            (first, at_start), (now, at_end) = at(start, x), at(add_change(start, change), x)
+            products = (
+                at_start(change),
+                at_end(change),
+                at_start(trained_part(network.layout, start)),
+            )
+            return jnp.stack([first, now, *products], axis=1)
+
+        return with_fast_convolutions(lambda: network.at_points(of_batch, x)).swapaxes(0, 1)
+
+    return over_seeds(of_seed, start, change)
+
+
+def linearization_errors(
+    network: Network, start: Params, change: Change, x: Inputs, epsilon: float
+) -> list[float]:
+    """Each seed's `linearization_error` on x. `epsilon` is that of the network's floats."""
+    measured = np.asarray(_along_change(network, start, change, x), float)
+    return [
+        linearization_error(now - first, at_start, at_end, rounding_of(first, terms, epsilon))
+        for first, now, at_start, at_end, terms in measured
+    ]

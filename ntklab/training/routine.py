@@ -16,6 +16,7 @@ from ntklab.training.probes import Probe
 from ntklab.training.rounding import rounding_level
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Fitted, Moment
+from ntklab.variables import VARIABLES
 
 SavedState = Mapping[str, np.ndarray]
 """One seed in mid-training, as plain arrays. `step` says how far it is."""
@@ -54,6 +55,8 @@ class Record:
         """Record what the probes gave at a checkpoint, by name."""
         self.steps.append(step)
         for name, value in values:
+            if name in VARIABLES and name not in self.series:  # as in an earlier release's state
+                self.series[name] = [np.nan * value] * (len(self.steps) - 1)
             self.series[name].append(value)
         for name, series in self.series.items():
             if len(series) != len(self.steps) or np.shape(series[0]) != np.shape(series[-1]):

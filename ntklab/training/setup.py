@@ -74,6 +74,13 @@ class Setup(Plan):
         """The test labels, likewise."""
         return self.objective.encoded(self.task.y_test, self.outputs)
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the labels are classes, and so have an accuracy."""
+        objective = self.objective
+        is_by_loss = objective.loss.needs_classes or objective.class_shape is not None
+        return bool(self.task.classes or is_by_loss)
+
     @cached_property
     def loss_curvature(self) -> float:  # type: ignore[override]
         with numerics(self.training):

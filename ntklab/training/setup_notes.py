@@ -1,9 +1,10 @@
 """What a user should know about a setup before it is trained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ntklab import references
+from ntklab import checks, references
 from ntklab.data.task import root_mean_square
+from ntklab.families.pretrained import PretrainedNetwork
 from ntklab.notes import Note, note, warning
 from ntklab.training.setup import Setup
 from ntklab.training.stability import batch_noise_warning
@@ -26,7 +27,7 @@ def _warnings(setup: Setup) -> Iterator[Note]:
             "{optimizer} {verb} linear in the gradient, so no fixed kernel describes it, and there "
             "is no limit twin. Its step is used as given, at any output scale."
         )
-        if not learns_features:
+        if not (learns_features or setup.network.is_pretrained):
             wording += (
                 " An adaptive optimizer with a fixed step has no lazy limit: it moves every weight "
                 "by about that step, at any width."
@@ -34,7 +35,7 @@ def _warnings(setup: Setup) -> Iterator[Note]:
         name = references.short_name(training.optimizer)
         verb = "may not be" if references.is_code(training.optimizer) else "is not"
         yield warning("not_sgd", wording, optimizer=name, verb=verb)
-    if not training.center and training.output_scale > 2 and not learns_features:
+    if not setup.subtracted and training.output_scale > 2 and not learns_features:
         yield warning(
             "scaled_but_not_centred",
             "This is not lazy training: without centring, a large output scale magnifies the "
@@ -66,10 +67,28 @@ def _warnings(setup: Setup) -> Iterator[Note]:
         yield warning("input_scale", wording, size=size)
 
 
+def zero_start_notes(layers: Sequence[int | str]) -> Iterator[Note]:
+    """For a fine-tuning or a watch: a note on the `layers` that start at zero, if any do."""
+    if layers:
+        wording = "These weights start at zero, so their layer_weight_change is absolute: {names}."
+        yield note("zero_start", wording, names=checks.listed(layers, 4))
+
+
+def directions_note(outputs: int, directions: int) -> Note:
+    """The note on a kernel that is estimated from random directions."""
+    wording = (
+        "The kernel's mean over the {outputs} outputs of an example is estimated from "
+        "{directions} random directions, which are the same at every step."
+    )
+    return note("directions", wording, outputs=outputs, directions=directions)
+
+
 def setup_notes(setup: Setup) -> Iterator[Note]:
     """The warnings on a setup; and a note for each variable of a sweep that it cannot give."""
     yield from _warnings(setup)
-    if setup.is_compared and (reason := setup.why_no_limit_twin):
+    if isinstance(network := setup.network, PretrainedNetwork):
+        yield from zero_start_notes(network.zero_layers)
+    elif setup.is_compared and (reason := setup.why_no_limit_twin):
         missing = "limit twin" if setup.network.limit else "limit twin, and no kernel_error"
         wording = "There is no {missing}: {reason}."
         yield note("no_limit_twin", wording, missing=missing, reason=reason)
@@ -80,19 +99,15 @@ def setup_notes(setup: Setup) -> Iterator[Note]:
             "{batch} and under one fixed random key."
         )
         yield note("training_mode", wording, batch=setup.batch)
-    elif setup.network.layout.has_batch_stats:
+    elif network.layout.has_batch_stats and not network.is_pretrained:
         wording = (
             "The model is trained in evaluation mode, as it is written, so its running statistics "
             "never change. To train as usual, give its __call__ a keyword train, and pass that on."
         )
         yield note("evaluation_mode", wording)
     if directions := setup.network.layout.directions:
-        wording = (
-            "The kernel's mean over the {outputs} outputs of an example is estimated from "
-            "{directions} random directions, which are the same at every step."
-        )
-        yield note("directions", wording, outputs=setup.outputs, directions=directions)
-    if setup.is_compared and not setup.network.has_preactivations:
+        yield directions_note(setup.outputs, directions)
+    if setup.is_compared and not (network.has_preactivations or network.is_pretrained):
         wording = (
             "There is no feature_change or coordinate check, because ntklab knows the hidden "
             "layers only of an MLP. The verdict rests on kernel_drift and linear_gap."

@@ -17,7 +17,7 @@ from ntklab.families.network import Network, Params, add_change
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import select_seed
-from ntklab.training import measure
+from ntklab.training import measure, products, rounding
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change, Running
 from ntklab.training.setup import Setup, numerics
@@ -67,14 +67,13 @@ class Fitted:
 
         with numerics(setup.training):
             values = outputs(self.running.own, self.change)
-            if setup.training.center:
-                values = values - outputs(
-                    self.running.initial, measure.zero_change(network, self.start)
-                )
+            if setup.subtracted:
+                zero = measure.zero_change(network, self.start)
+                values = values - setup.subtracted * outputs(self.running.initial, zero)
         return setup.scale * values
 
     def predict(self, x: Any) -> Float[np.ndarray, "T *positions C"]:
-        """α (f(x; w) - f(x; w₀)), or α f(x; w) without `training.center`. α is `setup.scale`."""
+        """α (f(x; w) - s f(x; w₀)), where α is `setup.scale`, and s is `setup.subtracted`."""
         (values,) = self.values(self.setup.network_inputs(x))
         return values.reshape(-1, *self.setup.network.layout.output_shape)
 
@@ -155,6 +154,13 @@ class Moment:
         return self.descent.compared_kernel(self.measurement, self.descent.change)
 
     @cached_property
+    def linearization_error(self) -> list[float]:
+        """Each seed's, on the examples at which the kernel's drift is measured."""
+        setup, weights = self.setup, (self.descent.start, self.descent.change)
+        x, epsilon = setup.first_points(setup.compared_count), rounding.epsilon(setup)
+        return products.linearization_errors(setup.network, *weights, x, epsilon)
+
+    @cached_property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]:
         """The empirical NTK on the whole training set."""
         if self.setup.examples == self.setup.compared_count:
@@ -166,6 +172,14 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def read_only_task(task: Task) -> Task:
+    """A task whose arrays are read-only views of this one's."""
+    task = copy(task)
+    for name in "x", "y", "x_test", "y_test":
+        object.__setattr__(task, name, trees.mapped(_read_only, getattr(task, name)))
+    return task
 
 
 class Snapshot:
@@ -189,9 +203,7 @@ class Snapshot:
         self._taken_from, self._seed = moment, seed
         self.step: int = moment.descent.step
         self.width: int = moment.setup.width
-        self.task: Task = copy(moment.setup.task)
-        for name in "x", "y", "x_test", "y_test":
-            object.__setattr__(self.task, name, trees.mapped(_read_only, getattr(self.task, name)))
+        self.task: Task = read_only_task(moment.setup.task)
 
     @property
     def _moment(self) -> Moment:

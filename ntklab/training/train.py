@@ -9,6 +9,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ntklab import checks, variables
+from ntklab.checks import Refusal
 from ntklab.config import Training
 from ntklab.data.task import Task
 from ntklab.model.architecture import Architecture, check_model
@@ -42,7 +43,8 @@ class Trained(checks.BriefRepr):
     def predict(self, x: Any) -> Float[np.ndarray, "T *positions outputs"]:
         """The function that was trained, α (f(x; w) - f(x; w₀)), on inputs scaled as the task's.
 
-        A model with batch statistics or dropout is in evaluation mode.
+        A model with batch statistics or dropout is in evaluation mode. A `Pretrained` keeps
+        f(x; w₀).
         """
         return self._fitted.predict(x)
 
@@ -54,7 +56,7 @@ class Trained(checks.BriefRepr):
 def train(
     net: Architecture,
     task: Task,
-    width: int,
+    width: int | None = None,
     training: Training | None = None,
     *,
     seed: int = 0,
@@ -62,7 +64,8 @@ def train(
 ) -> Trained:
     """Train one network beside its twins: the cell (`width`, `seed`) of a sweep.
 
-    The task sets the number of outputs. Divergence is reported in `history.diverged`.
+    The task sets the number of outputs. Divergence is reported in `history.diverged`. A
+    `Pretrained` needs no width.
 
     >>> import ntklab
     >>> task = ntklab.load_task(ntklab.Data())
@@ -72,7 +75,10 @@ def train(
     """
     net, task = check_model("net", net), checks.instance("task", task, Task)
     training = checks.instance("training", training or Training(), Training)
-    setup = Setup.of(net, task, training, checks.whole("width", width))
+    given = net.traits.default_widths[0] if width is None else checks.whole("width", width)
+    setup = Setup.of(net, task, training, given)
+    if width is None and not setup.network.is_pretrained:
+        raise Refusal("train needs a width, such as width=128; only a Pretrained has none")
     seeds = [(checks.seed("base_seed", base_seed), setup.width, checks.seed("seed", seed))]
     setup.check()
     notes = list(setup_notes(setup))

@@ -1,6 +1,6 @@
 """The kernels of pretrained models against one gradient, of a large table, and of large images.
 
-It downloads two models, and needs: pip install huggingface_hub safetensors tokenizers
+It downloads two models, and needs: pip install huggingface_hub safetensors
 """
 
 import runpy

@@ -6,7 +6,7 @@ from helpers import notes_on
 
 import ntklab
 from ntklab import MLP, Data, SweepConfig, Training
-from ntklab.claims.verdict import fit_variable
+from ntklab.claims.exponents import fit_variable
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import cells_of
 from ntklab.studies.sweep import Sweep

@@ -1,0 +1,124 @@
+"""Is one network lazy? It has no exponents, so it is judged by how large its changes are.
+
+That serves a `Watch`, and the fine-tuning of a pretrained model. docs/fine-tuning.md has the rule.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from ntklab.claims.verdict import Answer, Size, Verdict
+from ntklab.notes import percent
+from ntklab.results.networks import networks_of
+from ntklab.variables import TOLERANCES
+
+# How a sentence gives each variable's value.
+WORDS = {
+    "kernel_drift": "the kernel has moved by {}",
+    "linearization_error": "the linearization misses {} of the function's change",
+}
+
+
+def tolerances_for(tolerance: float | None) -> dict[str, float]:
+    """The tolerance of each variable that is judged: the user's one, or else the defaults."""
+    return {name: tolerance or usual for name, usual in TOLERANCES.items()}
+
+
+def _size(values: xr.DataArray, tolerance: float) -> Size:
+    """How large a variable, by seed and step, gets in any seed."""
+    steps, worst = values.step.values, values.fillna(0).max("seed").values
+    exceeded = steps[worst > tolerance]
+    largest = float(min(worst.max(), np.finfo(float).max))
+    first = int(exceeded[0]) if len(exceeded) else None
+    return Size(str(values.name), largest, int(steps[worst.argmax()]), tolerance, first)
+
+
+def _beyond(run: xr.Dataset, sizes: tuple[Size, ...], step: int) -> Iterator[str]:
+    """Say where the network first leaves its tolerances, at this `step`, and how it ends."""
+
+    def at(step: int, chosen: list[Size], form: str) -> str:
+        worst = run.sel(step=step).max("seed")
+        parts = [(WORDS[s.name].format(percent(worst[s.name].item())), s) for s in chosen]
+        return ", and ".join(form.format(words, percent(size.tolerance)) for words, size in parts)
+
+    steps = run.step.values[run.kernel_drift.notnull().any("seed").values]
+    crossed = at(step, [size for size in sizes if size.exceeded_at == step], "{} (tolerated: {})")
+    earlier = steps[(steps < step) & (steps > 0)]
+    before = f"It is within the tolerances up to step {earlier[-1]}" if len(earlier) else ""
+    before = before or "No earlier step of training was measured"
+    yield f"The network is not lazy from step {step} on: there {crossed}. {before}."
+    if steps[-1] > step:
+        yield f"At step {steps[-1]}, {at(steps[-1], list(sizes), '{}')}."
+
+
+def _within(run: xr.Dataset, sizes: tuple[Size, ...]) -> str:
+    parts = [
+        WORDS[size.name].format(f"at most {percent(size.largest)}")
+        + f" (tolerated: {percent(size.tolerance)})"
+        for size in sizes
+    ]
+    return f"The network is lazy up to step {run.step.values[-1]}: {', and '.join(parts)}."
+
+
+def _how_far_it_trained(run: xr.Dataset) -> Iterator[str]:
+    """A network that has learned little is lazy for that reason alone, so say how far it got."""
+    if "train_loss" not in run:
+        yield "No labels were given, so nothing shows how much it has learned."
+        return
+    losses = run.train_loss.mean("seed").values
+    first = float(run.initial_loss.mean()) if "initial_loss" in run else losses[0]
+    loss = "loss on the watched examples" if "initial_loss" in run else "training loss"
+    if np.isfinite([first, losses[-1]]).all():
+        yield f"By then the {loss} has gone from {first:.3g} to {losses[-1]:.3g}."
+
+
+def _why_unclear(run: xr.Dataset) -> str | None:
+    """A sentence if these seeds of one network cannot be judged."""
+    if not run.finished.all():
+        return "The run is incomplete. Repeat its command."
+    if diverged := int(run.diverged.sum()):
+        if "learning_rate" in run or "learning_rate" in run.coords:
+            return f"{diverged} of {run.sizes['seed']} seeds diverged. Lower the rate."
+        step = run.step.values[run.kernel_drift.isnull().any("seed").values][0]
+        return (
+            f"The training diverged: at step {step} its weights, outputs or gradients are not "
+            "finite. Lower the rate."
+        )
+    if not (run.weight_distance > 0).any() and not (run.output_change > 0).any():
+        return "No change of the weights was measured. Measure again after some training."
+    return None
+
+
+def _of_network(run: xr.Dataset, tolerances: dict[str, float]) -> Verdict:
+    """The verdict on one network, whose variables are by seed and step."""
+    sizes = tuple(_size(run[name], tolerance) for name, tolerance in tolerances.items())
+    step = min((size.exceeded_at for size in sizes if size.exceeded_at is not None), default=None)
+    beyond = [] if step is None else list(_beyond(run, sizes, step))
+    leaving = int(sum(run[name] > most for name, most in tolerances.items()).any("step").sum())  # type: ignore[union-attr]
+    answer: Answer = "inconclusive"
+    if why := _why_unclear(run):
+        reasons = [why, *beyond]
+    elif 0 < leaving < run.sizes["seed"]:
+        split = f"{leaving} of {run.sizes['seed']} seeds leave the tolerances, and the rest do not."
+        reasons = [split, f"The first does so at step {step}."]
+    else:
+        answer = "not lazy" if leaving else "lazy"
+        reasons = [*(beyond or [_within(run, sizes)]), *_how_far_it_trained(run)]
+        if run.sizes["seed"] > 1:
+            reasons.append(f"The sizes are the largest among {run.sizes['seed']} seeds.")
+    return Verdict(answer, tuple(reasons), (), sizes=sizes, not_lazy_from=step)
+
+
+def judge_by_sizes(run: xr.Dataset, tolerance: float | None) -> Verdict:
+    """The verdict on a watch or a fine-tuning. Each setting and scale is judged by itself."""
+    tolerances = tolerances_for(tolerance)
+    parts = [replace(_of_network(part, tolerances), at=at) for at, part in networks_of(run)]
+    if len(parts) == 1:
+        return replace(parts[0], at={})
+    counts = Counter(part.verdict for part in parts)
+    tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
+    answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
+    return Verdict(answer, (f"Of the {len(parts)} settings: {tally}.",), (), slices=tuple(parts))

@@ -1,0 +1,107 @@
+"""A watch's history as a run: a dataset, or a folder with a single cell."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from ntklab import checks
+from ntklab.checks import Refusal
+from ntklab.config.stored import FORMAT, Manifest
+from ntklab.data.task import hash_arrays
+from ntklab.kernels.jax_tools import current_device
+from ntklab.notes import Note
+from ntklab.runs import devices
+from ntklab.runs.folder import RunFolder, attributes_of
+from ntklab.runs.stack import stacked
+from ntklab.runs.written import set_aside
+from ntklab.variables import NamedArrays
+
+
+class WatchRecord(NamedTuple):
+    """All that is stored of a watch.
+
+    Attributes:
+        run_id: Tells this watch from any other.
+        name: The user's title for it, if any.
+        keys: What was watched, and how. It stands where another run has its config.
+        examples: The arrays of the inputs and of any labels.
+        notes: What a reader should know.
+        variables: Its history.
+    """
+
+    run_id: str
+    name: str | None
+    keys: dict[str, Any]
+    examples: list[np.ndarray]
+    notes: list[Note]
+    variables: NamedArrays
+
+
+def _manifest(record: WatchRecord, name: str) -> Manifest:
+    keys = record.keys
+    data = (
+        f"It follows {keys['weights']:,} weights. All is measured on the same {keys['examples']:,} "
+        f"examples, with {keys['outputs']:,} output{'s' if keys['outputs'] > 1 else ''} each."
+    )
+    return {
+        "format_version": FORMAT,
+        "run_id": record.run_id,
+        "first_format": FORMAT,
+        "kind": "watch",
+        "name": record.name or name,
+        "title": record.name,
+        "command": "",
+        "config": keys,
+        "axes": {},
+        "data": data,
+        "data_hash": hash_arrays(*(array.astype(float) for array in record.examples)),
+        "environments": [devices.environment(current_device().device_kind)],
+        "notes": [],
+        "left_out": [each.text for each in record.notes],
+    }
+
+
+def dataset_of(record: WatchRecord) -> xr.Dataset:
+    """The dataset that `open_run` would give for this watch."""
+    run = stacked({}, [record.variables], {})
+    return run.assign_attrs(attributes_of(_manifest(record, "watch"), []))
+
+
+def _keep_earlier_run(folder: RunFolder) -> None:
+    """Move all that the folder holds into a new folder under `kept`."""
+    kept = folder.path / "kept"
+    names = (kept / f"watch-{number}" for number in itertools.count(1))
+    (place := next(name for name in names if not name.exists())).mkdir(parents=True)
+    ours = "cells", "common.npz", ".written", "results.nc", "summary.csv", "report.*"
+    plots = "laziness.*", "progress.*", "layers.*"
+    for path in [path for name in (*ours, *plots) for path in folder.path.glob(name)]:
+        path.rename(place / path.name)
+    (place / "run.json").write_bytes(folder.manifest_path.read_bytes())
+    checks.warn(f"{folder.path} held another watch, which is kept as {place}")
+
+
+def save(record: WatchRecord, path: str | os.PathLike[str]) -> Path:
+    """Write a watch into a folder that is new or empty, or that holds a watch."""
+    from ntklab.plots.save import writers_of  # a loop that never saves need not load matplotlib
+
+    with (folder := RunFolder(path)).locked(checks.warn):
+        if folder.manifest_path.exists():
+            if (stored := folder.read_manifest())["kind"] != "watch":
+                raise Refusal(
+                    f"{folder.path} holds a {stored['kind']}; nothing was changed. Save the watch "
+                    "in another folder"
+                )
+            if stored["run_id"] != record.run_id:
+                _keep_earlier_run(folder)
+        folder.write_manifest(_manifest(record, folder.path.name))
+        folder.write_common({})
+        folder.write_cell({}, record.variables)
+        set_aside(folder.report_path)
+        folder.report_path.unlink(missing_ok=True)  # it would go on showing the earlier rows
+        for write in writers_of(folder.assemble()[0], folder.path):
+            write()
+    return folder.path
