@@ -25,6 +25,7 @@ from .families.public import init as init
 from .families.public_kernel import empirical_ntk as empirical_ntk
 from .families.public_products import linearize as linearize
 from .families.public_products import ntk_operator as ntk_operator
+from .families.public_rescale import rescale as rescale
 from .kernels.regression import Regression as Regression
 from .kernels.regression import kernel_regression as kernel_regression
 from .kernels.spectrum import sphere_spectrum as sphere_spectrum

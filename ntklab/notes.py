@@ -86,6 +86,11 @@ def setting_words(setting: Setting) -> str:
     return ", ".join(f"{name} = {value_words(value)}" for name, value in setting.items())
 
 
-def percent(share: float) -> str:
-    """A share as a percentage of two digits, such as `4.5%`; or `over 1000%`."""
-    return f"{float(f'{100 * share:.2g}'):g}%" if share <= 10 else "over 1000%"
+def percent(share: float, beside: float | None = None) -> str:
+    """A share as a percentage, such as `4.5%`; or `over 1000%`.
+
+    It has two digits, or as many as tell it from the share `beside`.
+    """
+    rounded = (float(f"{share:.{digits}g}") for digits in range(2, 7))
+    shown = next((value for value in rounded if value != beside), share)
+    return f"{100 * shown:g}%" if share <= 10 else "over 1000%"

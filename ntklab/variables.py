@@ -94,8 +94,8 @@ OF_SWEEPS = {
     "preactivation_change": Variable(
         LAYER,
         "Change in pre-activations",
-        "The RMS change of each layer's pre-activations, the model's output last: the coordinate "
-        "check",
+        "The RMS change of each layer's pre-activations, or of each named weight's product, lookup "
+        "or sum; the model's output last: the coordinate check",
         "RMS of z − z₀",
     ),
     "output_change": Variable(
@@ -199,6 +199,9 @@ OF_SWEEPS = {
         probe="weights",
     ),
     "initial_loss": Variable((), "Initial loss", "Watch: the mean loss at the initial weights"),
+    "scaling_doubt": Variable(
+        (), "Doubt", "Text: a mistake in a rescaled model that its program shows", shared=True
+    ),
     "input_dim": Variable((), "Features", "The number of input features", shared=True),
     "examples": Variable((), "Examples", "The number of training examples", shared=True),
     "outputs": Variable((), "Outputs", "The number of outputs", shared=True),

@@ -22,7 +22,7 @@ from jaxtyping import install_import_hook
 install_import_hook(
     [
         *("ntklab.sphere", "ntklab.theory.series", "ntklab.theory.rodrigues"),
-        *("ntklab.training.square", "ntklab.claims.fit", "ntklab.data.sphere_task"),
+        *("ntklab.training.square", "ntklab.results.fit", "ntklab.data.sphere_task"),
     ],
     "helpers.typechecked",
 )

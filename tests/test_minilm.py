@@ -22,6 +22,7 @@ def minilm():
     return runpy.run_path(str(EXAMPLES / "minilm.py"))
 
 
+@jax.numpy_rank_promotion("allow")
 def test_the_forward_pass_knows_which_sentences_are_alike(minilm):
     params, task = minilm["pretrained_params"](), minilm["opinions"]()
     params |= {"head.weight": np.eye(384, dtype="f"), "head.bias": np.zeros(384, "f")}

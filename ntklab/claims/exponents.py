@@ -12,7 +12,6 @@ import xarray as xr
 
 from ntklab.checks import Refusal
 from ntklab.claims.catalogue import Expectation, expectations, is_constant
-from ntklab.claims.fit import PowerLaw, fit_power_law
 from ntklab.claims.preconditions import (
     FEWEST_SEEDS,
     are_one_network,
@@ -22,7 +21,9 @@ from ntklab.claims.preconditions import (
 from ntklab.claims.rates import best_rates
 from ntklab.claims.regimes import Largest, at_largest
 from ntklab.claims.verdict import TOLERANCE, Answer, Claim, Status, Verdict
+from ntklab.results.coordinates import coordinate_notes
 from ntklab.results.datasets import axis_of, config_of, final, grid_dims, slices, trimmed
+from ntklab.results.fit import PowerLaw, fit_power_law
 from ntklab.results.formats import format_notes
 from ntklab.results.rounding import is_rounding
 from ntklab.variables import DRIFTS
@@ -169,7 +170,7 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
             "A decay toward zero shrinks the weights, and so moves the kernel at any width without "
             "any features being learned. Set training.decay_toward to initial to leave that out."
         )
-    reasons += map(str, format_notes(run))
+    reasons += map(str, [*coordinate_notes(run), *format_notes(run)])
     return Verdict(answer, tuple(reasons), claims, largest)
 
 

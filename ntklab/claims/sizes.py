@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from ntklab.claims.verdict import Answer, Size, Verdict
-from ntklab.notes import percent
+from ntklab.notes import percent, setting_words
 from ntklab.results.networks import networks_of
 from ntklab.variables import TOLERANCES
 
@@ -41,7 +41,9 @@ def _beyond(run: xr.Dataset, sizes: tuple[Size, ...], step: int) -> Iterator[str
 
     def at(step: int, chosen: list[Size], form: str) -> str:
         worst = run.sel(step=step).max("seed")
-        parts = [(WORDS[s.name].format(percent(worst[s.name].item())), s) for s in chosen]
+        parts = [
+            (WORDS[s.name].format(percent(worst[s.name].item(), s.tolerance)), s) for s in chosen
+        ]
         return ", and ".join(form.format(words, percent(size.tolerance)) for words, size in parts)
 
     steps = run.step.values[run.kernel_drift.notnull().any("seed").values]
@@ -120,5 +122,10 @@ def judge_by_sizes(run: xr.Dataset, tolerance: float | None) -> Verdict:
         return replace(parts[0], at={})
     counts = Counter(part.verdict for part in parts)
     tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
+    unclear = [
+        f"At {setting_words(p.at)}: {p.reasons[0]}" for p in parts if p.verdict == "inconclusive"
+    ]
     answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
-    return Verdict(answer, (f"Of the {len(parts)} settings: {tally}.",), (), slices=tuple(parts))
+    return Verdict(
+        answer, (f"Of the {len(parts)} settings: {tally}.", *unclear), (), slices=tuple(parts)
+    )

@@ -7,11 +7,11 @@ import xarray as xr
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.claims.fit import PowerLaw
 from ntklab.claims.rates import BestRates
 from ntklab.claims.regimes import Largest
 from ntklab.config.kinds import kind_of
 from ntklab.results.datasets import Run
+from ntklab.results.fit import PowerLaw
 from ntklab.runs.folder import RunFolder
 
 Answer = Literal["lazy", "not lazy", "inconclusive"]

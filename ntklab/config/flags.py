@@ -13,6 +13,7 @@ import docstring_parser
 from ntklab.checks import Refusal
 from ntklab.config.runs import SECTIONS, RunConfig
 from ntklab.config.toml import nested
+from ntklab.model.custom import RESCALING_KEYS, Model
 
 WORDS = {"true": True, "false": False, "null": None}
 OPEN_FLAG = re.compile(r"--((?:model|slurm)\.options\.[^=]+)(?:=(.*))?", re.DOTALL)
@@ -87,6 +88,9 @@ def add_config_flags(parser: argparse.ArgumentParser, default: RunConfig) -> Non
                 add_flag(group, name, key.type, docs[key.name], getattr(holder, key.name))
         if section == "model":
             add_flag(group, "model.source", str, SOURCE_HELP, holder.source)
+            for key in (key for key in fields(Model) if key.name in RESCALING_KEYS):
+                help = descriptions(Model.__doc__)[key.name]
+                add_flag(group, f"model.{key.name}", key.type, help, key.default)
         elif not section and "grid" in known:
             group.add_argument("--grid", action="append", metavar="AXIS", help=GRID_HELP)
 

@@ -108,7 +108,11 @@ def kind_name(run: Any) -> str:
 
     What a run stores as its kind may begin with its axis, as "width sweep" and "scale sweep" do.
     """
-    return getattr(run, "attrs", run)["kind"].split()[-1]
+    if "kind" not in (entries := getattr(run, "attrs", run)):
+        raise Refusal(
+            "this dataset is no run; pass what sweep or open_run returns, or a watch's history"
+        )
+    return entries["kind"].split()[-1]
 
 
 def kind_of(run: Any) -> RunKind:

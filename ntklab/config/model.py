@@ -6,7 +6,7 @@ from typing import Any
 from ntklab import checks, references
 from ntklab.checks import Refusal
 from ntklab.model.architecture import Architecture
-from ntklab.model.custom import Model
+from ntklab.model.custom import ONLY_YOURS, RESCALING_KEYS, Model
 from ntklab.model.mlp import MLP
 
 # To add a family, add a row that names its `Architecture`. A user's own code is always a `Model`.
@@ -15,7 +15,7 @@ FAMILIES = {
     "convnet": "ntklab.model.custom:Model",
     "resnet": "ntklab.model.custom:Model",
 }
-MODEL_KEYS = ("source", *MLP.key_names(), "options")
+MODEL_KEYS = ("source", *MLP.key_names(), "options", *RESCALING_KEYS)
 
 
 def model_with_keys(model: Architecture, keys: dict[str, Any]) -> Architecture:
@@ -33,7 +33,12 @@ def model_with_keys(model: Architecture, keys: dict[str, Any]) -> Architecture:
                 f"model.{name} belongs to the built-in models; to pass it to "
                 f"{references.name_of(source)}, set model.options.{name}"
             )
-        return Model(source, before.get("options", {}) | options)
+        rescaling = {
+            name: value for name, value in (before | keys).items() if name in RESCALING_KEYS
+        }
+        return Model(source, before.get("options", {}) | options, **rescaling)
+    if keys.get("rescale") or "base_width" in keys:
+        raise Refusal(ONLY_YOURS)
     family = resolve_name(FAMILIES[source])
     if source == model.source:
         before |= before.get("options", {})

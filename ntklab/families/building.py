@@ -31,6 +31,7 @@ class Functions(NamedTuple):
         weights_in: The name of the tree's one branch that holds weights, if there is such a branch.
         kernel: For stax layers, neural-tangents' `kernel_fn`.
         is_pretrained: Whether `init` gives the user's own weights, whatever its arguments.
+        own_apply: The model's `apply` as its library has it, if that is not `apply`.
     """
 
     init: Callable[[Array, Inputs], Any]
@@ -39,9 +40,14 @@ class Functions(NamedTuple):
     weights_in: str | None = None
     kernel: Callable[..., Any] | None = None
     is_pretrained: bool = False
+    own_apply: Callable[..., Any] | None = None
 
 
-def _check_call(name: str, function: Callable[..., Any], *names: str, **keywords: Any) -> None:
+def _call_module(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    return module(*arguments, **keywords)
+
+
+def _check_call(name: str, function: Callable[..., Any], /, *names: str, **keywords: Any) -> None:
     """Refuse a function that does not take arguments of these `names`, and these `keywords`."""
     try:
         inspect.signature(function).bind(*names, **keywords)
@@ -75,23 +81,29 @@ def _of_stateful(name: str, model: Stateful) -> Functions:
     def apply(variables: Any, x: Inputs) -> Array:
         return run(variables, x, jax.random.key(0), False)[0]
 
-    return Functions(init, apply, partial(run, training=True), "0")
+    return Functions(init, apply, partial(run, training=True), "0", own_apply=model.apply)
 
 
 def call_build(model: Model, width: int, outputs: int) -> Functions:
     """The functions of a model at this width, with so many outputs at each position."""
-    name, options = references.name_of(model.source), deepcopy(model.options)
+    name, sizes = references.name_of(model.source), {"width": width, "outputs": outputs}
     if model.like_mlp:
-        function, options = getattr(stax_models, name), {"like": model.like_mlp}
-    else:
-        function = model.source.value  # type: ignore[union-attr]
+        return functions_of(name, getattr(stax_models, name), sizes, like=model.like_mlp)
+    return functions_of(name, model.source.value, sizes, **deepcopy(model.options))  # type: ignore[union-attr]
+
+
+def functions_of(
+    name: str, function: Callable[..., Any], sizes: dict[str, int], /, **options: Any
+) -> Functions:
+    """Call a `build` function with the values of `sizes` in their order, and with the `options`."""
     called = function.__init__ if inspect.isclass(function) else function
+    build = partial(function, *sizes.values(), **options)
     if "rngs" in inspect.signature(called).parameters:
-        _check_call(name, function, "width", "outputs", **options, rngs=None)
-        return Functions(*flax_modules.of_nnx(name, partial(function, width, outputs, **options)))
-    _check_call(name, function, "width", "outputs", **options)
+        _check_call(name, function, *sizes, **options, rngs=None)
+        return Functions(*flax_modules.of_nnx(name, build), own_apply=_call_module)
+    _check_call(name, function, *sizes, **options)
     with references.users_code():
-        built = function(width, outputs, **options)
+        built = build()
     if given := given_weights(built):
         f, params = given
         weights_in = "params" if parameters.is_linen(f) else None
@@ -99,7 +111,7 @@ def call_build(model: Model, width: int, outputs: int) -> Functions:
     if isinstance(built, Stateful):
         return _of_stateful(name, built)
     if parameters.is_linen(getattr(built, "apply", None)):
-        return Functions(*flax_modules.of_linen(built), "params")
+        return Functions(*flax_modules.of_linen(built), "params", own_apply=built.apply)
     if parameters.is_nnx(built):
         raise Refusal(
             f"{name} returns an NNX module, so every seed would get the same weights; give it a "

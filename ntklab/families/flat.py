@@ -50,6 +50,7 @@ class FlatFunction:
         chosen: For each array, whether it is differentiated.
         dtype: The `dtype_of` its parameters.
         directions: If set, the outputs are so many random mixtures of those of f.
+        gains: If set, each array's gradient is multiplied by its entry here.
     """
 
     name: str
@@ -59,6 +60,7 @@ class FlatFunction:
     chosen: tuple[bool, ...]
     dtype: Any
     directions: int | None = None
+    gains: tuple[float, ...] | None = None
 
     @classmethod
     def of(
@@ -103,6 +105,8 @@ class FlatFunction:
 
     def shaped(self, arrays: Sequence[Any], x: Inputs) -> Float[Array, "P ..."]:
         """The outputs of f, in the shape that it gives them."""
+        if self.gains:
+            arrays = list(map(_with_gain, arrays, self.gains))
         with jax.numpy_rank_promotion("allow"):
             output = self.f(self.tree.joined(arrays), x)
         if getattr(output, "shape", ())[:1] != (inputs.count(x),):
@@ -127,6 +131,11 @@ class FlatFunction:
         """
         return replace(self, directions=directions)
 
+    def by_rates(self) -> "FlatFunction":
+        """The function whose kernel weights each array by its rate, if f is from `rescale`."""
+        gain_of = getattr(self.f, "kernel_gain", None)
+        return replace(self, gains=gain_of and tuple(map(gain_of, self.tree.paths)))
+
     def weights_in(self, arrays: Sequence[Any]) -> list[Any]:
         """Those of the arrays that are differentiated."""
         return list(compress(arrays, self.chosen))
@@ -134,6 +143,14 @@ class FlatFunction:
     def of_weights(self, arrays: Sequence[Any], x: Inputs) -> Callable[[list[Array]], Array]:
         """The outputs on x as a function of the `weights_in` the arrays. The others stay fixed."""
         return lambda weights: self(replaced(arrays, self.chosen, weights), x)
+
+
+def _with_gain(array: Array, gain: float) -> Array:
+    """The same values, with their derivative multiplied by `gain`."""
+    if gain == 1:
+        return array
+    fixed = jax.lax.stop_gradient(array)
+    return fixed + gain * (array - fixed)
 
 
 def _difference(before: dict[str, Any], now: dict[str, Any]) -> str:

@@ -42,7 +42,7 @@ def _in_mode(is_training: bool, method: Any, arguments: Any, keywords: Any, cont
     switches = [name for name in SWITCHES if isinstance(vars(layer).get(name, 0), bool | None)]
     if context.method_name != "__call__" or not switches:
         return method(*arguments, **keywords)
-    call = inspect.signature(layer.__call__).bind(*arguments, **keywords)
+    call = inspect.signature(context.orig_method).bind(*arguments, **keywords)
     for name in switches:
         if isinstance(given := call.arguments.get(name), bool):
             call.arguments[name] = given or not is_training

@@ -34,6 +34,7 @@ from ntklab.kernels.empirical import Factor, FactorShape, random_signs
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import over_seeds
 from ntklab.kernels.programs import uses
+from ntklab.kernels.sites import sites_of
 from ntklab.kernels.tracing import Backward
 from ntklab.model.mlp import MLP
 
@@ -48,7 +49,8 @@ class FunctionNetwork(Network):
 
     Its parameters are the arrays in the tree that `init` returns. Whatever else that tree holds is
     kept in `self.tree`, and is put back before `apply` is called. If it has a training mode, this
-    class is its evaluation mode, and `in_training` gives the other.
+    class is its evaluation mode, and `in_training` gives the other. Its layers are its arrays of
+    weights, in the order of the tree, but with the readout last.
 
     Args:
         name: What messages call the model.
@@ -80,14 +82,19 @@ class FunctionNetwork(Network):
         layers = self.tree.weight_names(functions.weights_in)
         last_stax_layer = layers[-1].partition("/")[0] if functions.kernel else None
         readout = [layer for layer in layers if layer.partition("/")[0] == last_stax_layer]
+        arrays = jax.tree.leaves(self.shapes)
+        at_output = sites_of(self.apply, arrays, x, self.tree.is_weight).at_output
+        at_output = [weights.index(self.tree.paths[index]) for index in at_output]
+        order = sorted(range(len(layers)), key=lambda place: [place] == at_output[-1:])
+        layers, weights = tuple(layers[i] for i in order), [weights[i] for i in order]
         trained = chosen_layers(layers, readout, spec.trainable)
         squares, leaves = stax_models.square_matrices(weights) if like_mlp else [], []
-        for path, array in zip(self.tree.paths, jax.tree.leaves(self.shapes), strict=True):
+        for path, array in zip(self.tree.paths, arrays, strict=True):
             layer = weights.index(path) if path in weights else None
             is_trained = layer is not None and trained[layer]
             leaves.append(Leaf(array.shape, layer, is_trained, path in squares))
         moving = [leaf.trained for leaf in leaves]
-        self.backward = traced = Backward(self.compared, jax.tree.leaves(self.shapes), x, moving)
+        self.backward = traced = Backward(self.compared, arrays, x, moving)
         self.layout = Layout(
             *(spec.width, spec.input_shape, outputs, layers, tuple(leaves)),
             *(traced.flops, traced.activations, traced.epsilon),
@@ -96,8 +103,9 @@ class FunctionNetwork(Network):
             has_own_backward_pass=uses(traced.forward, "custom_vjp_call"),
             has_convolutions=uses(traced.forward, "conv_general_dilated"),
             has_batch_stats=any(path.startswith("batch_stats/") for path in self.tree.paths),
+            output_layers=tuple(map(order.index, at_output)),
         )
-        self._trains_only_readout = list(compress(layers, trained)) == readout
+        self._trains_only_readout = set(compress(layers, trained)) == set(readout)
         self._trains_all = all(trained)
 
     @property

@@ -21,6 +21,7 @@ from ntklab.kernels.analytic import Limit
 from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
 from ntklab.kernels.empirical import Factor, FactorShape
 from ntklab.kernels.inputs import Inputs
+from ntklab.notes import Note
 
 Params = Any
 """A tree of arrays, in the family's own structure."""
@@ -61,6 +62,10 @@ class Leaf(NamedTuple):
     trained: bool
     square: bool = False
     """Whether it is a hidden-to-hidden matrix, where the family knows."""
+    gain: float = 1.0
+    """In a rescaled model, the weights are this times the array; see `families.rescaled`."""
+    rate: float = 1.0
+    """And an adaptive optimizer's update of the array is multiplied by this."""
 
     def count_on_each(self, devices: int) -> int:
         """How many of its numbers each of so many devices holds."""
@@ -94,6 +99,8 @@ class Layout:
     has_convolutions: bool = False
     has_batch_stats: bool = False
     """Whether it has linen's collection of running statistics."""
+    output_layers: tuple[int, ...] = ()
+    """For a model of named weights: the places in `layers` of the readout and what follows it."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -128,6 +135,8 @@ class Network(ABC):
     """Whether the method `preactivations` gives each layer's pre-activations."""
     has_tuned_engine = False
     """Whether `training.tuned` can train it."""
+    doubts: Sequence[Note] = ()
+    """Warnings on the model itself."""
     is_pretrained = False
     """Whether it starts from given weights, and so has no width; see `PretrainedNetwork`."""
     has_modes = False

@@ -64,7 +64,7 @@ def _is_collections(node: Any) -> bool:
     return isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
 
 
-def _path_text(path: Any) -> str:
+def path_text(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
@@ -84,7 +84,7 @@ def _are_weights(tree: Any, modules: Sequence[str]) -> list[bool]:
                 name = jax.tree_util.keystr((collection,), simple=True)
                 are_weights.append(name not in LINEN_STATE)
         else:  # a plain array in an NNX module, such as a mask, is a constant
-            text = _path_text(path)
+            text = path_text(path)
             are_weights.append(not any(text.startswith(f"{m}/") or not m for m in modules))
     return are_weights
 
@@ -105,7 +105,7 @@ def split(
         The tree without its arrays, and the arrays. `ParameterTree.joined` puts them back.
     """
     graph, nodes = None, jax.tree.leaves_with_path(tree, is_nnx)
-    if modules := [_path_text(path) for path, node in nodes if is_nnx(node)]:
+    if modules := [path_text(path) for path, node in nodes if is_nnx(node)]:
         graph, tree = sys.modules["flax.nnx"].split(tree)
     leaves, structure = jax.tree.flatten_with_path(tree)
     paths, is_weight, arrays, others = [], [], [], []
@@ -114,7 +114,7 @@ def split(
         others.append(None if is_array else leaf)
         if not is_array:
             continue
-        paths.append(_path_text(path))
+        paths.append(path_text(path))
         may_be_weight = may_be_weight and weights_in in (None, paths[-1].partition("/")[0])
         if may_be_weight and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             raise Refusal(

@@ -9,6 +9,7 @@ from ntklab.families.function import FunctionNetwork
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import Network, NetworkSpec
 from ntklab.families.pretrained import PretrainedNetwork
+from ntklab.families.rescaled import RescaledNetwork
 from ntklab.kernels.jax_tools import enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
@@ -28,6 +29,8 @@ build_network.register(MLP, MLPNetwork.of)
 
 @build_network.register
 def _of_model(model: Model, spec: NetworkSpec) -> Network:
+    if model.rescale:
+        return RescaledNetwork(model, spec)
     functions = call_build(model, spec.width, spec.outputs)
     family = PretrainedNetwork if functions.is_pretrained else FunctionNetwork
     return family(references.name_of(model.source), functions, spec, model.like_mlp)

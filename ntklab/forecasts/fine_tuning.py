@@ -7,7 +7,8 @@ real steps, and at the weights that the simulated descent reaches.
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,28 +17,49 @@ from ntklab.data.population import ORDER
 from ntklab.data.task import Task, random_stream
 from ntklab.forecasts.answers import DIVERGES
 from ntklab.forecasts.descent import why_not_by_sgd
+from ntklab.forecasts.fits import Fit
 from ntklab.forecasts.forecaster import Forecast, Forecaster
 from ntklab.forecasts.learner import MOST_ROWS, Trial
 from ntklab.forecasts.simulation import AGREEMENT
 from ntklab.forecasts.stepping import KernelDescent
 from ntklab.notes import Note, note, percent
-from ntklab.training import measure, products, rounding
+from ntklab.training import measure, products
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
 from ntklab.training.setup import Setup, numerics
 from ntklab.variables import TOLERANCES
 
-REAL_STEPS = 5
+REAL_STEPS = (
+    5  # with momentum β it is 2 / (1 - β), if that is more: the first swings are the widest
+)
 DRAWS = 16  # the means are over so many orders of the batches, and parts of the training set
 
-SIZES = "its kernel has moved by {drift}, and its linearization misses {error} of its change"
+SIZES = (
+    "its kernel has moved by {}, and its linearization misses {} of its change "
+    "(tolerated: {} and {})"
+)
 REMEDY = "Lower the rate, train fewer weights or for fewer steps, or run the sweep."
-AT_ONCE = f"The fine-tuning is not lazy: after {{step}} real steps {SIZES}. {REMEDY}"
+AT_ONCE = f"The fine-tuning is not lazy: at its real step {{step}}, {{sizes}}. {REMEDY}"
 LATER = (
     f"The fine-tuning on {{samples}} examples is not lazy from about step {{step}} on, so there is "
-    f"no prediction from there: at the weights that its linear twin then has, {SIZES}. {REMEDY}"
+    f"no prediction from there: at the weights that its linear twin then has, {{sizes}}. {REMEDY}"
 )
+
+
+ROUGH = (
+    "The predicted test error is so small that what the linearization misses, about {missed:.2g} "
+    "in the outputs, can change it by over a tenth."
+)
+
+
+def _why_not_lazy(sizes: tuple[float, float], wording: str, **values: int) -> Note | None:
+    """A note if a kernel drift and a linearization error are beyond the tolerances of `verify`."""
+    most = TOLERANCES.values()
+    if all(size <= tolerance for size, tolerance in zip(sizes, most, strict=True)):
+        return None
+    words = SIZES.format(*map(percent, sizes, most), *map(percent, most))
+    return note("not_lazy", wording, sizes=words, **values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +131,9 @@ class FineTuningForecaster(Forecaster):
         """The real network without any twins, at the step η that a sweep would take."""
         setup, population = self._setup, self.learner.population
         rate = self.step or self._twin.step_on(self._whole)
-        steps = {"checkpoints": (min(REAL_STEPS, setup.training.steps),), "relative_rate": None}
+        last = min(max(REAL_STEPS, round(2 / (1 - setup.training.momentum))), setup.training.steps)
+        checked = np.geomspace(1, last, 1 + round(3 * np.log(last))).round().astype(int)
+        steps = {"checkpoints": tuple(checked.tolist()), "relative_rate": None}
         training = replace(setup.training, learning_rate=rate, **steps)  # type: ignore[arg-type]
         alone = replace(setup, training=training, is_compared=False)
         with numerics(training):
@@ -123,53 +147,65 @@ class FineTuningForecaster(Forecaster):
         corner = self._whole.train[: count * outputs, : count * outputs]
         return corner.reshape(count, outputs, count, outputs).trace(axis1=1, axis2=3) / outputs
 
-    def _why_not_lazy(self, change: Change, wording: str, **values: int) -> Note | None:
-        """A note if the network at w₀ + `change` is beyond a tolerance of `verify`."""
-        setup, descent = self._setup, self._network
-        x, epsilon = setup.first_points(setup.compared_count), rounding.epsilon(setup)
-        kernel = descent.kernel(change, setup.compared_count)[0]
-        drift = measure.relative_distance(kernel, self._first_kernel)
-        (error,) = products.linearization_errors(setup.network, descent.start, change, x, epsilon)
-        if drift <= TOLERANCES["kernel_drift"] and error <= TOLERANCES["linearization_error"]:
-            return None
-        return note("not_lazy", wording, drift=percent(drift), error=percent(error), **values)
+    def _sizes(self, change: Change) -> tuple[float, float]:
+        """The kernel's drift and the linearization error of the network at w₀ + `change`."""
+        kernel = self._network.kernel(change, self._setup.compared_count)[0]
+        (error,) = self._network.linearization_errors(change)
+        return measure.relative_distance(kernel, self._first_kernel), error
 
     @cached_property
     def _after_real_steps(self) -> Note | None:
-        descent = self._network
+        descent, why = self._network, None
+        checked: Any = descent.setup.training.checkpoints
         with numerics(self._setup.training):
             for _ in descent.run():
-                if descent.step >= REAL_STEPS:
+                if descent.step in checked:
+                    why = _why_not_lazy(self._sizes(descent.change), AT_ONCE, step=descent.step)
+                if why or descent.step >= checked[-1]:
                     break
-            return self._why_not_lazy(descent.change, AT_ONCE, step=descent.step)
+        return why
 
     def laziness(self, samples: int, step: int) -> Note | None:
         return self._after_real_steps
 
     def _lazy_steps(
-        self, chosen: np.ndarray, steps: np.ndarray, a: Float[np.ndarray, "t rows 1"]
+        self, chosen: np.ndarray, steps: np.ndarray, fit: Fit
     ) -> tuple[int, tuple[Note, ...]]:
-        """For how many of the rising `steps` the network is lazy, with a note if not for all.
+        """For how many of the rising `steps` the network is lazy, and any note on that.
 
-        At each of them its linear twin has the weights w₀ + Jᵀ a / α, on the `chosen` examples.
+        At each of them its linear twin has the weights w₀ + Jᵀ a / α, for the coefficients a of its
+        `fit` on the `chosen` examples. On the whole training set every step is checked. On a part,
+        the last one decides.
         """
-        setup, descent, notes = self._setup, self._network, dict[int, Note | None]()
+        setup, descent, last = self._setup, self._network, len(steps) - 1
 
-        def is_beyond(index: int) -> bool:
+        @cache
+        def sizes_at(index: int) -> tuple[float, float]:
             v = np.zeros(setup.y.shape, descent.dtype)
-            v[chosen] = a[index].reshape(len(chosen), -1) / setup.scale
+            v[chosen] = fit.coefficients[index].reshape(len(chosen), -1) / setup.scale
             zero = measure.zero_change(setup.network, descent.start)
-            change = products.transpose_times(descent.autodiff, zero, v)
-            notes[index] = self._why_not_lazy(
-                change, LATER, step=int(steps[index]), samples=len(chosen)
+            return self._sizes(products.transpose_times(descent.autodiff, zero, v))
+
+        def why(index: int) -> Note | None:
+            return _why_not_lazy(
+                sizes_at(index), LATER, step=int(steps[index]), samples=len(chosen)
             )
-            return notes[index] is not None
 
         with numerics(setup.training):
-            if not is_beyond(last := len(steps) - 1):
-                return len(steps), ()
-            count = bisect_left(range(last), True, key=is_beyond)
-        return count, (notes[count],)  # type: ignore[return-value]
+            if len(chosen) == setup.examples:
+                count = next(filter(why, range(len(steps))), len(steps))
+            else:
+                count = (
+                    bisect_left(range(last), True, key=lambda i: bool(why(i)))
+                    if why(last)
+                    else len(steps)
+                )
+            if count < len(steps):
+                return count, (why(count),)  # type: ignore[return-value]
+            change = self._trial(chosen).train @ fit.coefficients[last]
+            missed = sizes_at(last)[1] * np.linalg.norm(change) / len(chosen) ** 0.5
+        is_rough = setup.objective.loss.is_squared_error and missed**2 > fit.test_error[last] / 10
+        return count, (note("rough", ROUGH, missed=missed),) if is_rough else ()
 
     def predict(self, samples: int, steps: np.ndarray, agreement: float = AGREEMENT) -> Forecast:
         """The mean errors on the run's own test set. They are NaN where the network is not lazy."""
@@ -181,7 +217,7 @@ class FineTuningForecaster(Forecaster):
             key = "relative_rate" if training.relative_rate else "learning_rate"
             why = note("diverges", DIVERGES, samples=samples, key=key, tails="")
             return Forecast.nothing(steps, why)
-        count, notes = self._lazy_steps(parts[0], steps, fits[0].coefficients)
+        count, notes = self._lazy_steps(parts[0], steps, fits[0])
         scores = np.array([(fit.test_error, fit.train_loss, fit.test_accuracy) for fit in fits])
         scores[:, :, count:] = np.nan
         (error, loss, accuracy), spread = scores.mean(axis=0), scores.std(axis=0, ddof=is_random)

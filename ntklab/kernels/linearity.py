@@ -1,20 +1,39 @@
 """How much of a function's change its linearization misses."""
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
-
-from ntklab.variables import EPSILONS
 
 Outputs = Float[np.ndarray, "P C"]
 
 
-def rounding_of(first: Outputs, along_weights: Outputs, epsilon: float) -> float:
+def difference(array: Any, first: Any) -> Any:
+    """array - first. It is 0 where they are equal, even if both are infinite, as in a mask."""
+    return jnp.where(array == first, 0, array - first)
+
+
+def nudge(weights: Any, epsilon: float) -> Any:
+    """A change of a few rounding units in each weight, which floats can hold exactly."""
+    return jax.tree.map(lambda w: difference(w * (1 + 4 * epsilon), w), weights)
+
+
+def rounding_of(first: Outputs, nudged: Outputs, along_nudge: Outputs, epsilon: float) -> float:
     """The size of a difference of outputs that rounding could account for.
 
-    `first` is f(w₀), and `epsilon` that of its floats. `along_weights` is J₀ w₀, which shows how
-    large the terms are if they cancel, as in a function that subtracts its initial value.
+    After a `nudge` δ, all that the linearization misses is rounding. That shows it even where terms
+    cancel, as in a function that subtracts its initial value.
+
+    Args:
+        first: f(w₀).
+        nudged: f(w₀ + δ).
+        along_nudge: J₀ δ.
+        epsilon: The machine epsilon of the least precise floats in f.
     """
-    return float(EPSILONS * epsilon * (np.linalg.norm(first) + np.linalg.norm(along_weights)))
+    measured = np.linalg.norm(nudged - first - along_nudge)
+    return float(max(3 * measured, epsilon * np.linalg.norm(first)))
 
 
 def linearization_error(change: Outputs, at_start: Outputs, at_end: Outputs, level: float) -> float:

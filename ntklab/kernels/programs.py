@@ -1,7 +1,7 @@
 """Small tools for reading the programs that JAX traces."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +13,20 @@ from jax.extend import core
 
 # Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
+PRODUCTS = ("dot_general", "conv_general_dilated")
+
+
+def dependents(jaxpr: core.Jaxpr, sources: Iterable[Any]) -> Callable[[Any], bool]:
+    """A test of whether a variable of the program is computed from any of the `sources`."""
+    found = set(sources)
+
+    def depends(variable: Any) -> bool:
+        return isinstance(variable, core.Var) and variable in found
+
+    for eqn in jaxpr.eqns:
+        if any(map(depends, eqn.invars)):
+            found.update(eqn.outvars)
+    return depends
 
 
 def called_by(*eqns: core.JaxprEqn) -> list[core.Jaxpr]:
@@ -57,10 +71,11 @@ def largest_array(jaxpr: core.Jaxpr) -> int:
     return max([1, *sizes, *map(largest_array, called_by(*jaxpr.eqns))])
 
 
-def opened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
+def opened(program: core.ClosedJaxpr, *others: str) -> core.ClosedJaxpr:
     """The program, with each call of a jitted function replaced by that function's operations.
 
     It serves where `without_jit` cannot. A function that has constants of its own stays closed.
+    `others` name further operations that only call a function, and are opened too.
     """
     eqns: list[core.JaxprEqn] = []
 
@@ -69,9 +84,9 @@ def opened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
             return [known.get(v, v) if isinstance(v, core.Var) else v for v in variables]
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name == "jit" and not (inner := eqn.params["jaxpr"]).consts:
-                given = zip(inner.jaxpr.invars, outer(eqn.invars), strict=True)
-                results = spliced(inner.jaxpr, dict(given))
+            if eqn.primitive.name in ("jit", *others) and not called_by(eqn)[0].constvars:
+                (inner,) = called_by(eqn)
+                results = spliced(inner, dict(zip(inner.invars, outer(eqn.invars), strict=True)))
             else:  # new variables, since one function may be called twice
                 results = [core.Var(variable.aval) for variable in eqn.outvars]
                 eqns.append(eqn.replace(invars=outer(eqn.invars), outvars=results))

@@ -27,10 +27,12 @@ from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import replaced
 from ntklab.kernels.lookups import is_zeros, looked_up, producer_of, scatters_of, token_count
 from ntklab.kernels.programs import (
+    PRODUCTS,
     REORDERING,
     called_by,
     coarsest_epsilon,
     cut_short,
+    dependents,
     opened,
     without_jit,
 )
@@ -112,18 +114,20 @@ def _patches(image: Array, window: list[int], product: core.JaxprEqn) -> Array:
 
 
 def _places(product: core.JaxprEqn) -> int | None:
-    """How many terms a product or a convolution sums for each entry of its result.
-
-    None for any other operation, and for a batched product or a grouped convolution.
-    """
-    p, right = product.params, _shape(product.invars[-1]) if product.invars else ()
+    """Its `summed_terms`; None for a batched product, a grouped convolution, or anything else."""
+    p = product.params
     if product.primitive.name == "dot_general":
-        (_, summed), (_, batched) = p["dimension_numbers"]
-        return None if any(right[a] > 1 for a in batched) else math.prod(right[a] for a in summed)
-    if product.primitive.name == "conv_general_dilated":
-        plain = p["feature_group_count"] == p["batch_group_count"] == 1
-        return math.prod(right[a] for a in p["dimension_numbers"].rhs_spec[1:]) if plain else None
-    return None
+        is_plain = all(_shape(product.invars[1])[a] == 1 for a in p["dimension_numbers"][1][1])
+    elif is_plain := product.primitive.name == "conv_general_dilated":
+        is_plain = p["feature_group_count"] == p["batch_group_count"] == 1
+    return summed_terms(product) if is_plain else None
+
+
+def summed_terms(product: core.JaxprEqn) -> int:
+    """How many terms any product or convolution sums for each entry of its result."""
+    numbers = product.params["dimension_numbers"]
+    axes = numbers[0][1] if product.primitive.name == "dot_general" else numbers.rhs_spec[1:]
+    return math.prod(_shape(product.invars[1])[axis] for axis in axes)
 
 
 def _plain_factors(gradient: Array) -> tuple[Array, Array]:
@@ -169,10 +173,7 @@ class Backward:
         self.program = opened(program)
         jaxpr = self.program.jaxpr
         self.producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
-        self.dependent = {jaxpr.invars[-1]}
-        for eqn in jaxpr.eqns:
-            if any(isinstance(v, core.Var) and v in self.dependent for v in eqn.invars):
-                self.dependent.update(eqn.outvars)
+        self.differs_by_output = dependents(jaxpr, jaxpr.invars[-1:])
         self.flops, self.activations = cost_of(forward.jaxpr)
         self.epsilon = coarsest_epsilon(forward.jaxpr)
         self.forward = forward.jaxpr
@@ -227,7 +228,7 @@ class Backward:
         eqn = producer_of(gradient, self.producers)
         if eqn is None or not (summed := _places(eqn)):
             return None
-        sides = [isinstance(v, core.Var) and v in self.dependent for v in eqn.invars]
+        sides = list(map(self.differs_by_output, eqn.invars))
         if sum(sides) != 1:
             return None
         side, right = sides.index(True), _size(eqn.invars[1]) // summed
@@ -293,7 +294,7 @@ def cost_of(jaxpr: core.Jaxpr) -> tuple[int, int]:
     """The operations in a program's products, and the numbers that those products put out."""
     flops = numbers = 0
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
+        if eqn.primitive.name in PRODUCTS:
             flops += 2 * (_places(eqn) or 1) * _size(eqn.outvars[0])
             numbers += _size(eqn.outvars[0])
         for inner in called_by(eqn):

@@ -9,11 +9,13 @@ from ntklab import checks, references
 from ntklab.checks import Refusal, key
 from ntklab.model.architecture import Architecture, Traits
 from ntklab.model.mlp import MLP
-from ntklab.model.parameterizations import AS_WRITTEN, Parameterization
+from ntklab.model.parameterizations import AS_WRITTEN, RESCALED_OUTPUT, Parameterization, rescaled
 
 # Each is a function in families/stax_models.py, with its default widths. A convolution has nine
 # times the weights of a dense layer, and uses each of them many times.
 BUILT_IN = {"convnet": (8, 16, 32, 64), "resnet": (32, 64, 128, 256, 512)}
+RESCALING_KEYS = ("rescale", "base_width")
+ONLY_YOURS = "model.rescale is for your own model; a built-in one takes model.parameterization"
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class Model(Architecture):
         source: The function `build`, its name as "file.py:build" or "package.module:build", or
             "convnet" or "resnet".
         options: Further keywords for `build`. The built-in models take those of `MLP`.
+        rescale: Your own model: scale it with the width as mup or ntk does. Omitted: it is as you
+            wrote it.
+        base_width: With rescale: the width at which the model is as you wrote it.
 
     >>> import ntklab
     >>> def build(width, outputs):
@@ -85,6 +90,8 @@ class Model(Architecture):
 
     source: str | Callable[..., Any] | references.Code  # type: ignore[misc]
     options: dict[str, Any] = key(dict, checks.table)
+    rescale: str | None = key(None, checks.choice, options=tuple(RESCALED_OUTPUT))
+    base_width: int = key(64, checks.whole)
 
     def __post_init__(self) -> None:
         if self.source == MLP.source:
@@ -92,6 +99,8 @@ class Model(Architecture):
         references.check("model.source", self.source, BUILT_IN)
         checks.check_keys(self, "model.")
         if not references.is_code(self.source):  # write out the defaults
+            if self.rescale:
+                raise Refusal(ONLY_YOURS)
             keys = MLP.from_keys(MLP.source, self.options).record()
             object.__setattr__(self, "options", {name: keys[name] for name in MLP.key_names()})
 
@@ -117,6 +126,9 @@ class Model(Architecture):
         name = references.short_name(self.source).removeprefix(f"{references.FROM_PYTHON}:")
         options = ", ".join(f"{name} = {value}" for name, value in self.options.items())
         details = f" ({options})" if options else ""
+        if self.rescale:
+            how = "muP" if self.rescale == "mup" else "NTK scaling"
+            details += f" under {how} from width {self.base_width}"
         return Traits(
             f"The model {name}",
             details,
@@ -127,6 +139,8 @@ class Model(Architecture):
 
     @property
     def scaling(self) -> Parameterization:
+        if self.rescale:
+            return rescaled(self.rescale, self.base_width)
         return self.like_mlp.scaling if self.like_mlp else AS_WRITTEN
 
     @classmethod
@@ -138,10 +152,12 @@ class Model(Architecture):
         return cls(source, keys)
 
     def loaded(self, loader: references.Loader) -> "Model":
-        return Model(loader.load(self.source), self.options)
+        return Model(loader.load(self.source), self.options, self.rescale, self.base_width)
 
     def record(self) -> dict[str, Any]:
         keys = self.options if self.like_mlp else {"options": self.options}
+        if self.rescale or self.base_width != Model.base_width:
+            keys = keys | {"rescale": self.rescale, "base_width": self.base_width}
         return {"source": references.name_of(self.source), **keys}
 
 

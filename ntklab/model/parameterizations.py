@@ -1,6 +1,7 @@
 """How a network scales with its width m. To add a way, add a row to PARAMETERIZATIONS."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Parameterization:
     """The default step of an adaptive optimizer."""
     first_layer_exponent: float = -0.5
     """In lazy training, the first layer's relative change goes as m to this."""
+    learns_features: bool = False
+    """Whether features move at any width, so that the NTK twin is not its limit."""
+    base_width: int | None = None
+    """For a user's model that is rescaled: m is the width divided by this."""
 
     @property
     def stax_name(self) -> str:
@@ -26,16 +31,27 @@ class Parameterization:
         return "ntk" if self.unit_weights else "standard"
 
     @property
-    def learns_features(self) -> bool:
-        """Whether features move at any width, so that the NTK twin is not its limit."""
-        return self.output_power <= -0.5
+    def is_rescaled(self) -> bool:
+        return self.base_width is not None
+
+    def output_factor(self, width: Any) -> Any:
+        """The factor on the output, at one width or at an array of them."""
+        return (width / (self.base_width or 1)) ** self.output_power
 
 
 PARAMETERIZATIONS = {
     "ntk": Parameterization(),
-    "mup": Parameterization(output_power=-0.5, square_power=-0.5),
+    "mup": Parameterization(output_power=-0.5, square_power=-0.5, learns_features=True),
     # Its step shrinks as 1/m, which all but freezes the first layer.
     "standard": Parameterization(unit_weights=False, adaptive_step=1e-3, first_layer_exponent=-1.5),
 }
 AS_WRITTEN = Parameterization(adaptive_step=1e-3)
 """The parameterization of a user's model, to which ntklab adds no scaling."""
+RESCALED_OUTPUT = {"mup": -1.0, "ntk": -0.5}
+"""The ways to rescale a user's model, with their `output_power`. `families.growth` has the rest."""
+
+
+def rescaled(to: str, base_width: int) -> Parameterization:
+    """The parameterization of a user's model that is rescaled to "mup" or "ntk"."""
+    power, is_mup = RESCALED_OUTPUT[to], to == "mup"
+    return replace(AS_WRITTEN, output_power=power, learns_features=is_mup, base_width=base_width)

@@ -21,7 +21,7 @@ from ntklab.plots.sweep import axis_label
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import Run, grid_dims, opened
 from ntklab.results.networks import networks_of
-from ntklab.variables import TOLERANCES, VARIABLES, label_of
+from ntklab.variables import VARIABLES, label_of
 
 PROGRESS = ("train_loss", "test_error", "train_accuracy", "test_accuracy", "weight_change")
 MOST_NETWORKS, MOST_BARS, MOST_MARKED = 10, 12, 30
@@ -37,6 +37,8 @@ def _labelled(run: Run) -> tuple[xr.Dataset, Labelled, str]:
         note += f"Only {MOST_NETWORKS} of {len(networks)} settings are shown. "
     if any(part.diverged.any() for _, part in networks):
         note += "A network that diverged has no line from there on. "
+    if any((part.kernel_drift == 0).all() for _, part in networks):
+        note += "A change that is exactly zero has no line. "
     return run, networks[:MOST_NETWORKS], note
 
 
@@ -53,8 +55,8 @@ def _by_step(axes: Axes, networks: Labelled, name: str, reach: Sequence[float] =
             shown = np.where(values > 0, values, np.nan) if is_log else values
             style.points(axes, part.step.values, shown, joined="-", size=0.7, **look)
         if (twin := f"linear_{name}") in part:
-            mean = part[twin].mean("seed", skipna=False)
-            style.line(axes, part.step.values, mean, "--", color=look["color"])
+            twins = part[twin].transpose("step", "seed").values
+            style.line(axes, part.step.values, twins, "--", color=look["color"])
             style.line(axes, [], [], "--", color=style.GREY, label="Linear twin")
     labels = {axis_label(part, name) for _, part in networks if name in part}
     ylabel = labels.pop() if len(labels) == 1 else "Each one's own mean loss"
@@ -147,6 +149,6 @@ def network_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw a watch or a fine-tuning, by the name of their file."""
     plots: dict[str, Any] = {"laziness": laziness, "progress": progress}
     if grid_dims(run):
-        names = "test_error", *TOLERANCES
+        names = "train_loss", "test_error"
         return plots | {f"{name}_across_grid": partial(across_grid, name=name) for name in names}
     return plots | {"layers": layers}

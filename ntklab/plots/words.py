@@ -7,6 +7,7 @@ import xarray as xr
 
 from ntklab import references
 from ntklab.config.kinds import is_fine_tuning, kind_of
+from ntklab.model.custom import RESCALING_KEYS
 from ntklab.notes import setting_words
 from ntklab.results.datasets import config_of, grid_dims
 
@@ -25,7 +26,7 @@ def what_was_trained(run: xr.Dataset) -> str:
     name, record = model.title, model.record()
     if is_fine_tuning(run):
         name = name.replace("The model", "The pretrained model").removesuffix(" lambda")
-    if {*record, *record.get("options", ())} & set(varied):
+    if {*record, *record.get("options", ()), *RESCALING_KEYS} & set(varied):
         name = "Networks" if "source" in varied else model.traits.noun
     source = {
         "sphere": f"the sphere (d = {data.dim})",

@@ -106,7 +106,7 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         page["slices"] = [(setting_words(part.at), part) for part in verdict.slices]
     warnings, left_out = (json.loads(run.attrs[key]) for key in ("notes", "left_out"))
     notes = [*warnings, *(kind.load("notes")(run) if kind.notes else ()), *left_out]
-    results = kind.load("tables")(run)
+    results, said = kind.load("tables")(run), verdict.reasons if verdict else ()
     shown = tables.SWEEP_ROWS if kind.config else results[0].header
     terms = {name: VARIABLES[name].meaning for name in shown if name in VARIABLES and name in run}
     return TEMPLATES.get_template("page.html").render(
@@ -123,7 +123,7 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         name=title_of(run),
         trained=what_was_trained(run),
         terms=terms if verdict else {},
-        notes=[_public(run, str(each)) for each in notes],
+        notes=[_public(run, text) for text in map(str, notes) if text not in said],
         results=results,
     )
 

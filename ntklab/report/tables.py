@@ -171,7 +171,9 @@ def _sizes_table(verdict: Verdict) -> Table:
     first, rows = verdict.slices[0], []
     for part in verdict.slices:
         setting, sizes = ", ".join(map(value_words, part.at.values())), part.sizes
-        largest = [number(size.largest or None) for size in sizes]
+        largest = [number(size.largest) for size in sizes]
+        if part.verdict == "inconclusive":
+            largest = [text if text != "0" else "-" for text in largest]
         rows.append([setting, part.verdict, number(part.not_lazy_from, "d"), *largest])
     header = [", ".join(first.at), "verdict", "not lazy from", *(size.name for size in first.sizes)]
     return Table("Each setting, with its largest changes at any step", header, rows)

@@ -25,7 +25,7 @@ def output_level(run: xr.Dataset) -> xr.DataArray:
     config = config_of(run)
     scale = run["scale"] if "scale" in run.coords else config.training.output_scale
     width = run.width if "width" in run.coords else config.widths[0]
-    usual = EPSILONS * _epsilon(run) * scale * width**config.model.scaling.output_power
+    usual = EPSILONS * _epsilon(run) * scale * config.model.scaling.output_factor(width)
     usual = usual * xr.ones_like(run.finished, float)
     if "rounding" not in run:
         return usual

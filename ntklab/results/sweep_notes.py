@@ -8,6 +8,7 @@ import xarray as xr
 
 from ntklab.notes import Note, note
 from ntklab.results import rounding
+from ntklab.results.coordinates import coordinate_notes
 from ntklab.results.datasets import axis_of, final, mean_and_spread, places_of, slices
 from ntklab.results.divergence import divergence_notes, why_diverged
 from ntklab.results.formats import UNCHECKED, format_notes
@@ -33,6 +34,7 @@ def sweep_notes(run: xr.Dataset) -> list[Note]:
     notes = format_notes(run)
     for setting, part in slices(run):
         on_part = [*divergence_notes(part, partial(why_diverged, part)), *_on_rounding(part)]
+        on_part += coordinate_notes(part)
         notes += [each.at(setting) for each in on_part]
     notes += [Note("theory", text) for text in json.loads(run.attrs.get("theory_notes", "[]"))]
     if "theory_test_error" not in run:

@@ -233,13 +233,14 @@ class Sweep(Study):
         return of_grid | {self.axis: list(sizes), "seed": list(seeds)}
 
     def common(self) -> Common:
-        counts, sizes = Counter[Note](), []
+        counts, sizes, doubts = Counter[Note](), [], []
         for plain in self.plains.values():
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
             counts.update([*population.notes, *setup_notes(setup)])
             if not self.is_fine_tuning and (reason := plain.data.theory.why_none(setup)):
                 counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
+            doubts.append(" ".join(each.text for each in setup.network.evaluation.doubts))
             sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
         notes = []
         for each, count in counts.items():
@@ -247,7 +248,8 @@ class Sweep(Study):
                 each = replace(each, text=f"{each.text} (At some of the grid's settings.)")
             notes.append(each)
         shape = [len(axis.values) for axis in self.grid.values()]
-        arrays = zip(("input_dim", "outputs", "examples"), np.transpose(sizes), strict=True)
+        arrays = [*zip(("input_dim", "outputs", "examples"), np.transpose(sizes), strict=True)]
+        arrays += [("scaling_doubt", np.array(doubts))] if any(doubts) else []
         return Common({name: (tuple(self.grid), a.reshape(shape)) for name, a in arrays}, notes)
 
     def groups(self, cells: list[Cell]) -> list[Group]:

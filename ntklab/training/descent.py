@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from ntklab.families.network import Params, sharding_of, trained_part
 from ntklab.kernels.compiling import quick_jit
 from ntklab.kernels.jax_tools import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
-from ntklab.training import loop, measure, products, twins
+from ntklab.training import loop, measure, products, rounding, twins
 from ntklab.training.autodiff import Autodiff, Start
 from ntklab.training.clock import CAPACITY, Clock
 from ntklab.training.limit import SHRINK_FACTORS, Curvature, TaskLimit
@@ -114,6 +114,18 @@ class Descent:
         if now.factors:
             return measure.kernel_from(now.factors, count, count, self.setup.outputs)
         return self.kernel(change, count)
+
+    @cached_property
+    def _levels(self) -> list[float]:
+        setup, x = self.setup, self.setup.first_points(self.setup.compared_count)
+        return products.rounding_levels(setup.network, self.start, x, rounding.epsilon(setup))
+
+    def linearization_errors(self, change: Change) -> list[float]:
+        """Each seed's at w₀ + change, on the examples at which the kernel's drift is measured."""
+        x = self.setup.first_points(self.setup.compared_count)
+        return products.linearization_errors(
+            self.setup.network, self.start, change, x, self._levels
+        )
 
     def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
         """The linear twin's kernel: the full initial NTK, from every point to the training set."""

@@ -22,6 +22,7 @@ from ntklab.kernels.empirical import Factor, TangentKernel, mean_kernel, most_ro
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jacobian import coupled_kernel
 from ntklab.kernels.jax_tools import by_seed, over_seeds
+from ntklab.kernels.sites import sites_of, squared_changes
 from ntklab.training.loop import Change
 
 
@@ -46,7 +47,8 @@ def _squares_by_layer(network: Network, tree: Any, trained_only: bool) -> Float[
     for leaf, array in zip(leaves, jax.tree.leaves(tree), strict=True):
         if leaf.layer is not None:
             rows = jnp.atleast_1d(array)  # on a CPU, JAX 0.7 would store all of `array**2`
-            totals[leaf.layer] += jnp.einsum("...i,...i", rows, rows).sum()  # type: ignore[call-overload]
+            squares = jnp.einsum("...i,...i", rows, rows).sum()
+            totals[leaf.layer] += squares if leaf.gain == 1 else leaf.gain**2 * squares  # type: ignore[call-overload]
     return jnp.array(totals)
 
 
@@ -91,6 +93,30 @@ def outputs(
 
     def of_seed(start: Params, change: Change) -> Array:
         return network.at_points(partial(network.apply, add_change(start, change)), x)
+
+    return over_seeds(of_seed, start, change)
+
+
+@brief_jit(numbers_of_pass)
+def site_changes(
+    network: Network, start: Params, change: Change, x: Inputs
+) -> Float[Array, "seeds layer"]:
+    """The mean square on x of the change in each weight's product, lookup or sum."""
+    layers = [leaf.layer for leaf in network.layout.leaves]
+    is_weight = [layer is not None for layer in layers]
+    in_order = np.array([layers.index(layer) for layer in range(len(network.layout.layers))])
+
+    def of_seed(start: Params, change: Change) -> Array:
+        first, now = map(jax.tree.leaves, (start, add_change(start, change)))
+
+        def apply(arrays: list[Array], x: Inputs) -> Array:
+            return network.apply(jax.tree.unflatten(jax.tree.structure(start), arrays), x)
+
+        def of_batch(x: Inputs) -> Array:
+            squares = squared_changes(sites_of(apply, first, x, is_weight), first, now, x)
+            return jnp.broadcast_to(squares[in_order], (inputs.count(x), len(in_order)))
+
+        return network.at_points(of_batch, x).mean(axis=0)
 
     return over_seeds(of_seed, start, change)
 

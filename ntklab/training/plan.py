@@ -127,7 +127,7 @@ class Plan:
     @property
     def scale(self) -> float:
         """α, the factor on the network's output, including muP's."""
-        return float(self.training.output_scale * self.width**self.model.scaling.output_power)
+        return float(self.training.output_scale * self.model.scaling.output_factor(self.width))
 
     @property
     def subtracted(self) -> float:
@@ -156,7 +156,7 @@ class Plan:
         """How a step turns the gradient into an update, for the network and its twins alike."""
         training, square_rate = self.training, self.width**self.model.scaling.square_power
         leaves = [leaf for leaf in self.network.layout.leaves if leaf.trained]
-        leaf_rates = tuple(square_rate if leaf.square else 1 for leaf in leaves)
+        leaf_rates = tuple(square_rate if leaf.square else leaf.rate for leaf in leaves)
         is_decoupled = training.decoupled_decay and not self.ridge
         decay: Any = "decoupled" if is_decoupled else "in the gradient"
         return UpdateRule(

@@ -72,13 +72,15 @@ def movement(moment: Moment, seed: int) -> dict[str, Any]:
     results["kernel_drift"] = relative_distance(*kernels)
     if is_pretrained:
         results["linearization_error"] = moment.linearization_error[seed]
+    moved = moment.values["network"] - descent.first_values
+    output = np.mean(moved[seed, : moment.setup.compared_count] ** 2)
     if moment.hidden_change is not None:
         change, first = moment.hidden_change[seed].T
-        moved = moment.values["network"] - descent.first_values
-        output = moved[seed, : moment.setup.compared_count]
         results["feature_change"] = np.sqrt(change[-1] / first[-1])
-        results["preactivation_change"] = np.sqrt([*change, np.mean(output**2)])
-    return results
+        return results | {"preactivation_change": np.sqrt([*change, output])}
+    change = moment.site_change[seed]
+    change[list(moment.setup.network.layout.output_layers)] = output
+    return results | {"preactivation_change": np.sqrt(change)}
 
 
 def sharpness(moment: Moment, seed: int) -> dict[str, Any]:

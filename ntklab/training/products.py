@@ -1,7 +1,7 @@
 """Products of a network's Jacobian, tangent kernel and Hessian with vectors, matrix-free."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from ntklab.kernels.convolutions import with_fast_convolutions
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jacobian import linearized
 from ntklab.kernels.jax_tools import over_seeds
-from ntklab.kernels.linearity import linearization_error, rounding_of
+from ntklab.kernels.linearity import linearization_error, nudge, rounding_of
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.loop import Change
 from ntklab.training.measure import numbers_of_pass
@@ -120,33 +120,39 @@ def moved_along(network: Network, start: Params, x: Inputs, a: Float[Array, "P C
 
 @brief_jit(numbers_of_pass)
 def _along_change(network: Network, start: Params, change: Change, x: Inputs) -> Any:
-    """f(w₀), f(w), J₀ Δ, J Δ and J₀ w₀ on x for each seed, where Δ = w - w₀ is the `change`."""
+    """f(w₀), f(w), J₀ Δ and J Δ on x for each seed, where Δ = w - w₀ is the `change`."""
 
     def of_seed(start: Params, change: Change) -> Array:
-        def at(params: Params, x: Inputs) -> tuple[Array, Callable[[Change], Array]]:
+        def at(params: Params, x: Inputs) -> tuple[Array, Array]:
             weights = trained_part(network.layout, params)
-            return linearized(lambda w: network.apply(with_trained(params, w), x), weights)
+            values, times = linearized(lambda w: network.apply(with_trained(params, w), x), weights)
+            return values, times(change)
 
         def of_batch(x: Inputs) -> Array:
             (first, at_start), (now, at_end) = at(start, x), at(add_change(start, change), x)
-            products = (
-                at_start(change),
-                at_end(change),
-                at_start(trained_part(network.layout, start)),
-            )
-            return jnp.stack([first, now, *products], axis=1)
+            return jnp.stack([first, now, at_start, at_end], axis=1)
 
         return with_fast_convolutions(lambda: network.at_points(of_batch, x)).swapaxes(0, 1)
 
     return over_seeds(of_seed, start, change)
 
 
+_nudge = brief_jit(static_argnums=1)(nudge)
+
+
+def rounding_levels(network: Network, start: Params, x: Inputs, epsilon: float) -> list[float]:
+    """The `rounding_of` each seed's outputs on x. `epsilon` is that of the network's floats."""
+    change = _nudge(trained_part(network.layout, start), epsilon)
+    measured = np.asarray(_along_change(network, start, change, x), float)
+    return [rounding_of(first, now, at_start, epsilon) for first, now, at_start, _ in measured]
+
+
 def linearization_errors(
-    network: Network, start: Params, change: Change, x: Inputs, epsilon: float
+    network: Network, start: Params, change: Change, x: Inputs, levels: Sequence[float]
 ) -> list[float]:
-    """Each seed's `linearization_error` on x. `epsilon` is that of the network's floats."""
+    """Each seed's `linearization_error` on x, given the `rounding_levels` there."""
     measured = np.asarray(_along_change(network, start, change, x), float)
     return [
-        linearization_error(now - first, at_start, at_end, rounding_of(first, terms, epsilon))
-        for first, now, at_start, at_end, terms in measured
+        linearization_error(now - first, at_start, at_end, level)
+        for (first, now, at_start, at_end), level in zip(measured, levels, strict=True)
     ]

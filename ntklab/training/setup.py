@@ -10,8 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.config import Training
+from ntklab.config.training import OPTIMIZERS
 from ntklab.data.task import Task
 from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
@@ -162,6 +164,20 @@ class Setup(Plan):
                     f"are {cause}"
                 )
 
+    def _check_can_be_rescaled(self) -> None:
+        """Refuse an optimizer or a decay for which the rule of `families.growth` is not known."""
+        training, name = self.training, references.short_name(self.training.optimizer)
+        if references.is_code(training.optimizer):
+            raise Refusal(
+                f"model.rescale cannot scale your own optimizer, {name}; name one of "
+                f"{', '.join(OPTIMIZERS)}, or use ntklab.rescale in your own loop"
+            )
+        if (training.decay or self.ridge) and not (training.is_sgd or training.decoupled_decay):
+            raise Refusal(
+                f"model.rescale cannot scale a weight decay under {name}: added to the gradient, "
+                "it has no limit at large width. Use adamw"
+            )
+
     def check(self, widest: int | None = None) -> None:
         """Refuse a setup that cannot be trained.
 
@@ -172,6 +188,8 @@ class Setup(Plan):
         training.check_batch(self.examples)
         self.check_images()
         self._check_labels()
+        if self.model.scaling.is_rescaled:
+            self._check_can_be_rescaled()
         other = replace(self, width=widest).network if widest and widest != self.width else None
         with numerics(training):  # as in training, which then reuses the compiled `start`
             self.network.check(self.first_points(self.compared_count), other)

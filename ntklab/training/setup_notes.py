@@ -27,7 +27,7 @@ def _warnings(setup: Setup) -> Iterator[Note]:
             "{optimizer} {verb} linear in the gradient, so no fixed kernel describes it, and there "
             "is no limit twin. Its step is used as given, at any output scale."
         )
-        if not (learns_features or setup.network.is_pretrained):
+        if not (learns_features or setup.model.scaling.is_rescaled or setup.network.is_pretrained):
             wording += (
                 " An adaptive optimizer with a fixed step has no lazy limit: it moves every weight "
                 "by about that step, at any width."
@@ -86,6 +86,7 @@ def directions_note(outputs: int, directions: int) -> Note:
 def setup_notes(setup: Setup) -> Iterator[Note]:
     """The warnings on a setup; and a note for each variable of a sweep that it cannot give."""
     yield from _warnings(setup)
+    yield from setup.network.evaluation.doubts
     if isinstance(network := setup.network, PretrainedNetwork):
         yield from zero_start_notes(network.zero_layers)
     elif setup.is_compared and (reason := setup.why_no_limit_twin):
@@ -109,7 +110,7 @@ def setup_notes(setup: Setup) -> Iterator[Note]:
         yield directions_note(setup.outputs, directions)
     if setup.is_compared and not (network.has_preactivations or network.is_pretrained):
         wording = (
-            "There is no feature_change or coordinate check, because ntklab knows the hidden "
-            "layers only of an MLP. The verdict rests on kernel_drift and linear_gap."
+            "There is no feature_change, because ntklab knows the last hidden layer only of an "
+            "MLP. The verdict rests on kernel_drift and linear_gap."
         )
         yield note("no_features", wording)

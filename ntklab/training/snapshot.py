@@ -17,7 +17,7 @@ from ntklab.families.network import Network, Params, add_change
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import select_seed
-from ntklab.training import measure, products, rounding
+from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change, Running
 from ntklab.training.setup import Setup, numerics
@@ -147,6 +147,13 @@ class Moment:
         return measure.hidden_change(now, self.descent.first) if now.hidden else None
 
     @cached_property
+    def site_change(self) -> Float[np.ndarray, "seeds layer"]:
+        """For a model of named weights: the mean square of the change in each one's product."""
+        setup, weights = self.setup, (self.descent.start, self.descent.change)
+        x = setup.first_points(setup.compared_count)
+        return np.array(measure.site_changes(setup.network, *weights, x), float)
+
+    @cached_property
     def compared_kernel(self) -> Any:
         """The empirical NTK on the examples at which its drift is measured."""
         if self.descent.step == 0:
@@ -156,9 +163,7 @@ class Moment:
     @cached_property
     def linearization_error(self) -> list[float]:
         """Each seed's, on the examples at which the kernel's drift is measured."""
-        setup, weights = self.setup, (self.descent.start, self.descent.change)
-        x, epsilon = setup.first_points(setup.compared_count), rounding.epsilon(setup)
-        return products.linearization_errors(setup.network, *weights, x, epsilon)
+        return self.descent.linearization_errors(self.descent.change)
 
     @cached_property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]:

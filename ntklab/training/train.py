@@ -1,5 +1,6 @@
 """Train one network beside its twins, from Python."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ntklab import checks, variables
 from ntklab.checks import Refusal
-from ntklab.config import Training
+from ntklab.config import SweepConfig, Training
 from ntklab.data.task import Task
 from ntklab.model.architecture import Architecture, check_model
 from ntklab.training.history import history
@@ -27,7 +28,8 @@ class Trained(checks.BriefRepr):
 
     Attributes:
         history: The variables of a sweep, for this one width and seed. Its attribute `left_out`
-            says which of them this model cannot give, and why.
+            says which of them this model cannot give, and why. For a `Pretrained`, `verify` and
+            `plots.laziness` take it.
         predictions: `network`, `linear` and `limit` on the test inputs, by step, point and output.
         params: The final weights, with any running statistics, in the form that the model's `init`
             gives. Use `predict`, since f(x; params) is neither centred nor scaled.
@@ -93,8 +95,13 @@ def train(
     take = record.series.get if "predictions" in training.probes else record.series.pop
     predictions = {name: (variables.POINTS, np.array(take(key))) for name, key in names.items()}
     left_out = " ".join(each.text for each in notes if not each.is_warning)
+    dataset = xr.Dataset(history(setup, record), attrs={"left_out": left_out})
+    if setup.network.is_pretrained:  # one network is all that its verdict and its plots need
+        config = SweepConfig(model=net, training=training, data={"source": "task"})  # type: ignore[arg-type]
+        about = {"kind": "fine-tuning", "config": json.dumps(config.record())}
+        dataset = dataset.assign(finished=True).assign_attrs(about)
     return Trained(
-        variables.describe(xr.Dataset(history(setup, record), attrs={"left_out": left_out})),
+        variables.describe(dataset),
         xr.Dataset(predictions, {"step": record.steps}),
         fitted.params(),
         fitted.params(initial=True),

@@ -11,6 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
+from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.data.task import Task
 from ntklab.families import vetting
@@ -22,8 +23,8 @@ from ntklab.families.public_products import Jacobian, own_copy
 from ntklab.kernels import room
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jacobian import has_own_backward_pass, linearized
-from ntklab.kernels.jax_tools import is_key
-from ntklab.kernels.linearity import linearization_error, rounding_of
+from ntklab.kernels.jax_tools import is_key, replaced
+from ntklab.kernels.linearity import difference, linearization_error, nudge, rounding_of
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.model.losses import Loss
 from ntklab.training.measure import relative_distance
@@ -37,7 +38,7 @@ def _squares(array: Array) -> Array:
 
 
 def _minus(array: Array, first: Array) -> Array:
-    return array != first if array.dtype == bool else array - first
+    return array != first if array.dtype == bool else difference(array, first)
 
 
 class Reading(NamedTuple):
@@ -69,8 +70,13 @@ class Labels:
     """
 
     def __init__(self, x: Inputs, y: Any, loss: Loss, shape: tuple[int, ...]) -> None:
-        self.task = task = Task(x, np.array(y), x, y, as_is=True)
-        needed, shape = NeededOutputs.of(task.sizes, loss), (*shape, 1)[: max(len(shape), 2)]
+        y, shape, classes = np.array(checks.unmasked("y", y)), (*shape, 1)[: max(len(shape), 2)], ()
+        if y.dtype.kind in "iub" and shape[-1] == 1:  # one logit, and not one for each class
+            y = y.astype(float)
+        elif y.dtype.kind in "iu" and y.ndim < len(shape) and y.max() < shape[-1]:
+            classes = tuple(map(str, range(shape[-1])))  # type: ignore[assignment]
+        self.task = task = Task(x, y, x, y, classes, as_is=True)
+        needed = NeededOutputs.of(task.sizes, loss)
         outputs, *more = needed
         spec = NetworkSpec(1, (), outputs, None, "float32", task.form, *more)  # type: ignore[arg-type]
         vetting.check_output("f", jax.ShapeDtypeStruct(shape, "f"), len(task.y), spec)
@@ -120,12 +126,11 @@ class Watched:
         outputs = math.prod(jacobian.output_shape[1:])
         self.directions = directions or (DIRECTIONS if outputs > MOST_EXACT_OUTPUTS else None)
         room.check_kernel_fits(jacobian.count, jacobian.count, 1)
-        given = flat.along(self.directions), self.start, jacobian.x
+        given = flat.by_rates().along(self.directions), self.start, jacobian.x
         self._kernel = compiled_kernel(*given, coupled=jacobian.is_coupled)
         self.layers = list(dict.fromkeys(layer for layer in flat.layers if layer is not None))
 
-        self.first, product = jacobian.values_and_times(self.start, flat.weights_in(self.start))
-        self.level = rounding_of(self.first, product, jacobian.epsilon)
+        self.first, self.level = self._first_with_rounding()
         self.first_kernel = self.kernel(self.start)
         if not 0 < np.linalg.norm(self.first_kernel) < np.inf:
             raise Refusal(
@@ -133,6 +138,20 @@ class Watched:
                 "to compare with; watch weights that the outputs depend on"
             )
         self.squared_start = self.by_layer(self._differences(self.start, self.start)[2])
+
+    def _first_with_rounding(self) -> tuple[Float[np.ndarray, "P C"], float]:
+        """The outputs at w₀, and how large a difference of them rounding could account for."""
+        flat, jacobian = self.flat, self.jacobian
+
+        @jax.jit
+        def nudged(weights: list[Array]) -> tuple[list[Array], list[Array]]:
+            change = nudge(weights, jacobian.epsilon)
+            return change, list(map(jnp.add, weights, change))
+
+        change, weights = nudged(flat.weights_in(self.start))
+        first, along = jacobian.values_and_times(self.start, change)
+        now, _ = jacobian.values_and_times(replaced(self.start, flat.chosen, weights), change)
+        return first, rounding_of(first, now, along, jacobian.epsilon)
 
     @cached_property
     def _differences(self) -> Any:
@@ -142,7 +161,8 @@ class Watched:
         def differences(arrays: list[Array], start: list[Array]) -> Any:
             pairs = zip(arrays, start, strict=True)
             change = [jnp.zeros(()) if is_key(w) else _minus(w, w0) for w, w0 in pairs]
-            squares = (jnp.stack(list(map(_squares, each))) for each in (change, start))
+            finite = [w if is_key(w) else jnp.where(jnp.isinf(w), 0, w) for w in start]
+            squares = (jnp.stack(list(map(_squares, each))) for each in (change, finite))
             return self.flat.weights_in(change), *squares
 
         return differences
@@ -157,12 +177,22 @@ class Watched:
     def arrays_of(self, params: Any) -> list[Array]:
         """The arrays of these parameters, with the types and the place of the initial ones."""
 
-        def like(array: Any, first: Array) -> Array:
+        def like(array: Any, first: Array, path: str) -> Array:
+            types = {array.dtype, first.dtype}
+            if len(types) > 1 and any(
+                jnp.issubdtype(t, jnp.floating) and t.itemsize < 4 for t in types
+            ):
+                raise Refusal(
+                    f"{path or 'the array'} is {array.dtype}, and was {first.dtype}, so rounding "
+                    "would decide its change; make the watch from weights of the type you train"
+                )
             if array.dtype != first.dtype or getattr(array, "weak_type", False):
                 array = np.asarray(array).astype(first.dtype)
             return jax.device_put(array, first.sharding)
 
-        return list(map(like, self.flat.arrays_of(params, self.start), self.start))
+        return list(
+            map(like, self.flat.arrays_of(params, self.start), self.start, self.flat.tree.paths)
+        )
 
     def kernel(self, arrays: list[Array]) -> Float[np.ndarray, "P P"]:
         """The kernel on the examples, averaged over the outputs."""
@@ -191,7 +221,10 @@ class Watched:
         def times(
             objective: Objective, arrays: list[Array], x: Inputs, y: Array, v: Array
         ) -> Array:
-            weights, outputs = self.flat.weights_in(arrays), self.flat.of_weights(arrays, x)
+            weights, outputs = (
+                self.flat.weights_in(arrays),
+                self.flat.by_rates().of_weights(arrays, x),
+            )
             counts, y = y[:, 0], y[:, 1:]
 
             def cost(weights: list[Array]) -> Array:

@@ -127,3 +127,25 @@ def test_a_linen_module_may_sow_and_one_that_stays_in_evaluation_mode_gets_a_not
         is_passed_on,
         not is_passed_on,
     )
+
+
+def test_a_layer_that_calls_its_base_class_is_switched_too():
+    import flax.linen as nn
+
+    class Base(nn.Module):
+        deterministic: bool | None = None
+
+        @nn.compact
+        def __call__(self, x, *, gain=1.0, deterministic=None):
+            is_off = nn.merge_param("deterministic", self.deterministic, deterministic)
+            return gain * nn.Dense(1)(nn.Dropout(0.5)(x, deterministic=is_off))
+
+    class Derived(Base):  # as nn.SelfAttention does
+        def __call__(self, x, gain=2.0):
+            return super().__call__(x, gain=gain)
+
+    task = ntklab.load_task(ntklab.Data())
+    trained = ntklab.train(ntklab.Model(lambda *_: Derived()), task, 1, ntklab.Training(1))
+    dense = trained.params["params"]["Dense_0"]
+    change = dense["kernel"] - trained.start["params"]["Dense_0"]["kernel"]
+    np.testing.assert_allclose(trained.predict(task.x), 2 * (task.x @ change + dense["bias"][0]), atol=1e-5)

@@ -62,6 +62,7 @@ def test_training_keeps_the_function_and_equals_a_written_out_loop(x64, scale):
         float(np.sum((f(BASE, X) - Y)[20:] ** 2)) / 40, 1e-12
     )
     np.testing.assert_allclose(trained.predict(X), values, atol=1e-12)
+    assert ntklab.verify(history).verdict == "lazy"
     delta = np.concatenate([(params[k] - BASE[k]).ravel() for k in BASE])
     change = f(params, X[:20]) - f(BASE, X[:20])
     missed = change - jacobian(lambda p: f(p, X[:20]), BASE) @ delta
@@ -154,7 +155,7 @@ def test_predict_gives_no_number_where_the_fine_tuning_is_not_lazy():
     lazy_steps = fast.step[(fast.kernel_drift <= 0.2) & (fast.linearization_error <= 0.1)]
     assert 0.5 < forecast.test_error[1].dropna("step").step[-1] / lazy_steps[-1] < 2
     assert "not lazy from about step" in json.loads(forecast.attrs["theory_notes"])[0]
-    with pytest.raises(ntklab.Refusal, match="not lazy: after 5 real steps"):
+    with pytest.raises(ntklab.Refusal, match="not lazy: at its real step 1"):
         ntklab.predict(replace(config, grid={"training.learning_rate": [3.0]}), data=task)
 
 

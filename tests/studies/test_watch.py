@@ -114,6 +114,19 @@ def test_rounding_does_not_decide_a_tiny_move(x64):
     assert ntklab.verify(watch.history.sel(step=[2])).verdict == "inconclusive"
 
 
+@pytest.mark.slow
+def test_half_precision_hides_no_real_change():
+    def half(p, x):
+        return (f(p, x) + p["count"] / 20).astype(jnp.bfloat16)
+
+    start = SINGLE | {"count": np.array(0), "mask": np.float32([0, -np.inf])}
+    watch = ntklab.Watch(half, start, X, np.zeros(9, int), "cross_entropy")
+    assert watch(start | moved(1e-3, SINGLE))["linearization_error"] < 0.05
+    assert watch(start | moved(1e-3, SINGLE) | {"count": np.array(2)})["linearization_error"] > 0.9
+    with pytest.raises(ntklab.Refusal, match="bias is bfloat16, and was float32"):
+        watch(start | {"bias": jnp.zeros(16, jnp.bfloat16)})
+
+
 def test_donated_and_changed_weights_do_no_harm():
     given, on_device = jax.tree.map(np.copy, SINGLE), jax.tree.map(jnp.array, SINGLE)
     watches = [ntklab.Watch(f, params, X) for params in (given, on_device)]
@@ -197,7 +210,7 @@ def test_another_tree_is_refused(watched, params, words):
         ({"wrt": "lora*"}, "wrt names 'lora"),
         ({"probes": ["sharpness"]}, "needs labels"),
         ({"y": CLASSES[:4], "loss": "cross_entropy"}, "9 examples and y has 4"),
-        ({"y": CLASSES}, "set training.loss to cross_entropy"),
+        ({"y": 2 * CLASSES, "loss": "cross_entropy"}, "label 2, which lies beyond the 2 outputs"),
         ({"params": jax.tree.map(np.zeros_like, SINGLE)}, "kernel .* is zero"),
     ],
 )

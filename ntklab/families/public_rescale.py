@@ -1,0 +1,201 @@
+"""The public function `rescale`: muP or NTK scaling for a model in the user's own loop."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ntklab import checks, references
+from ntklab.checks import Refusal
+from ntklab.families import parameters, vetting
+from ntklab.families.building import Functions, functions_of
+from ntklab.families.doubts import doubts_on
+from ntklab.families.growth import Growth, Rescaling
+from ntklab.families.public_kernel import tree_inputs
+from ntklab.families.rescaled import times
+from ntklab.kernels import inputs
+from ntklab.kernels.inputs import Inputs
+from ntklab.model.parameterizations import RESCALED_OUTPUT
+
+NOT_ENTRYWISE = (
+    "this optimizer cannot be rescaled: its update of one weight depends on the others, "
+    "as that of lamb, adafactor or muon does, or of clipping by a norm. Use sgd, adam or "
+    "adamw, and put any clipping outside: optax.chain(optax.clip_by_global_norm(1.0), wrap(...))"
+)
+
+
+class Rescaled(NamedTuple):
+    """What `rescale` returns.
+
+    Attributes:
+        init: `init(key)` gives the parameters, in the model's own form, at their rescaled sizes.
+            A batch x may follow the key.
+        apply: `apply(params, x)` gives the rescaled outputs, in evaluation mode; an NNX module
+            stays in its own mode. With any further arguments it calls the model's own `apply`
+            with them, and rescales the outputs, which must come first.
+        wrap: Takes an optax optimizer with the rate that suits the base width, and gives the one
+            for this width. That takes all of the parameters, or just the weights among them.
+    """
+
+    init: Callable[..., Any]
+    apply: Callable[..., Any]
+    wrap: Callable[[optax.GradientTransformation], optax.GradientTransformation]
+
+
+@dataclass(frozen=True, eq=False)
+class _Apply:
+    """`Rescaled.apply`. A `Watch` reads `kernel_gain`, to weight the kernel by the scaled rates."""
+
+    functions: Functions
+    rescaling: Rescaling
+    __name__ = "rescaled"
+
+    def __call__(self, params: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_plain = len(arguments) == 1 and not keywords and not parameters.is_nnx(params)
+        apply = self.functions.apply if is_plain else self.functions.own_apply
+        result = (apply or self.functions.apply)(params, *arguments, **keywords)
+        if isinstance(result, tuple):
+            return times(result[0], self.rescaling.output), *result[1:]
+        return times(result, self.rescaling.output)
+
+    def kernel_gain(self, path: str) -> float:
+        """The root of the factor on an array's rate under SGD."""
+        return (
+            self.rescaling.gain(path) / self.rescaling.output if path in self.rescaling.roles else 1
+        )
+
+
+def _check_is_entrywise(optimizer: Any) -> None:
+    """Refuse an optimizer whose update of one entry changes with the others, or their gradients."""
+    usual = np.random.default_rng(0).standard_normal((2, 2, 128, 128), np.float32)
+    others = 30 * usual**3
+    others[:, 0, 0, 0] = usual[:, 0, 0, 0]
+
+    @jax.jit
+    def first_entry(weights: Array, gradients: Array) -> Array:
+        def step(state: Any, _: Any) -> tuple[Any, Array]:
+            updates, state = optimizer.update(list(gradients), state, list(weights))
+            return state, updates[0][0, 0]
+
+        return jax.lax.scan(step, optimizer.init(list(weights)), length=3)[1]  # past a zero rate
+
+    try:
+        with jax.core.eval_context(), jax.numpy_rank_promotion("allow"):
+            one, two = first_entry(*usual), first_entry(*others)
+    except Exception:  # it needs the model's own tree, as one with a mask does
+        return
+    if not np.allclose(one, two, rtol=1e-3, atol=0):
+        raise Refusal(NOT_ENTRYWISE)
+
+
+def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
+    """The optimizer, with the gradients and the updates scaled as `rescaling` says.
+
+    It sees each weight divided by the factor on its update, so a decay keeps its strength.
+    """
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise Refusal(
+            "wrap takes an optax optimizer that is already made, as in wrap(optax.adam(1e-3))"
+        )
+    _check_is_entrywise(optimizer)
+    inner, by_name = optax.with_extra_args_support(optimizer), dict[str, str]()
+    for path in rescaling.roles:  # the tree may be the weights alone, or NNX's plain values
+        for name in path, path.removeprefix(f"{weights_in}/"):
+            by_name |= {name: path, name.removesuffix("/value"): path}
+
+    def scaled(tree: Any, factor_of: Callable[[str], float]) -> Any:
+        pairs, structure = jax.tree.flatten_with_path(tree)
+        paths = [by_name.get(parameters.path_text(path)) for path, _ in pairs]
+        if pairs and not any(path is not None for path in paths):
+            raise Refusal(
+                "these are not the parameters that rescale's init gives, whose weights are "
+                f"{checks.listed(rescaling.roles, 4)}"
+            )
+        factors = [1 if path is None else factor_of(path) for path in paths]
+        return jax.tree.unflatten(structure, list(map(times, [leaf for _, leaf in pairs], factors)))
+
+    def shown(params: Any) -> Any:
+        return scaled(params, lambda path: 1 / rescaling.update(path))
+
+    def update(gradients: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+        updates, state = inner.update(
+            scaled(gradients, rescaling.gradient), state, shown(params), **extras
+        )
+        return scaled(updates, rescaling.update), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(shown(params)), update)
+
+
+def rescale(
+    build: Callable[..., Any],
+    x: Inputs,
+    width: int,
+    base_width: int,
+    to: str = "mup",
+    *,
+    outputs: int | None = None,
+) -> Rescaled:
+    """A model at this width under muP or NTK scaling, for your own loop: (init, apply, wrap).
+
+    Let m = width / base_width, and a = 1 for muP or 1/2 for NTK scaling. For an array of which n
+    axes grow with the width,
+
+        its initial size is that at the base width, times m^(-1/2) if n = 2,
+        its rate is multiplied by m^(2a - n) under SGD, and by m^(a - n) under Adam,
+
+    and the output is multiplied by m^(-a). At the base width nothing changes. ε is scaled with the
+    gradients, and AdamW's decay takes the same share of each weight at any width.
+
+    Args:
+        build: As for `Model`: it takes the width, and perhaps `outputs` and `rngs`.
+        x: A batch of inputs, for their shapes.
+        width: The width that is wanted.
+        base_width: The width at which the model is as its author wrote it.
+        to: "mup" or "ntk".
+        outputs: Passed on to `build`. If that needs it and it is omitted, it is 1.
+
+    >>> import jax, optax, ntklab
+    >>> def build(width):
+    ...     def init(key, x):
+    ...         return [jax.random.normal(key, s) / s[0] ** 0.5 for s in [(3, width), (width, 1)]]
+    ...     return init, lambda w, x: jax.nn.relu(x @ w[0]) @ w[1]
+    >>> init, apply, wrap = ntklab.rescale(build, np.ones((2, 3)), width=256, base_width=64)
+    >>> params, optimizer = init(jax.random.key(0)), wrap(optax.adam(1e-3))
+    >>> round(float(params[1].std()) * 8)  # the readout keeps its size at the base width
+    1
+    """
+    width, base = checks.whole("width", width), checks.whole("base_width", base_width)
+    a = -RESCALED_OUTPUT[checks.choice("to", to, RESCALED_OUTPUT)]
+    if not callable(build):
+        raise Refusal(f"build must be a function of the width, not {type(build).__name__}")
+    given, name = inspect.signature(build).parameters, references.name_of(build).rpartition(":")[2]
+    needed = [key for key, p in given.items() if p.default is p.empty and key != "rngs"]
+    count = [checks.whole("outputs", 1 if outputs is None else outputs)]
+    more = count if outputs is not None or len(needed) > 1 else []
+
+    def functions_at(width: int) -> Functions:
+        return functions_of(
+            name, build, {"width": width} | dict(zip(["outputs"], more, strict=False))
+        )
+
+    x = jax.tree.map(jnp.asarray, inputs.first(tree_inputs(x, name="x")[0], 2))
+    with vetting.as_refusals(name):
+        growth = Growth(name, functions_at, x, base)
+        functions, rescaling = functions_at(width), growth.at(width, a)
+        for doubt in doubts_on(growth, to == "mup", functions.weights_in):
+            checks.warn(doubt.text)
+
+    def init(key: Array, x: Inputs = x) -> Any:
+        tree, arrays = parameters.split(functions.init(key, x), name, functions.weights_in)
+        factors = [rescaling.resizing.get(path, 1) for path in tree.paths]
+        return tree.joined(list(map(times, arrays, factors)))
+
+    wrap = partial(_wrap, rescaling, functions.weights_in)
+    return Rescaled(init, _Apply(functions, rescaling), wrap)

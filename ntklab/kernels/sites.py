@@ -1,0 +1,96 @@
+"""Where each weight acts in a function's program: its product, its lookup, or its sum.
+
+The coordinate check compares the values at these *sites* before and after training.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+from jaxtyping import Float
+
+from ntklab.kernels.inputs import Inputs
+from ntklab.kernels.programs import PRODUCTS, called_by, cut_short, opened, uses, without_jit
+
+REMAT = ("checkpoint", "remat2")  # the names of `jax.checkpoint` in a program
+
+
+class Sites(NamedTuple):
+    """A function's program, with the sites of its weights. Arrays are known by their numbers.
+
+    Attributes:
+        program: The function of its flat arguments: the arrays, and then those of the inputs.
+        operations: For each weight, the first operation in which it meets the inputs, or is
+            looked up. They are in the order of the program. A weight that is never used has none.
+        products: The operations that multiply by a weight matrix or convolve with one, in their
+            order, each with that weight.
+    """
+
+    program: core.ClosedJaxpr
+    operations: dict[int, core.JaxprEqn]
+    products: list[tuple[core.JaxprEqn, int]]
+
+    @property
+    def at_output(self) -> list[int]:
+        """The weights that act after the readout, such as its bias, and then the readout itself.
+
+        The readout is the weight of the last product. Without any, it is the last that is used.
+        """
+        if not self.products:
+            return list(self.operations)[-1:]
+        (last, readout), places = self.products[-1], _places(self.program)
+        later = [w for w, eqn in self.operations.items() if places[id(eqn)] > places[id(last)]]
+        return [*later, readout]
+
+
+def _places(program: core.ClosedJaxpr) -> dict[int, int]:
+    return {id(eqn): place for place, eqn in enumerate(program.jaxpr.eqns)}
+
+
+def _size(variable: Any) -> int:
+    return math.prod(variable.aval.shape)
+
+
+def sites_of(
+    f: Callable[[Any, Inputs], Array], arrays: Sequence[Any], x: Inputs, is_weight: Sequence[bool]
+) -> Sites:
+    """Trace f(arrays, x), and find its sites. The arguments may be shapes."""
+    with without_jit(jax.make_jaxpr(lambda *given: f(*given))(list(arrays), x)):
+        program = opened(jax.make_jaxpr(lambda *given: f(*given))(list(arrays), x), *REMAT)
+    given = program.jaxpr.invars
+    # What is computed from weights alone, with those weights; and what depends on the inputs.
+    of_weights = {given[index]: {index} for index in range(len(arrays)) if is_weight[index]}
+    of_inputs, sites = set(given[len(arrays) :]), Sites(program, {}, [])
+    for eqn in program.jaxpr.eqns:
+        operands = [variable for variable in eqn.invars if isinstance(variable, core.Var)]
+        weights = set[int]().union(*(of_weights.get(variable, ()) for variable in operands))
+        if of_inputs.isdisjoint(operands) and not (weights and eqn.primitive.name == "gather"):
+            of_weights |= dict.fromkeys(eqn.outvars, weights)
+            continue
+        of_inputs.update(eqn.outvars)
+        for weight in sorted(weights):
+            sites.operations.setdefault(weight, eqn)
+        has_product = any(uses(inner, *PRODUCTS) for inner in called_by(eqn))
+        if weights and (eqn.primitive.name in PRODUCTS or has_product):
+            sites.products.append((eqn, max(weights, key=lambda w: (given[w].aval.ndim, w))))  # type: ignore[attr-defined]
+    return sites
+
+
+def squared_changes(
+    sites: Sites, first: Sequence[Array], now: Sequence[Array], x: Inputs
+) -> Float[Array, " array"]:
+    """The mean square of the change at each array's site, from the arrays `first` to those `now`.
+
+    It is NaN for an array that has no site. A loop's site is its largest result.
+    """
+    ends = [max(eqn.outvars, key=_size) for eqn in sites.operations.values()]
+    before, after = (cut_short(sites.program, ends)(*w, *jax.tree.leaves(x)) for w in (first, now))
+    squares = {
+        weight: jnp.mean(jnp.square(jnp.asarray(new, float) - jnp.asarray(old, float)))
+        for weight, old, new in zip(sites.operations, before, after, strict=True)
+    }
+    return jnp.array([squares.get(index, jnp.nan) for index in range(len(first))])
