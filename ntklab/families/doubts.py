@@ -1,6 +1,5 @@
 """Two mistakes that shapes cannot show, and that rescaling cannot mend. Programs do show them."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +8,9 @@ import numpy as np
 from jax.extend import core
 
 from ntklab.families.growth import Growth
-from ntklab.families.trials import nudged, varied_batch
-from ntklab.kernels.compiling import quick_jit
+from ntklab.families.trials import varied_batch
+from ntklab.kernels.compiling import brief_jit
+from ntklab.kernels.jax_tools import is_key
 from ntklab.kernels.programs import PRODUCTS, REORDERING, cut_short, dependents
 from ntklab.kernels.sites import Sites, sites_of
 from ntklab.kernels.tracing import summed_terms
@@ -71,17 +71,20 @@ def _wide_sums(narrow: Sites, wide: Sites) -> Iterator[tuple[core.JaxprEqn, core
 
 
 def _typical_scores(growth: Growth, width: int, sites: Sites, scores: list[Any]) -> np.ndarray:
-    """The median size of each of these variables, in the rescaled model at its initial weights."""
-    rng, resizing = np.random.default_rng(0), growth.at(width, 1).resizing
-    functions, (_, tree, _) = growth.functions_at(width), growth.traced(width)
-    arrays = quick_jit(lambda: growth.split(functions, jax.random.key(0))[1])()
-    for index, path in enumerate(tree.paths):
-        if growth.axes.get(path) == 2 and not np.any(arrays[index]):  # as a query may start
-            arrays[index] = nudged(arrays[index], rng, True) / math.sqrt(width)
-        elif path in resizing:
-            arrays[index] = np.asarray(arrays[index]) * resizing[path]
+    """The median size of each of these variables, at random weights that follow the rule."""
+    rng, (_, tree, shapes) = np.random.default_rng(0), growth.traced(width)
+
+    def typical(path: str, array: Any) -> Any:
+        if is_key(array):
+            return jax.random.split(jax.random.key(0), array.shape)
+        if array.ndim < 2 or not (axes := growth.axes.get(path)):
+            return np.ones(array.shape, array.dtype)
+        size = 0.1 if axes == 1 else width**-0.5
+        return (size * rng.standard_normal(array.shape)).astype(array.dtype)
+
+    arrays = list(map(typical, tree.paths, shapes))
     x = jax.tree.map(lambda array: array[:2], varied_batch(growth.x, rng, True))
-    values = quick_jit(cut_short(sites.program, scores))(*arrays, *jax.tree.leaves(x))
+    values = brief_jit()(cut_short(sites.program, scores))(*arrays, *jax.tree.leaves(x))
     sizes = (abs(np.asarray(value, float)) for value in values)
     return np.array([np.median(np.r_[size[(size > 0) & (size < MASKED)], 0]) for size in sizes])
 

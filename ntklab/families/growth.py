@@ -21,7 +21,7 @@ from ntklab import references
 from ntklab.checks import Refusal, listed
 from ntklab.families import parameters
 from ntklab.families.building import Functions
-from ntklab.kernels.compiling import quick_jit
+from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import replaced
 from ntklab.kernels.programs import dependents, opened, without_jit
@@ -213,7 +213,9 @@ class Growth:
         def over_draws() -> Array:
             return lax.map(mean_squares, jax.random.split(jax.random.key(0), draws)).mean(axis=0)
 
-        return dict(zip(paths, np.sqrt(np.asarray(quick_jit(over_draws)(), float)), strict=True))
+        numbers = draws * sum(map(math.prod, shapes.values()))
+        squares = brief_jit(lambda: numbers / 10)(over_draws)()  # it runs once, and not ten times
+        return dict(zip(paths, np.sqrt(np.asarray(squares, float)), strict=True))
 
     @cached_property
     def _base_sizes(self) -> dict[str, float]:

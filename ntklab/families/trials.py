@@ -98,7 +98,7 @@ def varied_batch(x: Inputs, rng: np.random.Generator, signed: bool) -> Inputs:
     return jax.tree.map(lambda array: _varied_array(array, rng, signed), x)
 
 
-def nudged(array: Any, rng: np.random.Generator, signed: bool) -> Any:
+def _nudged(array: Any, rng: np.random.Generator, signed: bool) -> Any:
     """`array`, or small numbers in its place if it is all zeros; positive unless `signed`."""
     if not jnp.issubdtype(array.dtype, jnp.floating) or np.any(np.asarray(array)):
         return array
@@ -109,7 +109,7 @@ def nudged(array: Any, rng: np.random.Generator, signed: bool) -> Any:
 def mixes_examples(f: Callable[[Any, Inputs], Array], weights: list[Array], x: Inputs) -> bool:
     """Whether the first example's output changes, beyond rounding, with the others in its batch."""
     rng = np.random.default_rng(0)
-    weights, batch = [nudged(array, rng, True) for array in weights], varied_batch(x, rng, True)
+    weights, batch = [_nudged(array, rng, True) for array in weights], varied_batch(x, rng, True)
     run, copies = brief_jit()(f), inputs.take(batch, np.zeros(TRIAL_BATCH, int))
     among_others, among_copies = (np.asarray(run(weights, each)) for each in (batch, copies))
     return not abs(among_others - among_copies)[0].max() <= 1e-5 * abs(among_others).max()
@@ -148,7 +148,7 @@ def why_coupled(
         for signed in True, False:  # a function may take only positive numbers
             constants = [_stand_in(array, rng, signed) for array in program.consts]
             arrays = [_stand_in(array, rng, signed) for array in weights]
-            arrays = [nudged(array, rng, signed) for array in arrays]
+            arrays = [_nudged(array, rng, signed) for array in arrays]
             outputs = run(constants, arrays, varied_batch(x, rng, signed))
             together, alone = (np.asarray(output, float) for output in outputs)
             if np.isfinite(together).all():

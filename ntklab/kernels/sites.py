@@ -65,6 +65,8 @@ def sites_of(
     # What is computed from weights alone, with those weights; and what depends on the inputs.
     of_weights = {given[index]: {index} for index in range(len(arrays)) if is_weight[index]}
     of_inputs, sites = set(given[len(arrays) :]), Sites(program, {}, [])
+    # A normalization may multiply its gain by a statistic, and only then by the activations.
+    unfinished: dict[Any, set[int]] = {}
     for eqn in program.jaxpr.eqns:
         operands = [variable for variable in eqn.invars if isinstance(variable, core.Var)]
         weights = set[int]().union(*(of_weights.get(variable, ()) for variable in operands))
@@ -74,6 +76,11 @@ def sites_of(
         of_inputs.update(eqn.outvars)
         for weight in sorted(weights):
             sites.operations.setdefault(weight, eqn)
+        if eqn.primitive.name == "mul":
+            for weight in (w for variable in operands for w in unfinished.pop(variable, ())):
+                sites.operations[weight] = eqn
+            if all(_size(v) < _size(eqn.outvars[0]) for v in operands if v in of_inputs):
+                unfinished[eqn.outvars[0]] = weights
         has_product = any(uses(inner, *PRODUCTS) for inner in called_by(eqn))
         if weights and (eqn.primitive.name in PRODUCTS or has_product):
             sites.products.append((eqn, max(weights, key=lambda w: (given[w].aval.ndim, w))))  # type: ignore[attr-defined]

@@ -84,10 +84,9 @@ def coordinate_notes(run: xr.Dataset) -> list[Note]:
     elif abs(worst.excess) > TOLERANCE:
         text = f"The coordinate check is unclear: {worst.words()}. Add seeds. {doubt}"
     else:
-        text = (
-            f"The coordinate check passes: each layer's exponent is within {abs(worst.excess):.2f} "
-            "of what is expected."
-        )
-        text += f" But it may fail at larger widths. {doubt}" if doubt else ""
+        within = f"each layer's exponent is within {abs(worst.excess):.2f} of what is expected"
+        text = f"The coordinate check passes: {within}."
+        if doubt:
+            text = f"The coordinate check fails, although at these widths {within}. {doubt}"
     alone = " That is from a single seed." if worst.fit.seeds == 1 else ""
     return [Note("coordinate_check", text.strip() + alone)]

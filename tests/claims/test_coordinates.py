@@ -1,9 +1,11 @@
 """Rescaled models across widths: the coordinate check, the verdict, and deliberate mistakes."""
 
+import runpy
+
 import numpy as np
 import pytest
 from families import plain_models as models
-from helpers import notes_on
+from helpers import TESTS, notes_on
 
 import ntklab
 
@@ -104,3 +106,19 @@ def test_a_grid_over_the_ways_to_rescale(tmp_path, cli):
     assert (verdicts["ntk"], verdicts["mup"]) == ("lazy", "not lazy")
     first = ntklab.open_run(tmp_path).test_error.isel(width=0)
     assert (first == first[0]).all()
+
+
+@pytest.mark.slow
+def test_the_best_rate_transfers_under_mup_and_not_as_written(compute, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "examples")
+    example = runpy.run_path(str(TESTS.parent / "examples" / "mup.py"))
+    config = example["tuning"].with_values(
+        {"widths": (16, 32, 64, 128), "grid": {"model.rescale": ["mup", "none"]}}
+    )
+    run = compute(config, data=example["copying_task"]())
+    losses = run.train_loss.isel(step=-1).fillna(np.inf).median("seed")
+    best = losses.argmin("learning_rate")
+    print(losses.to_series().unstack("learning_rate").round(3), best.to_series().unstack())
+    assert best.min() > 0 and best.max() < len(example["RATES"]) - 1
+    moves = best.max("width") - best.min("width")
+    assert moves.sel(rescale="mup") <= 1 < moves.sel(rescale="none")

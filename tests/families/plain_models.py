@@ -16,7 +16,7 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        h = nn.tanh(nn.Dense(self.width, name="first")(x))
+        h = nn.tanh(nn.Dense(self.width, name="first")(x.reshape(len(x), -1)))
         h = nn.Dense(self.width, name="hidden", kernel_init=nn.initializers.normal(0.2))(h)
         h = nn.tanh(h / self.width**0.5 if self.mistake == "twice" else h)
         if self.mistake == "gate":  # no mistake, but an array that neither grows nor ends the model

@@ -148,4 +148,6 @@ def test_a_layer_that_calls_its_base_class_is_switched_too():
     trained = ntklab.train(ntklab.Model(lambda *_: Derived()), task, 1, ntklab.Training(1))
     dense = trained.params["params"]["Dense_0"]
     change = dense["kernel"] - trained.start["params"]["Dense_0"]["kernel"]
-    np.testing.assert_allclose(trained.predict(task.x), 2 * (task.x @ change + dense["bias"][0]), atol=1e-5)
+    np.testing.assert_allclose(
+        trained.predict(task.x), 2 * (task.x @ change + dense["bias"][0]), atol=1e-5
+    )
