@@ -40,10 +40,8 @@ tuning = ntklab.SweepConfig(
 if __name__ == "__main__":
     task = copying_task()
     losses = ntklab.sweep(tuning, "runs/mup", data=task).train_loss.isel(width=0, step=-1)
-    rate = losses.median("seed").idxmin().item()
-    print(
-        f"At width 16 the best rate is {rate:.2g}, with a loss of {losses.median('seed').min():.3f}."
-    )
+    rate, lowest = losses.median("seed").idxmin().item(), losses.median("seed").min()
+    print(f"At width 16 the best rate is {rate:.2g}, with a loss of {lowest:.3f}.")
     for name, each in ("muP", model), ("as written", ntklab.Model(Transformer)):
         history = ntklab.train(each, task, 256, replace(training, learning_rate=rate)).history
         print(f"At width 256, {name}, that rate gives {history.train_loss[-1]:.3f}.")

@@ -24,7 +24,7 @@ from ntklab.families.building import Functions
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import replaced
-from ntklab.kernels.programs import dependents, opened, without_jit
+from ntklab.kernels.programs import dependents, traced_open
 
 SAMPLE = 2000  # an array's initial size is measured on at least so many numbers
 UNEVEN = 0.25  # an axis may grow unevenly by this share, as one does that is rounded
@@ -184,15 +184,13 @@ class Growth:
         that does."""
         apply, tree, arrays = self.traced(self.base)
 
-        def gradients(arrays: list[Array], x: Inputs, cotangent: Array) -> list[Array]:
-            def of_weights(weights: list[Array]) -> Array:
-                return apply(replaced(arrays, tree.is_weight, weights), x)
+        def gradients(arrays: list[Array], x: Inputs) -> list[Array]:
+            def total(weights: list[Array]) -> Array:
+                return apply(replaced(arrays, tree.is_weight, weights), x).sum()
 
-            return jax.vjp(of_weights, list(compress(arrays, tree.is_weight)))[1](cotangent)[0]
+            return jax.grad(total)(list(compress(arrays, tree.is_weight)))
 
-        forward = jax.make_jaxpr(apply)(arrays, self.x)
-        with without_jit(forward):
-            program = opened(jax.make_jaxpr(gradients)(arrays, self.x, *forward.out_avals)).jaxpr
+        program = traced_open(gradients, arrays, self.x).jaxpr
         wide = compress(program.invars, [self.axes.get(path) for path in tree.paths])
         is_inner = dependents(program, wide)
         return {

@@ -17,7 +17,7 @@ from ntklab.kernels import inputs
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import is_key, is_traced
-from ntklab.kernels.programs import REORDERING, coarsest_epsilon, cut_short, uses, without_jit
+from ntklab.kernels.programs import REORDERING, coarsest_epsilon, cut_short, traced_open, uses
 
 TRIAL_BATCH = 8  # a model is tried on so many examples
 # Operations that only pick or move the entries of their first operand, and those that round them.
@@ -29,8 +29,7 @@ def check_casts_only_whole_numbers(
     name: str, f: Callable[[Any, Array], Array], weights: list[Array], x: Float[Any, "P ..."]
 ) -> None:
     """Refuse a model that casts inputs to whole numbers, if they are not, as after scaling."""
-    with without_jit(jax.make_jaxpr(lambda *given: f(*given))(weights, x)):
-        program = jax.make_jaxpr(lambda *given: f(*given))(weights, x)
+    program = traced_open(f, weights, x)
     origins, cast = {program.jaxpr.invars[-1]: program.jaxpr.invars[-1]}, []
     for eqn in program.jaxpr.eqns:
         given, operation = eqn.invars[0] if eqn.invars else None, eqn.primitive.name

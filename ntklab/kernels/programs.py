@@ -13,6 +13,7 @@ from jax.extend import core
 
 # Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
+REMAT = ("checkpoint", "remat2")  # the names of `jax.checkpoint` in a program
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -95,3 +96,16 @@ def opened(program: core.ClosedJaxpr, *others: str) -> core.ClosedJaxpr:
 
     results = spliced(program.jaxpr, {})
     return core.ClosedJaxpr(program.jaxpr.replace(eqns=eqns, outvars=results), program.consts)
+
+
+def traced_open(function: Callable[..., Any], *arguments: Any) -> core.ClosedJaxpr:
+    """The program of a function, with the insides of the functions that it calls, except loops."""
+
+    def trace() -> core.ClosedJaxpr:
+        return opened(jax.make_jaxpr(lambda *given: function(*given))(*arguments), *REMAT)
+
+    program = trace()
+    if not any(eqn.primitive.name == "jit" for eqn in program.jaxpr.eqns):
+        return program
+    with without_jit(program):
+        return trace()

@@ -14,9 +14,7 @@ from jax.extend import core
 from jaxtyping import Float
 
 from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.programs import PRODUCTS, called_by, cut_short, opened, uses, without_jit
-
-REMAT = ("checkpoint", "remat2")  # the names of `jax.checkpoint` in a program
+from ntklab.kernels.programs import PRODUCTS, called_by, cut_short, traced_open, uses
 
 
 class Sites(NamedTuple):
@@ -59,8 +57,7 @@ def sites_of(
     f: Callable[[Any, Inputs], Array], arrays: Sequence[Any], x: Inputs, is_weight: Sequence[bool]
 ) -> Sites:
     """Trace f(arrays, x), and find its sites. The arguments may be shapes."""
-    with without_jit(jax.make_jaxpr(lambda *given: f(*given))(list(arrays), x)):
-        program = opened(jax.make_jaxpr(lambda *given: f(*given))(list(arrays), x), *REMAT)
+    program = traced_open(f, list(arrays), x)
     given = program.jaxpr.invars
     # What is computed from weights alone, with those weights; and what depends on the inputs.
     of_weights = {given[index]: {index} for index in range(len(arrays)) if is_weight[index]}

@@ -214,11 +214,17 @@ def _by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
     """Draw each layer's final value by width or scale. The legend calls the last layer `last`."""
     layers, has_any = run.layer.values.tolist(), False
     places = np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round().astype(int)
+    if len(places) < len(layers):  # those that rise and fall most must be among them
+        means, _ = style.geometric_mean(final(run, name).transpose("layer", ...))
+        rises = np.nan_to_num(np.log(means[:, -1] / means[:, 0]))
+        places = np.unique([*np.delete(places, [3, -4]), rises.argmin(), rises.argmax()])
     shown = [layers[place] for place in places]
     labels = style.labels_of(list(map(str, shown)), 28)
     for index, (layer, label) in enumerate(zip(shown, labels, strict=True)):
         if label.isdigit():
             label = last if layer == layers[-1] else f"Layer {layer}"
+        elif layer == layers[-1] and name == "preactivation_change":
+            label += " (output)"
         if not (final(run, name, layer) > 0).any():
             label += " (none)"
         series = style.series(index)
@@ -290,8 +296,11 @@ def weight_movement(run: Run, ax: Ax = None) -> Figure:
 def coordinate_check(run: Run, ax: Ax = None) -> Figure:
     """Each layer's change in pre-activations against the width. Under muP every line is flat."""
     if "preactivation_change" not in (run := one_sweep(run)):
-        raise Refusal("this run has no preactivation_change; run a sweep of an MLP in a new folder")
-    with sweep_panels(run, ax, 1, " Under muP every line should be flat.") as (axes,):
+        raise Refusal("this run has no preactivation_change; run its sweep again in a new folder")
+    scaling, more = config_of(run).model.scaling, " Under muP every line should be flat."
+    if scaling.is_rescaled and not scaling.learns_features:
+        more = " Under NTK scaling the output's line should be flat, and the others fall as 1/√m."
+    with sweep_panels(run, ax, 1, more) as (axes,):
         _by_layer(axes, run, "preactivation_change", "Output")
         axes.set_title(f"Coordinate check: {axes.get_title().lower()}")
     return figure_of([axes])

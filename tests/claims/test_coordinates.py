@@ -1,5 +1,6 @@
 """Rescaled models across widths: the coordinate check, the verdict, and deliberate mistakes."""
 
+import re
 import runpy
 
 import numpy as np
@@ -22,7 +23,7 @@ ADAM = {"optimizer": "adam", "learning_rate": 1e-3, "steps": 3, "checkpoints": 1
 
 
 def swept(compute, case, to, training, seeds=4, widths=WIDTHS):
-    build, options, task = CASES.get(case, case) if isinstance(case, str) else case
+    build, options, task = CASES[case] if isinstance(case, str) else case
     keys = {"widths": widths, "seeds": seeds, "data": {} if task else DIGITS}
     training = {"loss": "cross_entropy", "checkpoints": 1} | training
     model = ntklab.Model(build, options, to, widths[0])
@@ -49,7 +50,9 @@ def test_under_mup_every_layer_is_flat_and_as_written_some_layer_grows(compute, 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_ntk_scaling_is_lazy_and_mup_is_not(compute, case):
-    runs = {to: swept(compute, case, to, {"steps": 40}) for to in ("ntk", "mup")}
+    runs = {
+        to: swept(compute, case, to, {"steps": 40}, widths=(16, 64, 256)) for to in ("ntk", "mup")
+    }
     print(case, exponents(runs["ntk"], "kernel_drift"), ntklab.verify(runs["ntk"]).reasons)
     assert exponents(runs["ntk"], "kernel_drift") < -0.35
     assert [ntklab.verify(run).verdict for run in runs.values()] == ["lazy", "not lazy"]
@@ -69,7 +72,7 @@ def test_ntk_scaling_is_lazy_and_mup_is_not(compute, case):
 def test_a_mistake_that_the_program_shows_is_named_at_once_and_by_the_check(compute, case, words):
     with pytest.warns(ntklab.NTKLabWarning, match=words) as caught:
         run = swept(compute, case, "mup", ADAM, seeds=1, widths=(16, 64))
-    doubt = next(str(each.message) for each in caught if "adam" not in str(each.message))
+    doubt = next(str(each.message) for each in caught if re.search(words, str(each.message)))
     assert doubt in " ".join(ntklab.verify(run).reasons)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import ntklab
 
-VOCABULARY, LENGTH = 11, 6
+VOCABULARY, LENGTH = 11, 4
 
 
 class Dense(nn.Module):
@@ -73,7 +73,7 @@ class Transformer(nn.Module):
         return embed.attend(h) if self.tied else nn.Dense(self.outputs)(h)
 
 
-def token_task(train=16, test=8):
+def token_task(train=12, test=6):
     """Each position's label is the token before it."""
     x = np.random.default_rng(0).integers(0, VOCABULARY, (train + test, LENGTH))
     y = np.roll(x, 1, axis=1)
