@@ -14,6 +14,7 @@ from ntklab.results.fit import PowerLaw, fit_power_law
 
 TOLERANCE = 0.2  # how far a layer's exponent may lie from what is expected
 LEAST_SPAN = 4  # the least ratio of the largest width to the smallest
+UNEVEN_RATES = 1.3  # steps that differ by more than this factor can account for a failure
 
 FADES = (
     "The likely cause is that the model already divides by √width, or by the width, and so is "
@@ -77,7 +78,13 @@ def coordinate_notes(run: xr.Dataset) -> list[Note]:
         return [note("coordinate_check", wording, span=LEAST_SPAN)]
     off = [law for law in laws if law.is_surely_off]
     worst = max(off or laws, key=lambda law: abs(law.excess))
-    if off:
+    rates = run.learning_rate.median("seed") if "width" in run.learning_rate.dims else np.ones(1)
+    if off and not doubt and rates.max() > UNEVEN_RATES * rates.min():
+        text = (
+            f"The coordinate check is unclear: {worst.words()}, but the step differs between the "
+            "widths. Set training.learning_rate, and take a few steps."
+        )
+    elif off:
         share = f" {len(off)} of {len(laws)} layers are off." if len(off) > 1 else ""
         cause = f"The likely cause: {doubt}" if doubt else GROWS if worst.excess > 0 else FADES
         text = f"The coordinate check fails: {worst.words()}.{share} {cause}"

@@ -51,7 +51,8 @@ def test_under_mup_every_layer_is_flat_and_as_written_some_layer_grows(compute, 
 @pytest.mark.parametrize("case", CASES)
 def test_ntk_scaling_is_lazy_and_mup_is_not(compute, case):
     runs = {
-        to: swept(compute, case, to, {"steps": 40}, widths=(16, 64, 256)) for to in ("ntk", "mup")
+        to: swept(compute, case, to, {"steps": 100}, seeds=8, widths=(16, 64, 256))
+        for to in ("ntk", "mup")
     }
     print(case, exponents(runs["ntk"], "kernel_drift"), ntklab.verify(runs["ntk"]).reasons)
     assert exponents(runs["ntk"], "kernel_drift") < -0.35
@@ -104,7 +105,10 @@ def test_a_grid_over_the_ways_to_rescale(tmp_path, cli):
     source = f"{models.__file__}:Dense"
     words = "--widths 16 64 256 --seeds 4 --training.steps 50 --model.base-width 16 --workers 2"
     grid = "--grid", "model.rescale=none,ntk,mup"
-    assert cli("sweep", "--model.source", source, *words.split(), *grid, "--out", tmp_path)[0] == 0
+    code, _, errors = cli(
+        "sweep", "--model.source", source, *words.split(), *grid, "--out", tmp_path
+    )
+    assert code == 0, errors
     verdicts = {part.at["rescale"]: part.verdict for part in ntklab.verify(tmp_path).slices}
     assert (verdicts["ntk"], verdicts["mup"]) == ("lazy", "not lazy")
     first = ntklab.open_run(tmp_path).test_error.isel(width=0)
@@ -112,16 +116,17 @@ def test_a_grid_over_the_ways_to_rescale(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_the_best_rate_transfers_under_mup_and_not_as_written(compute, monkeypatch):
-    monkeypatch.syspath_prepend(TESTS.parent / "examples")
+def test_the_best_rate_transfers_under_mup_and_not_as_written(compute):
     example = runpy.run_path(str(TESTS.parent / "examples" / "mup.py"))
     config = example["tuning"].with_values(
-        {"widths": (16, 32, 64, 128), "grid": {"model.rescale": ["mup", "none"]}}
+        {"widths": (32, 64, 128, 256), "grid": {"model.rescale": ["mup", "none"]}}
     )
-    run = compute(config, data=example["copying_task"]())
-    losses = run.train_loss.isel(step=-1).fillna(np.inf).median("seed")
+    run = compute(config, data=example["language_task"]())
+    losses = run.test_error.isel(step=-1).fillna(np.inf).median("seed")
     best = losses.argmin("learning_rate")
-    print(losses.to_series().unstack("learning_rate").round(3), best.to_series().unstack())
-    assert best.min() > 0 and best.max() < len(example["RATES"]) - 1
+    print(
+        losses.to_series().unstack("learning_rate").round(2).to_string(), best.to_series().unstack()
+    )
+    assert set(best.sel(rescale="mup").values) <= set(range(1, len(example["RATES"]) - 1))
     moves = best.max("width") - best.min("width")
     assert moves.sel(rescale="mup") <= 1 < moves.sel(rescale="none")

@@ -31,8 +31,8 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        for _ in range(2):
-            x = nn.relu(nn.Conv(self.width, (3, 3), 2)(x))
+        for window in 3, 2:
+            x = nn.relu(nn.Conv(self.width, (window, window), 2)(x))
         return nn.Dense(self.outputs)(x.reshape(len(x), -1))
 
 
