@@ -10,7 +10,7 @@ import numpy as np
 
 import ntklab
 
-SYMBOLS, LENGTH = 16, 8
+SYMBOLS, LENGTH = 20, 8
 
 
 def language_task(train=1024, test=256):

@@ -1,6 +1,6 @@
-"""Two mistakes that shapes cannot show, and that rescaling cannot mend. Programs do show them."""
+"""Mistakes that shapes cannot show, and that rescaling cannot mend. Programs do show them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ from jax.extend import core
 
 from ntklab.families.growth import Growth
 from ntklab.families.trials import varied_batch
+from ntklab.kernels import inputs
 from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.jax_tools import is_key
+from ntklab.kernels.lookups import is_zeros
 from ntklab.kernels.programs import PRODUCTS, REORDERING, cut_short, dependents
 from ntklab.kernels.sites import Sites, sites_of
 from ntklab.kernels.tracing import summed_terms
@@ -22,15 +23,20 @@ LINEAR = {
     *REORDERING,
     *("add", "add_any", "sub", "neg", "convert_element_type", "select_n", "concatenate", "pad"),
     *("slice", "dynamic_slice", "gather", "split", "stack", "unstack", "cumsum"),
-    *("reduce_window_sum", "sharding_constraint", "copy_p", "name"),
+    *("reduce_window_sum", "sharding_constraint", "stop_gradient", "name"),
 }
+# A positive factor on their operands is one on their result, so the output's may follow them.
+HOMOGENEOUS = {"max", "min", "abs", "reduce_max", "reduce_min", "reduce_window_max"}
 BILINEAR = {"mul", "div", *PRODUCTS}
-MASKED = 1e3  # attention scores beyond this size stand for masked positions
 
 NONLINEAR = (
     "The output is not linear in the readout {layer}: a nonlinearity ({operation}) follows it, so "
     "the factor on the output comes too late. Return the logits, and leave any softmax or tanh to "
     "the loss."
+)
+ADDED = (
+    "A term without weights, such as the input or a constant, is added after the readout {layer}, "
+    "and the factor on the output shrinks it too. Take that term from the labels instead."
 )
 ATTENTION = (
     "The heads of the attention after {layer} grow with the width, and their scores are not "
@@ -39,24 +45,22 @@ ATTENTION = (
 )
 
 
-def _first_nonlinear(jaxpr: core.Jaxpr, source: Any) -> tuple[core.JaxprEqn, Any] | None:
-    """The first operation that is not linear in the variable `source`, with its operand."""
-    linear = {source}
+def _downstream(
+    jaxpr: core.Jaxpr, source: Any, also: Collection[str] = ()
+) -> Iterator[tuple[core.JaxprEqn, list[Any], bool]]:
+    """Follow a variable through the operations that are linear in it, or are named in `also`.
+
+    Yields each operation that is reached, the operands that were, and whether it is passed.
+    """
+    reached = {source}
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
-        if not (used := [v for v in eqn.invars if isinstance(v, core.Var) and v in linear]):
-            continue
-        is_divisor = name == "div" and used[-1] is eqn.invars[1]
-        if not (name in LINEAR or (name in BILINEAR and len(used) == 1 and not is_divisor)):
-            return eqn, used[0]
-        linear.update(eqn.outvars)
-    return None
-
-
-def _name_of(eqn: core.JaxprEqn) -> str:
-    """What a user would call a nonlinear operation."""
-    names = {"reduce_max": "softmax", "logistic": "sigmoid", "custom_jvp_call": "such as relu"}
-    return names.get(eqn.primitive.name, eqn.primitive.name)
+        if used := [v for v in eqn.invars if isinstance(v, core.Var) and v in reached]:
+            is_divisor = name == "div" and used[-1] is eqn.invars[1]
+            is_product = name in BILINEAR and len(used) == 1 and not is_divisor
+            if is_passed := name in LINEAR or name in also or is_product:
+                reached.update(eqn.outvars)
+            yield eqn, used, is_passed
 
 
 def _wide_sums(narrow: Sites, wide: Sites) -> Iterator[tuple[core.JaxprEqn, core.JaxprEqn]]:
@@ -70,71 +74,82 @@ def _wide_sums(narrow: Sites, wide: Sites) -> Iterator[tuple[core.JaxprEqn, core
         yield from ((one, two) for one, two in pairs if summed_terms(two) > summed_terms(one))
 
 
-def _typical_scores(growth: Growth, width: int, sites: Sites, scores: list[Any]) -> np.ndarray:
-    """The median size of each of these variables, at random weights that follow the rule."""
-    rng, (_, tree, shapes) = np.random.default_rng(0), growth.traced(width)
+def _score_size(growth: Growth, width: int, sites: Sites, product: core.JaxprEqn) -> float:
+    """How large a softmax's scores start, if they come from this product q · k; otherwise NaN.
 
-    def typical(path: str, array: Any) -> Any:
-        if is_key(array):
-            return jax.random.split(jax.random.key(0), array.shape)
-        if array.ndim < 2 or not (axes := growth.axes.get(path)):
-            return np.ones(array.shape, array.dtype)
-        size = 0.1 if axes == 1 else width**-0.5
-        return (size * rng.standard_normal(array.shape)).astype(array.dtype)
-
-    arrays = list(map(typical, tree.paths, shapes))
-    x = jax.tree.map(lambda array: array[:2], varied_batch(growth.x, rng, True))
-    values = brief_jit()(cut_short(sites.program, scores))(*arrays, *jax.tree.leaves(x))
-    sizes = (abs(np.asarray(value, float)) for value in values)
-    return np.array([np.median(np.r_[size[(size > 0) & (size < MASKED)], 0]) for size in sizes])
+    That is √d times the sizes of q and k and any later factor. Unlike the few scores of a trial,
+    those hardly depend on the draw.
+    """
+    jaxpr, (dot,) = sites.program.jaxpr, product.outvars
+    ends = ((eqn, used[0]) for eqn, used, is_passed in _downstream(jaxpr, dot) if not is_passed)
+    end, scores = next(ends, (product, dot))
+    if end.primitive.name not in ("reduce_max", "exp") or scores.aval.size != dot.aval.size:  # type: ignore[attr-defined, union-attr]
+        return np.nan
+    x = inputs.first(varied_batch(growth.x, np.random.default_rng(0), True), 2)
+    run = brief_jit()(cut_short(sites.program, [*product.invars, dot, scores]))
+    one, two = (
+        [np.ravel(a).astype(float) for a in run(*growth.typical(width, seed), *jax.tree.leaves(x))]
+        for seed in (0, 1)
+    )
+    with np.errstate(all="ignore"):  # a mask, or a bias by position, cancels between two draws
+        factors = abs((one[3] - two[3]) / (one[2] - two[2]))
+    if not len(factors := factors[np.isfinite(factors) & (factors > 0)]):
+        return np.nan
+    squares = [np.mean(np.r_[one[side], two[side]] ** 2) for side in (0, 1)]
+    return float(np.median(factors) * np.sqrt(summed_terms(product) * np.prod(squares)))
 
 
 def _on_attention(growth: Growth, narrow: Sites, wide: Sites, names: dict[int, str]) -> list[Note]:
-    """A warning if the scores of a softmax are sums over a head that grows, and are too large.
+    """A warning if the first attention's heads grow, and its scores are too large for muP.
 
     Divided by the head's size, the initial scores fall as width^-½. Divided by its root, they do
     not fall, and then training makes them grow.
     """
     of_weights = {id(eqn) for eqn, _ in narrow.products}
-    found: list[tuple[Any, Any]] = []
-    for pair in (pair for pair in _wide_sums(narrow, wide) if id(pair[0]) not in of_weights):
-        ends: list[Any] = [
-            _first_nonlinear(sites.program.jaxpr, eqn.outvars[0])
-            for sites, eqn in zip((narrow, wide), pair, strict=True)
-        ]
-        if all(ends) and ends[0][0].primitive.name in ("reduce_max", "exp", "custom_jvp_call"):
-            found.append((ends[0][1], ends[1][1]))
-    if not found:
-        return []
-    at_base, at_wider = (
-        _typical_scores(growth, factor * growth.base, sites, list(scores))
-        for factor, sites, scores in zip(
-            (1, WIDER), (narrow, wide), zip(*found, strict=True), strict=True
-        )
-    )
-    for (scores, _), is_large in zip(found, at_wider > at_base * WIDER**-0.25, strict=True):
-        before = [
-            w for eqn, w in narrow.products if dependents(narrow.program.jaxpr, eqn.outvars)(scores)
-        ]
-        if is_large and before:
-            return [warning("attention_grows", ATTENTION, layer=names[before[-1]])]
+    for one, two in (pair for pair in _wide_sums(narrow, wide) if id(pair[0]) not in of_weights):
+        if np.isnan(at_base := _score_size(growth, growth.base, narrow, one)):
+            continue
+        if not _score_size(growth, WIDER * growth.base, wide, two) > at_base * WIDER**-0.25:
+            return []
+        jaxpr = narrow.program.jaxpr
+        before = [w for eqn, w in narrow.products if dependents(jaxpr, eqn.outvars)(*one.outvars)]
+        return [warning("attention_grows", ATTENTION, layer=names[w]) for w in before[-1:]]
+    return []
+
+
+def _on_readout(sites: Sites, readout: core.JaxprEqn, layer: str, weights: list[Any]) -> list[Note]:
+    """A warning if the output's factor cannot stand for a factor on this readout's product."""
+    jaxpr = sites.program.jaxpr
+    has_weights = dependents(jaxpr, weights)
+    producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
+    for eqn, _, is_passed in _downstream(jaxpr, readout.outvars[0], HOMOGENEOUS):
+        if not is_passed:
+            name = {"exp": "softmax", "logistic": "sigmoid"}.get(
+                eqn.primitive.name, eqn.primitive.name
+            )
+            return [warning("nonlinear_output", NONLINEAR, layer=layer, operation=name)]
+        terms = eqn.invars if eqn.primitive.name in ("add", "sub") else ()
+        if not all(has_weights(term) or is_zeros(term, producers) for term in terms):
+            return [warning("added_to_output", ADDED, layer=layer)]
     return []
 
 
 def doubts_on(growth: Growth, learns_features: bool, weights_in: str | None) -> list[Note]:
-    """Warnings on a nonlinearity after the readout; and for muP, on attention whose heads grow."""
-    both, x = [], growth.x
+    """Warnings on what follows the readout; and for muP, on attention whose heads grow."""
+    both = []
     for width in growth.base, WIDER * growth.base:
         apply, tree, arrays = growth.traced(width)
-        both.append(sites_of(apply, arrays, x, tree.is_weight))
+        both.append(sites_of(apply, arrays, growth.x, tree.is_weight))
     narrow, wide = both
     numbers = [index for index, is_weight in enumerate(tree.is_weight) if is_weight]
     names = dict(zip(numbers, tree.weight_names(weights_in), strict=True))
     notes = _on_attention(growth, narrow, wide, names) if learns_features else []
-    sums = {id(eqn) for eqn, _ in _wide_sums(narrow, wide)}
-    for eqn, weight in [pair for pair in narrow.products if id(pair[0]) in sums][-1:]:
-        is_readout = growth.axes[tree.paths[weight]] == 1
-        if is_readout and (end := _first_nonlinear(narrow.program.jaxpr, eqn.outvars[0])):
-            values = {"layer": names[weight], "operation": _name_of(end[0])}
-            notes.append(warning("nonlinear_output", NONLINEAR, **values))
+    sums, weights = {id(eqn) for eqn, _ in _wide_sums(narrow, wide)}, narrow.program.jaxpr.invars
+    weight_of = {id(eqn): weight for eqn, weight in narrow.products}
+    wide_or_loops = [
+        e for e, _ in narrow.products if id(e) in sums or e.primitive.name not in PRODUCTS
+    ]
+    for eqn in narrow.last_among(wide_or_loops):
+        if id(eqn) in sums and growth.axes[tree.paths[weight := weight_of[id(eqn)]]] == 1:
+            notes += _on_readout(narrow, eqn, names[weight], [weights[index] for index in numbers])
     return notes

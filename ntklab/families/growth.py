@@ -21,10 +21,10 @@ from ntklab import references
 from ntklab.checks import Refusal, listed
 from ntklab.families import parameters
 from ntklab.families.building import Functions
+from ntklab.families.trials import varied_batch
 from ntklab.kernels.compiling import brief_jit
 from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import replaced
-from ntklab.kernels.programs import dependents, traced_open
+from ntklab.kernels.jax_tools import is_key, replaced
 
 SAMPLE = 2000  # an array's initial size is measured on at least so many numbers
 UNEVEN = 0.25  # an axis may grow unevenly by this share, as one does that is rounded
@@ -140,7 +140,8 @@ class Growth:
 
         def apply(arrays: list[Array], x: Inputs) -> Array:
             with references.users_code(), jax.numpy_rank_promotion("allow"):
-                return functions.apply(trees[0].joined(arrays), x)
+                result = functions.apply(trees[0].joined(arrays), x)
+            return result[0] if isinstance(result, tuple) else result
 
         shapes = jax.eval_shape(arrays, jax.eval_shape(jax.random.key, 0))
         return apply, trees[0], shapes
@@ -174,29 +175,54 @@ class Growth:
         by_width = dict(zip((self.base, 2 * self.base, 4 * self.base), shapes, strict=True))
         if (first < 0).any() or (abs(second - 2 * first) > UNEVEN * second).any():
             raise self._uncovered(path, "does not grow in proportion to the width", by_width)
+        if ((first > 0) & (second == 2 * first) & (first != shapes[0])).any():
+            how = "has a part that grows and one that does not, as for concatenated inputs; make "
+            raise self._uncovered(path, how + "them two arrays", by_width)
         if (count := np.count_nonzero(first)) > 2:
             raise self._uncovered(path, f"grows along {count} axes", by_width)
         return int(count)
 
+    def typical(self, width: int, seed: int) -> list[Any]:
+        """Random arrays at this width that follow the rule. Those that do not grow are all ones."""
+        rng, (_, tree, shapes) = np.random.default_rng(seed), self.traced(width)
+
+        def drawn(path: str, array: Any) -> Any:
+            if is_key(array):
+                return jax.random.split(jax.random.key(0), array.shape)
+            if not (axes := self.axes.get(path)):
+                return np.ones(array.shape, array.dtype)
+            noise = rng.standard_normal(array.shape, np.float32) * (
+                0.1 if axes == 1 else width**-0.5
+            )
+            return (noise + (array.ndim == 1)).astype(array.dtype)
+
+        return list(map(drawn, tree.paths, shapes))
+
     @cached_property
     def roles(self) -> dict[str, Role]:
-        """The role of each array. One that does not grow is INNER if its gradient depends on one
-        that does."""
-        apply, tree, arrays = self.traced(self.base)
+        """The role of each array.
 
+        One that does not grow is an OUTPUT_BIAS if its gradient is the same at any wide weights.
+        """
+        apply, tree, _ = self.traced(self.base)
+        roles = {path: (INNER, VECTOR, MATRIX)[count] for path, count in self.axes.items()}
+        is_fixed = [roles.get(path) is INNER for path in tree.paths]
+
+        @brief_jit()
         def gradients(arrays: list[Array], x: Inputs) -> list[Array]:
-            def total(weights: list[Array]) -> Array:
-                return apply(replaced(arrays, tree.is_weight, weights), x).sum()
+            def total(fixed: list[Array]) -> Array:
+                outputs = apply(replaced(arrays, is_fixed, fixed), x)
+                return jnp.vdot(outputs, jnp.linspace(1, 2, outputs.size, dtype=outputs.dtype))
 
-            return jax.grad(total)(list(compress(arrays, tree.is_weight)))
+            return jax.grad(total)(list(compress(arrays, is_fixed)))
 
-        program = traced_open(gradients, arrays, self.x).jaxpr
-        wide = compress(program.invars, [self.axes.get(path) for path in tree.paths])
-        is_inner = dependents(program, wide)
-        return {
-            path: (INNER if is_inner(gradient) else OUTPUT_BIAS, VECTOR, MATRIX)[count]
-            for (path, count), gradient in zip(self.axes.items(), program.outvars, strict=True)
-        }
+        if any(is_fixed):
+            x = varied_batch(self.x, np.random.default_rng(0), True)
+            both = (gradients(self.typical(self.base, seed), x) for seed in (0, 1))
+            for path, one, two in zip(compress(tree.paths, is_fixed), *both, strict=True):
+                if np.any(one) and np.allclose(one, two, 1e-4, 0):
+                    roles[path] = OUTPUT_BIAS
+        return roles
 
     def _initial_sizes(self, width: int, shapes: dict[str, tuple[int, ...]]) -> dict[str, float]:
         """The root mean square of each array that grows, as the model's own `init` draws it."""

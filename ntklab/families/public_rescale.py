@@ -1,6 +1,7 @@
 """The public function `rescale`: muP or NTK scaling for a model in the user's own loop."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,11 @@ from ntklab.kernels import inputs
 from ntklab.kernels.inputs import Inputs
 from ntklab.model.parameterizations import RESCALED_OUTPUT
 
+TRIAL_STEPS = 130  # enough to get past a rate of zero, and an accumulation of gradients
+KEEPS_WEIGHTS = (
+    "this optimizer cannot be rescaled: it keeps a copy of the weights, as a schedule-free one "
+    "does, and would get them in other units. Use sgd, adam or adamw"
+)
 NOT_ENTRYWISE = (
     "this optimizer cannot be rescaled: its update of one weight depends on the others, "
     "as that of lamb, adafactor or muon does, or of clipping by a norm. Use sgd, adam or "
@@ -72,27 +78,50 @@ class _Apply:
         )
 
 
-def _check_is_entrywise(optimizer: Any) -> None:
-    """Refuse an optimizer whose update of one entry changes with the others, or their gradients."""
-    usual = np.random.default_rng(0).standard_normal((2, 2, 128, 128), np.float32)
-    others = 30 * usual**3
-    others[:, 0, 0, 0] = usual[:, 0, 0, 0]
+def _check_is_entrywise(optimizer: Any, params: Any) -> None:
+    """Refuse an optimizer that mixes the entries of its arrays, or keeps a copy of the weights.
+
+    It is tried on small arrays in the tree of `params`. The first entry of each is held fixed.
+    """
+    rng, structure = np.random.default_rng(0), jax.tree.structure(params)
+    shapes = [(3,) * np.ndim(leaf) for leaf in jax.tree.leaves(params)]
+    usual = [rng.standard_normal((2, math.prod(shape)), np.float32) for shape in shapes]
+    others = [np.c_[pair[:, :1], 30 * pair[:, 1:] ** 3] for pair in usual]
 
     @jax.jit
-    def first_entry(weights: Array, gradients: Array) -> Array:
-        def step(state: Any, _: Any) -> tuple[Any, Array]:
-            updates, state = optimizer.update(list(gradients), state, list(weights))
-            return state, updates[0][0, 0]
+    def trial(pairs: list[Array]) -> tuple[Any, Any]:
+        weights, gradients = (
+            jax.tree.unflatten(
+                structure, [pair[side].reshape(s) for pair, s in zip(pairs, shapes, strict=True)]
+            )
+            for side in (0, 1)
+        )
 
-        return jax.lax.scan(step, optimizer.init(list(weights)), length=3)[1]  # past a zero rate
+        def step(state: Any, _: Any) -> tuple[Any, list[Array]]:
+            updates, state = optimizer.update(gradients, state, weights)
+            return state, [update.ravel()[0] for update in jax.tree.leaves(updates)]
 
-    try:
-        with jax.core.eval_context(), jax.numpy_rank_promotion("allow"):
-            one, two = first_entry(*usual), first_entry(*others)
-    except Exception:  # it needs the model's own tree, as one with a mask does
-        return
+        state = optimizer.init(weights)
+        floats = [a for a in jax.tree.leaves(state) if jnp.issubdtype(a.dtype, jnp.floating)]
+        return floats, jax.lax.scan(step, state, length=TRIAL_STEPS)[1]
+
+    with jax.core.eval_context(), jax.numpy_rank_promotion("allow"):
+        (state, one), (other_state, two) = jax.device_get((trial(usual), trial(others)))
     if not np.allclose(one, two, rtol=1e-3, atol=0):
         raise Refusal(NOT_ENTRYWISE)
+    if not all(map(np.array_equal, state, other_state)):
+        raise Refusal(KEEPS_WEIGHTS)
+
+
+def _is_checked(optimizer: Any, params: Any) -> bool:
+    """Call `_check_is_entrywise`. Return False if the optimizer cannot run on these stand-ins."""
+    try:
+        _check_is_entrywise(optimizer, params)
+    except Refusal:
+        raise
+    except Exception:  # one with a mask needs the model's own tree, and some need the loss
+        return False
+    return True
 
 
 def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
@@ -100,11 +129,11 @@ def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
 
     It sees each weight divided by the factor on its update, so a decay keeps its strength.
     """
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise Refusal(
-            "wrap takes an optax optimizer that is already made, as in wrap(optax.adam(1e-3))"
-        )
-    _check_is_entrywise(optimizer)
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise Refusal("wrap takes an optimizer that is already made, as in wrap(optax.adam(1e-3))")
+    if not isinstance(optimizer, optax.GradientTransformation):  # such as MultiSteps
+        optimizer = optax.GradientTransformation(optimizer.init, optimizer.update)
+    is_checked = _is_checked(optimizer, [np.zeros((1, 1))] * 2)
     inner, by_name = optax.with_extra_args_support(optimizer), dict[str, str]()
     for path in rescaling.roles:  # the tree may be the weights alone, or NNX's plain values
         for name in path, path.removeprefix(f"{weights_in}/"):
@@ -113,7 +142,7 @@ def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
     def scaled(tree: Any, factor_of: Callable[[str], float]) -> Any:
         pairs, structure = jax.tree.flatten_with_path(tree)
         paths = [by_name.get(parameters.path_text(path)) for path, _ in pairs]
-        if pairs and not any(path is not None for path in paths):
+        if None in paths and not set(rescaling.roles) <= set(paths):
             raise Refusal(
                 "these are not the parameters that rescale's init gives, whose weights are "
                 f"{checks.listed(rescaling.roles, 4)}"
@@ -124,13 +153,19 @@ def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
     def shown(params: Any) -> Any:
         return scaled(params, lambda path: 1 / rescaling.update(path))
 
+    def init(params: Any) -> Any:
+        state = inner.init(shown(params))
+        if not (is_checked or _is_checked(optimizer, params)):
+            checks.warn("this optimizer could not be tried; it must treat each weight by itself")
+        return state
+
     def update(gradients: Any, state: Any, params: Any = None, **extras: Any) -> Any:
         updates, state = inner.update(
             scaled(gradients, rescaling.gradient), state, shown(params), **extras
         )
         return scaled(updates, rescaling.update), state
 
-    return optax.GradientTransformationExtraArgs(lambda params: inner.init(shown(params)), update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def rescale(

@@ -13,7 +13,7 @@ from jax.extend import core
 
 # Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
-REMAT = ("checkpoint", "remat2")  # the names of `jax.checkpoint` in a program
+CALLS = ("checkpoint", "remat2", "custom_jvp_call")  # they only call a function, going forward
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -99,10 +99,13 @@ def opened(program: core.ClosedJaxpr, *others: str) -> core.ClosedJaxpr:
 
 
 def traced_open(function: Callable[..., Any], *arguments: Any) -> core.ClosedJaxpr:
-    """The program of a function, with the insides of the functions that it calls, except loops."""
+    """The program of a function, with the insides of the functions that it calls, except loops.
+
+    It gives the function's values, but may not give its derivatives.
+    """
 
     def trace() -> core.ClosedJaxpr:
-        return opened(jax.make_jaxpr(lambda *given: function(*given))(*arguments), *REMAT)
+        return opened(jax.make_jaxpr(lambda *given: function(*given))(*arguments), *CALLS)
 
     program = trace()
     if not any(eqn.primitive.name == "jit" for eqn in program.jaxpr.eqns):

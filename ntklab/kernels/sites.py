@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 from jaxtyping import Float
 
 from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.programs import PRODUCTS, called_by, cut_short, traced_open, uses
+from ntklab.kernels.programs import PRODUCTS, called_by, cut_short, dependents, traced_open, uses
 
 
 class Sites(NamedTuple):
@@ -32,21 +33,30 @@ class Sites(NamedTuple):
     operations: dict[int, core.JaxprEqn]
     products: list[tuple[core.JaxprEqn, int]]
 
+    def last_among(self, products: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn]:
+        """Those of these operations whose result reaches none of the others."""
+        jaxpr, last = self.program.jaxpr, []
+        ids, needed = set(map(id, products)), set[Any]()
+        for eqn in reversed(jaxpr.eqns):
+            if id(eqn) in ids and needed.isdisjoint(eqn.outvars):
+                last.append(eqn)
+            if id(eqn) in ids or not needed.isdisjoint(eqn.outvars):
+                needed.update(variable for variable in eqn.invars if isinstance(variable, core.Var))
+        return last[::-1]
+
     @property
     def at_output(self) -> list[int]:
-        """The weights that act after the readout, such as its bias, and then the readout itself.
+        """The weights that stand for the output, with the readout last.
 
-        The readout is the weight of the last product. Without any, it is the last that is used.
+        They are those of the last products, and those that act after them, such as a bias. Without
+        any product, it is the last weight that is used.
         """
-        if not self.products:
+        if not (last := self.last_among([eqn for eqn, _ in self.products])):
             return list(self.operations)[-1:]
-        (last, readout), places = self.products[-1], _places(self.program)
-        later = [w for w, eqn in self.operations.items() if places[id(eqn)] > places[id(last)]]
-        return [*later, readout]
-
-
-def _places(program: core.ClosedJaxpr) -> dict[int, int]:
-    return {id(eqn): place for place, eqn in enumerate(program.jaxpr.eqns)}
+        follows = dependents(self.program.jaxpr, [v for eqn in last for v in eqn.outvars])
+        readouts = [weight for eqn, weight in self.products if id(eqn) in set(map(id, last))]
+        later = [w for w, eqn in self.operations.items() if any(map(follows, eqn.outvars))]
+        return [*(weight for weight in later if weight != readouts[-1]), readouts[-1]]
 
 
 def _size(variable: Any) -> int:
@@ -62,6 +72,11 @@ def sites_of(
     # What is computed from weights alone, with those weights; and what depends on the inputs.
     of_weights = {given[index]: {index} for index in range(len(arrays)) if is_weight[index]}
     of_inputs, sites = set(given[len(arrays) :]), Sites(program, {}, [])
+
+    def likeness_to_a_readout(weight: int) -> tuple[bool, bool, int]:  # a loop has many weights
+        shape = np.shape(arrays[weight])
+        return len(shape) > 1, program.out_avals[0].shape[-1] in shape, weight
+
     # A normalization may multiply its gain by a statistic, and only then by the activations.
     unfinished: dict[Any, set[int]] = {}
     for eqn in program.jaxpr.eqns:
@@ -80,7 +95,7 @@ def sites_of(
                 unfinished[eqn.outvars[0]] = weights
         has_product = any(uses(inner, *PRODUCTS) for inner in called_by(eqn))
         if weights and (eqn.primitive.name in PRODUCTS or has_product):
-            sites.products.append((eqn, max(weights, key=lambda w: (given[w].aval.ndim, w))))  # type: ignore[attr-defined]
+            sites.products.append((eqn, max(weights, key=likeness_to_a_readout)))
     return sites
 
 

@@ -50,8 +50,9 @@ def test_under_mup_every_layer_is_flat_and_as_written_some_layer_grows(compute, 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_ntk_scaling_is_lazy_and_mup_is_not(compute, case):
+    widths = (16, 64, 256) if case.endswith("tied") else WIDTHS  # a transformer's kernel is costly
     runs = {
-        to: swept(compute, case, to, {"steps": 100}, seeds=8, widths=(16, 64, 256))
+        to: swept(compute, case, to, {"steps": 100}, seeds=8, widths=widths)
         for to in ("ntk", "mup")
     }
     print(case, exponents(runs["ntk"], "kernel_drift"), ntklab.verify(runs["ntk"]).reasons)

@@ -1,6 +1,7 @@
 """muP and NTK scaling from shapes, against the rule written out by hand."""
 
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -222,6 +223,7 @@ def shaped(**shapes):
         (shaped(w=lambda m: (m, m, m)), {}, "w grows along 3 axes"),
         (shaped(w=lambda m: (m * m,)), {}, "w does not grow in proportion"),
         (shaped(w=lambda m: (int(m**0.5) * 8,)), {}, "w does not grow in proportion"),
+        (shaped(w=lambda m: (m + 3, m)), {}, "as for concatenated inputs"),
         (shaped(w=lambda m: (2,)), {}, "the width changes nothing"),
         (build, {"optimizer": optax.lamb}, "cannot scale your own optimizer"),
         (build, {"optimizer": "adam", "weight_decay": 0.1}, "Use adamw"),
@@ -232,11 +234,72 @@ def test_what_cannot_be_rescaled_is_refused(model, keys, words):
         ntklab.train(ntklab.Model(model, {}, "mup", BASE), TASK, BASE, ntklab.Training(**keys))
 
 
-def test_an_optimizer_that_mixes_entries_is_not_wrapped():
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(optax.clip_by_global_norm(1), optax.sgd(1.0)),
+        optax.lamb(0.1, weight_decay=0.1, mask=dict.fromkeys(POWERS, True)),
+        slow(optax.MultiSteps(optax.lamb(0.1), 4)),
+        slow(optax.contrib.schedule_free_adamw()),
+    ],
+)
+def test_an_optimizer_that_cannot_be_scaled_is_not_wrapped(optimizer):
     wrap = ntklab.rescale(build, X, BASE, BASE).wrap
-    for optimizer in optax.lamb(0.1), optax.chain(optax.clip_by_global_norm(1), optax.sgd(1.0)):
-        with pytest.raises(ntklab.Refusal, match="cannot be rescaled"):
-            wrap(optimizer)
+    with pytest.raises(ntklab.Refusal, match="cannot be rescaled"):
+        wrap(optimizer).init({name: np.ones((2, 2)) for name in POWERS})
+
+
+def with_ending(ending):
+    return lambda width, outputs: (build(width, outputs)[0], lambda p, x: ending(apply(p, x), x))
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        (lambda f, x: f + x[:, :1], "A term without weights"),
+        slow(lambda f, x: jax.nn.log_softmax(f), r"a nonlinearity \(softmax\)"),
+        slow(lambda f, x: jax.nn.relu(f).max(axis=1, keepdims=True), None),  # a factor passes these
+    ],
+)
+def test_what_follows_the_readout_is_examined(ending, words):
+    with pytest.warns(ntklab.NTKLabWarning, match=words) if words else nullcontext():
+        ntklab.rescale(with_ending(ending), X, BASE, BASE, outputs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [1, 2, 8])
+@pytest.mark.parametrize("scores", ["root", "size"])
+def test_attention_whose_heads_grow_is_warned_of_unless_it_divides_by_their_size(heads, scores):
+    model = partial(plain_models.Transformer, heads=heads, scores=scores)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ntklab.rescale(model, plain_models.token_task().x, 16, 16, outputs=11)
+    assert any("heads of the attention" in str(each.message) for each in caught) == (
+        scores == "root"
+    )
+
+
+@pytest.mark.slow
+def test_a_readout_in_a_loop_and_a_second_head_stand_for_the_output():
+    def looped(p, x):
+        def step(h, _):
+            return jnp.tanh(h @ p["hidden"]), h @ p["a_readout"] + p["bias"]
+
+        return jax.lax.scan(step, p["gate"] * x @ p["first"], length=3)[1].mean(axis=0)
+
+    def two_heads(p, x):
+        return apply(p, x) + jnp.tanh(x @ p["first"]) @ p["hidden"][:, :2]
+
+    for f, at_output in (looped, {"hidden", "bias"}), (two_heads, {"bias", "a_readout"}):
+        model = ntklab.Model(
+            lambda width, outputs, f=f: (build(width, outputs)[0], f), {}, "mup", BASE
+        )
+        trained = ntklab.train(model, TASK, WIDTH, ntklab.Training(1, None, 0.01, center=False))
+        change = trained.history.preactivation_change.isel(step=-1)
+        assert set(change.layer[change == change[-1]].values) == at_output | {"a_readout", "hidden"}
+        with jax.numpy_rank_promotion("allow"):
+            residual = np.asarray(f(trained.start, X[:8]) / M - Y[:8])
+        np.testing.assert_allclose(trained.params["bias"] / M, -0.01 * residual.sum(axis=0), 1e-4)
 
 
 def test_flags_and_grids():
