@@ -46,7 +46,7 @@ def test_a_new_family_forecast_and_loss_can_be_swept(extended):
         "--training.learning_rate 0.05 --grid training.loss=squared,huber"
     ).squeeze()
     squared, huber = run.sel(loss="squared"), run.sel(loss="huber")
-    assert list(run.layer) == ["u", "v", "w"]
+    assert list(run.layer) == ["u", "w", "v"]  # the readout is last
     for each in squared, huber:
         assert each.train_loss[-1] < each.train_loss[0] / 2
         np.testing.assert_allclose(each.linear_train_loss, each.train_loss, rtol=0.25)
@@ -56,7 +56,7 @@ def test_a_new_family_forecast_and_loss_can_be_swept(extended):
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_every_part_of_a_kind_of_run_exists(kind):
-    parts = [part for part in RunKind._fields[2:] if getattr(kind, part)]
+    parts = [part for part in RunKind._fields[2:] if isinstance(getattr(kind, part), str)]
     assert parts and all(callable(kind.load(part)) for part in parts)
 
 

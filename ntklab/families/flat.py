@@ -20,12 +20,11 @@ from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.families import parameters, vetting
 from ntklab.families.network import chosen_layers
-from ntklab.families.public import apply
+from ntklab.families.public import apply, is_an_mlp
 from ntklab.kernels import inputs
 from ntklab.kernels.empirical import random_signs
 from ntklab.kernels.inputs import Inputs
 from ntklab.kernels.jax_tools import float64, full_precision, replaced
-from ntklab.model.mlp import MLP
 
 ARRAY_TYPES = Array | np.ndarray | np.inexact
 
@@ -67,7 +66,7 @@ class FlatFunction:
         cls, name: str, net: Any, params: Any, wrt: Any = None
     ) -> tuple["FlatFunction", list[Any]]:
         """The flat form of an MLP or a function `net`, and the arrays of its `params`."""
-        is_mlp = isinstance(net, MLP)
+        is_mlp = is_an_mlp(net)
         if not (is_mlp or callable(net)):
             raise Refusal(
                 f"{name} must be an MLP or a function f(params, x), not {type(net).__name__}; for "

@@ -43,6 +43,19 @@ from ntklab.model.mlp import MLP
 MOST_EXACT_OUTPUTS, DIRECTIONS = 128, 8
 
 
+def _with_readout_last(layers: Sequence[str], at_output: list[int]) -> list[int]:
+    """The places of the `layers`, in an order that ends with the last of those `at_output`.
+
+    It stays as it is if it ends with that readout's own bias, as pairs (w, b) do.
+    """
+    places = range(len(layers))
+    if not at_output:
+        return list(places)
+    last, of_readout = (layers[place].rpartition("/")[0] for place in (-1, at_output[-1]))
+    is_last = places[-1] in at_output and last == of_readout != ""
+    return sorted(places, key=lambda place: place == at_output[-1] and not is_last)
+
+
 @jax.tree_util.register_static
 class FunctionNetwork(Network):
     """A network that is given by its functions `init` and `apply`.
@@ -85,7 +98,7 @@ class FunctionNetwork(Network):
         arrays = jax.tree.leaves(self.shapes)
         at_output = sites_of(self.apply, arrays, x, self.tree.is_weight).at_output
         at_output = [weights.index(self.tree.paths[index]) for index in at_output]
-        order = sorted(range(len(layers)), key=lambda place: [place] == at_output[-1:])
+        order = _with_readout_last(layers, at_output)
         layers, weights = tuple(layers[i] for i in order), [weights[i] for i in order]
         trained = chosen_layers(layers, readout, spec.trainable)
         squares, leaves = stax_models.square_matrices(weights) if like_mlp else [], []

@@ -40,6 +40,11 @@ def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
     return as_layers([jax.device_put(draw(slice(None))) for draw in drawers])
 
 
+def is_an_mlp(net: Any) -> bool:
+    """Whether the network that a public function is given is an MLP, and not a function."""
+    return isinstance(net, MLP)
+
+
 def mlp_with(
     net: MLP, params: Sequence[Any], x_shape: tuple[int, ...], wrt: Any = None
 ) -> tuple[MLPNetwork, Layers]:

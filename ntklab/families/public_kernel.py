@@ -17,7 +17,7 @@ from ntklab.data import trees
 from ntklab.families import trials, vetting
 from ntklab.families.flat import FlatFunction, dtype_of
 from ntklab.families.mlp import Layers, MLPNetwork
-from ntklab.families.public import kernel_inputs, mlp_with
+from ntklab.families.public import is_an_mlp, kernel_inputs, mlp_with
 from ntklab.kernels import inputs, room
 from ntklab.kernels.empirical import Factor, TangentKernel, kernel_of_factors, most_rows
 from ntklab.kernels.inputs import Inputs
@@ -190,7 +190,7 @@ def empirical_ntk(
     full, coupled = checks.flag("full", full), checks.flag("coupled", coupled)
     if (directions := checks.optional(checks.whole)("directions", directions)) and full:
         raise Refusal("directions estimates the mean over the outputs, so it excludes full=True")
-    is_mlp, dtype = isinstance(net, MLP), dtype_of(params)
+    is_mlp, dtype = is_an_mlp(net), dtype_of(params)
     rows, columns = kernel_inputs(x1, x2, flat=True) if is_mlp else tree_inputs(x1, x2)
     has_own_pass = is_mlp and not directions
     if wrt is not None or not has_own_pass:
