@@ -128,7 +128,7 @@ class Model(Architecture):
         details = f" ({options})" if options else ""
         if self.rescale:
             how = "muP" if self.rescale == "mup" else "NTK scaling"
-            details += f" under {how} from width {self.base_width}"
+            details += f" ({how}, base width {self.base_width})"
         return Traits(
             f"The model {name}",
             details,

@@ -19,7 +19,7 @@ from ntklab.results.datasets import all_settings, config_of, grid_dims, predicte
 
 MOST_SETTINGS = len(style.COLOURS)
 OVER_SETS = "Means over training sets, by formula or by simulation."
-ON_OWN_SETS = "Simulated on the run's own examples. A line ends where the network stops being lazy."
+ON_OWN_SETS = "Simulated on the run's own examples, only where the network stays lazy."
 KEY = f" Bands: ±{INTERVAL} standard errors. Rings: the lowest error."
 
 
