@@ -35,11 +35,6 @@ WEIGHT_CHANGE, RMS = "‖w − w₀‖ / ‖w₀‖", "RMS difference"
 # Differences of nearly equal numbers, which rounding can swamp: relative ones, and absolute ones.
 DRIFTS, GAPS = ("feature_change", "kernel_drift"), ("linear_gap", "limit_gap")
 EPSILONS = 10  # a difference below so many machine epsilons is at the level of rounding
-RICH = 0.5  # the kernel drift from which no fixed kernel can be said to describe a network
-NEAR_DRIFT = 0.2  # the kernel drift up to which a network is near its linear twin
-NEAR_GAP = 0.1  # and the share of its function's change that the linearization may then miss
-# One network is lazy while these variables stay within these tolerances.
-TOLERANCES = {"kernel_drift": NEAR_DRIFT, "linearization_error": NEAR_GAP}
 TWINS = {"linear": "the linear twin", "limit": "the limit twin"}
 
 SCORES = {

@@ -62,7 +62,7 @@ def expectations(run: xr.Dataset) -> list[Expectation]:
 
 def is_constant(run: xr.Dataset, name: str, layer: int | None = None) -> bool:
     """Whether the variable `name` ends at exactly zero in all cells, as a frozen layer's does."""
-    return bool((final(run, name, layer) == 0).all())
+    return name in run and bool((final(run, name, layer) == 0).all())
 
 
 def _by_layer(exponents: Sequence[float]) -> list[Expectation]:

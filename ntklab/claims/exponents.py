@@ -14,6 +14,7 @@ from ntklab.checks import Refusal
 from ntklab.claims.catalogue import Expectation, expectations, is_constant
 from ntklab.claims.preconditions import (
     FEWEST_SEEDS,
+    NOT_COMPARED,
     are_one_network,
     diverged_twins,
     failed_preconditions,
@@ -154,7 +155,11 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
     config, blocked, largest = config_of(run), failed_preconditions(run), at_largest(run)
     twins_sentence, twins_diverge_last = diverged_twins(run)
     claims, answer = _claims(run, bool(blocked) or twins_diverge_last), cast(Answer, "inconclusive")
-    if blocked:
+    if "kernel_drift" not in run:
+        features = [c for c in claims if c.name == "feature_change" and not blocked]
+        laws = [f"Of what was measured, {_law_in_words(c, axis_of(run))}." for c in features]
+        reasons = [NOT_COMPARED, *blocked, *laws]
+    elif blocked:
         reasons = [*blocked, twins_sentence] if twins_diverge_last else blocked
     elif twins_diverge_last:
         answer, reasons = _where_twins_diverge(run, claims, twins_sentence)
@@ -171,7 +176,7 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
         reasons = list(filter(None, [reason, twins_sentence]))
     if largest:
         reasons.append(largest.sentence(answer))
-    if config.training.shrinks and answer != "lazy" and config.training.is_sgd:
+    if config.training.shrinks and answer != "lazy" and config.training.is_sgd and largest:
         reasons.append(
             "A decay toward zero shrinks the weights, and so moves the kernel at any width without "
             "any features being learned. Set training.decay_toward to initial to leave that out."
@@ -192,6 +197,9 @@ def judge_by_exponents(run: xr.Dataset, tolerance: float | None) -> Verdict:
     tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
     rates = best_rates(run)
     opening, notes = f"Of the grid's {len(parts)} settings: {tally}.", map(str, format_notes(run))
-    reasons = opening, *(each.statement for each in rates), *notes
+    reasons = [opening, *(each.statement for each in rates), *notes]
+    if uncompared := [(at, part) for at, part in slices(run) if "kernel_drift" not in part]:
+        layers = [each.at(at) for at, part in uncompared for each in coordinate_notes(part)]
+        reasons += [*map(str, layers), NOT_COMPARED]  # its table has nothing else to show
     answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
-    return Verdict(answer, reasons, (), slices=parts, rates=rates)
+    return Verdict(answer, tuple(reasons), (), slices=parts, rates=rates)

@@ -11,6 +11,10 @@ from ntklab.variables import DRIFTS, GAPS
 # A size is a width or an output scale. The span is the largest size divided by the smallest.
 FEWEST_SEEDS, FEWEST_SIZES, LEAST_SPAN = 3, 3, 4
 HARDLY_TRAINED = 0.9  # a network hardly trained if more than this share of its first loss is left
+NOT_COMPARED = (
+    "Laziness cannot be judged: with training.compare = false the run has no twins and no kernels, "
+    "and so no kernel_drift or linear_gap. To measure them, sweep without it, in a new folder."
+)
 
 
 def diverged_twins(run: xr.Dataset) -> tuple[str, bool]:
@@ -72,8 +76,10 @@ def are_one_network(run: xr.Dataset) -> bool:
     """Whether all the seeds start from the same kernel, as they do if an `init` ignores its key.
 
     Runs of earlier formats lack the initial kernel's norm, and are judged by their final drift.
+    Runs without kernels are judged by how far their weights moved.
     """
-    values = final(run, "initial_kernel_norm" if "initial_kernel_norm" in run else "kernel_drift")
+    names = "initial_kernel_norm", "kernel_drift", "weight_change"
+    values = final(run, next(name for name in names if name in run))
     spread = (values.max("seed") / values.min("seed") - 1).where(values.count("seed") > 1)
     return bool(spread.notnull().any() and spread.max() < 1e-6)
 

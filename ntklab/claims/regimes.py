@@ -9,7 +9,7 @@ import xarray as xr
 from ntklab.notes import percent
 from ntklab.results.datasets import axis_of, by_setting, final, moments
 from ntklab.results.rounding import is_rounding
-from ntklab.variables import NEAR_DRIFT, NEAR_GAP, RICH
+from ntklab.rules import MOST_DRIFT, MOST_GAP, is_lazy
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Largest:
         against, gap = verdict == ("not lazy" if self.near_twin else "lazy"), ""
         if self.linear_gap is not None:
             gap = f", and the gap to the linear twin is {self.linear_gap:.2g}"
-        limits = percent(NEAR_DRIFT)
+        limits = percent(MOST_DRIFT)
         if self.relative_gap is not None:
             gap += f" ({percent(self.relative_gap)} of the function's change)"
-            limits += f" and {percent(NEAR_GAP)}"
+            limits += f" and {percent(MOST_GAP)}"
         near = "near its twin" if self.near_twin else f"not near its twin (tolerated: {limits})"
         return (
             f"{'But at' if against else 'At'} {self.axis} {self.size:g} the kernel moves by "
@@ -41,45 +41,59 @@ class Largest:
         )
 
 
+def relative_gap(run: xr.Dataset) -> xr.DataArray:
+    """Each network's last `linear_gap`, as a share of how far its function moved.
+
+    It is 0 where the gap is down at rounding level, or if the run has no linear twin.
+    """
+    if "linear_gap" not in run:
+        return xr.zeros_like(run.finished, float)
+    # Runs stored in format 1 lack output_change. A function that fits has moved by about its
+    # initial RMS error, so that error takes its place.
+    first_error = run.test_error.isel(step=0, drop=True) ** 0.5
+    moved = final(run, "output_change") if "output_change" in run else first_error
+    gap = final(run, "linear_gap")
+    return (gap / moved).where((gap != 0) & ~is_rounding(run, "linear_gap"), 0)
+
+
 def at_largest(run: xr.Dataset) -> Largest | None:
-    """How large the changes are at the largest size; None if all networks there diverged."""
+    """How large the changes are at the largest size; None if no kernel's drift is known there."""
     axis = axis_of(run)
 
     def mean(values: xr.DataArray) -> float | None:
         value = float(moments(values.isel({axis: -1}).values)[0])
         return value if np.isfinite(value) else None
 
-    if (drift := mean(final(run, "kernel_drift"))) is None:
+    if "kernel_drift" not in run or (drift := mean(final(run, "kernel_drift"))) is None:
         return None
-    gap = relative = None
-    if "linear_gap" in run:
-        # Runs stored in format 1 lack output_change. A function that fits has moved by about its
-        # initial RMS error, so that error takes its place.
-        first_error = run.test_error.isel(step=0) ** 0.5
-        moved = final(run, "output_change") if "output_change" in run else first_error
-        gap, relative = mean(final(run, "linear_gap")), mean(final(run, "linear_gap") / moved)
-    is_tiny = "linear_gap" not in run or bool(is_rounding(run, "linear_gap")[-1])
-    is_near = drift <= NEAR_DRIFT and (is_tiny or (relative is not None and relative <= NEAR_GAP))
-    return Largest(axis, run[axis].values[-1].item(), drift, gap, relative, is_near)
+    gap = mean(final(run, "linear_gap")) if "linear_gap" in run else None
+    share = mean(relative_gap(run))
+    is_near = share is not None and is_lazy(drift, share)
+    return Largest(axis, run[axis].values[-1].item(), drift, gap, gap and share, is_near)
+
+
+def _median(values: xr.DataArray) -> xr.DataArray:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NaN if none has one
+        return values.median("seed")
 
 
 def typical_final(run: xr.Dataset, name: str) -> xr.DataArray:
     """A variable's median over seeds at each setting's own last step, by setting and size."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NaN if none has one
-        return by_setting(run, name).median("seed")
+    return _median(by_setting(run, name))
 
 
 def regimes(run: xr.Dataset) -> xr.DataArray:
     """What most seeds do, at each setting and size: lazy, rich, catapult, diverged or missing.
 
-    Rich means that the median final `kernel_drift` is above RICH. A catapult is a network that
-    converges although its linear twin diverges. Missing includes cells whose training followed
-    rounding noise.
+    Rich means that the median final drift and gap are not lazy, by `rules.is_lazy`. A catapult is
+    a network that converges although its linear twin diverges. Missing includes cells that were
+    not compared with a twin, and those whose training followed rounding noise.
     """
     count, drift = run.finished.sum("seed"), typical_final(run, "kernel_drift")
-    regime = xr.where(drift > RICH, "rich", "lazy")
+    gap = _median(by_setting(run, "kernel_drift", relative_gap))
+    regime = xr.where(is_lazy(drift.fillna(0), gap), "lazy", "rich")  # rounding blanks a drift
     is_measured = run.train_loss.isel(step=0, drop=True).notnull().any("seed")
-    regime = xr.where(is_measured, regime, "missing")
+    regime = xr.where(is_measured & (drift.notnull() | gap.notnull()), regime, "missing")
     if "linear_diverged" in run:
         catapults = (run.linear_diverged & ~run.diverged).sum("seed")
         regime = xr.where(2 * catapults > count, "catapult", regime)

@@ -10,12 +10,14 @@ from dataclasses import replace
 import numpy as np
 import xarray as xr
 
+from ntklab.claims.preconditions import NOT_COMPARED
+from ntklab.claims.rates import best_rates
 from ntklab.claims.verdict import Answer, Size, Verdict
 from ntklab.notes import percent, setting_words
 from ntklab.results.networks import networks_of
-from ntklab.variables import TOLERANCES
+from ntklab.rules import is_lazy, lazy_limits
 
-# How a sentence gives each variable's value.
+# One network's drift and gap, with how a sentence gives the value of each.
 WORDS = {
     "kernel_drift": "the kernel has moved by {}",
     "linearization_error": "the linearization misses {} of the function's change",
@@ -24,7 +26,7 @@ WORDS = {
 
 def tolerances_for(tolerance: float | None) -> dict[str, float]:
     """The tolerance of each variable that is judged: the user's one, or else the defaults."""
-    return {name: tolerance or usual for name, usual in TOLERANCES.items()}
+    return dict(zip(WORDS, lazy_limits(tolerance), strict=True))
 
 
 def _size(values: xr.DataArray, tolerance: float) -> Size:
@@ -94,12 +96,15 @@ def _why_unclear(run: xr.Dataset) -> str | None:
     return None
 
 
-def _of_network(run: xr.Dataset, tolerances: dict[str, float]) -> Verdict:
+def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
     """The verdict on one network, whose variables are by seed and step."""
-    sizes = tuple(_size(run[name], tolerance) for name, tolerance in tolerances.items())
-    step = min((size.exceeded_at for size in sizes if size.exceeded_at is not None), default=None)
+    if "kernel_drift" not in run:
+        return Verdict("inconclusive", (NOT_COMPARED, *_how_far_it_trained(run)), ())
+    sizes = tuple(_size(run[name], most) for name, most in tolerances_for(tolerance).items())
+    leaves = ~is_lazy(run.kernel_drift.fillna(0), run.linearization_error.fillna(0), tolerance)
+    step = next(iter(run.step.values[leaves.any("seed").values].tolist()), None)
     beyond = [] if step is None else list(_beyond(run, sizes, step))
-    leaving = int(sum(run[name] > most for name, most in tolerances.items()).any("step").sum())  # type: ignore[union-attr]
+    leaving = int(leaves.any("step").sum())
     answer: Answer = "inconclusive"
     if why := _why_unclear(run):
         reasons = [why, *beyond]
@@ -116,16 +121,17 @@ def _of_network(run: xr.Dataset, tolerances: dict[str, float]) -> Verdict:
 
 def judge_by_sizes(run: xr.Dataset, tolerance: float | None) -> Verdict:
     """The verdict on a watch or a fine-tuning. Each setting and scale is judged by itself."""
-    tolerances = tolerances_for(tolerance)
-    parts = [replace(_of_network(part, tolerances), at=at) for at, part in networks_of(run)]
+    parts = [replace(_of_network(part, tolerance), at=at) for at, part in networks_of(run)]
     if len(parts) == 1:
         return replace(parts[0], at={})
     counts = Counter(part.verdict for part in parts)
     tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
-    unclear = [
-        f"At {setting_words(p.at)}: {p.reasons[0]}" for p in parts if p.verdict == "inconclusive"
-    ]
-    answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
-    return Verdict(
-        answer, (f"Of the {len(parts)} settings: {tally}.", *unclear), (), slices=tuple(parts)
+    unclear = dict.fromkeys(
+        f"At {setting_words(part.at)}: {part.reasons[0]}" if part.sizes else NOT_COMPARED
+        for part in parts
+        if part.verdict == "inconclusive"
     )
+    answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
+    rates = best_rates(run)
+    reasons = f"Of the {len(parts)} settings: {tally}.", *unclear, *(r.statement for r in rates)
+    return Verdict(answer, reasons, (), slices=tuple(parts), rates=rates)

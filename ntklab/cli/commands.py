@@ -282,9 +282,11 @@ def verify(
             say(needed.statement)
     for run in map(RunFolder, folders.values()):
         try:
-            if verdicts[main].slices and not by_sizes:
-                (path,) = draw_run(run.assemble()[0], run.path, "png", style, dpi, ["regime_map"])
-                say(f"Map: {path}", sys.stderr)
+            if verdicts[main].slices:
+                for path in draw_run(
+                    run.assemble()[0], run.path, "png", style, dpi, ["regime_map"]
+                ):
+                    say(f"Map: {path}", sys.stderr)
             say(f"Report: {ntklab.write_report(run.path, tolerance, style=style)}", sys.stderr)
         except OSError as error:  # as in a read-only archive; the verdict stands
             show_warning(f"no report: {error}")

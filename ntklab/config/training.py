@@ -76,6 +76,8 @@ class Training:
             parameters, with * as a wildcard. Omitted: all.
         probes: What else to measure: sharpness, spectrum, alignment, predictions, weights; a
             function of a Snapshot, or file.py:name for one.
+        compare: Follow the twins, the kernels and the theory. Without them a run has its errors
+            and the movement of its layers, and is faster, as for tuning a rate.
 
     >>> Training(steps=100, checkpoints=(10, 50)).checkpoints
     (10, 50)
@@ -101,6 +103,7 @@ class Training:
     decay_toward: Anchor = key("zero", checks.choice, options=get_args(Anchor))
     trainable: tuple[str | int, ...] | str | None = key(None, checks.names)
     probes: tuple[str | Callable[..., Any], ...] = key((), _probes)
+    compare: bool = key(True, checks.flag)
 
     def __post_init__(self) -> None:
         checks.check_keys(self, "training.")

@@ -23,12 +23,12 @@ from ntklab.forecasts.learner import MOST_ROWS, Trial
 from ntklab.forecasts.simulation import AGREEMENT
 from ntklab.forecasts.stepping import KernelDescent
 from ntklab.notes import Note, note, percent
+from ntklab.rules import lazy_limits
 from ntklab.training import measure, products
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
 from ntklab.training.setup import Setup, numerics
-from ntklab.variables import TOLERANCES
 
 REAL_STEPS = (
     5  # with momentum β it is 2 / (1 - β), if that is more: the first swings are the widest
@@ -55,7 +55,7 @@ ROUGH = (
 
 def _why_not_lazy(sizes: tuple[float, float], wording: str, **values: int) -> Note | None:
     """A note if a kernel drift and a linearization error are beyond the tolerances of `verify`."""
-    most = TOLERANCES.values()
+    most = lazy_limits()
     if all(size <= tolerance for size, tolerance in zip(sizes, most, strict=True)):
         return None
     words = SIZES.format(*map(percent, sizes, most), *map(percent, most))
@@ -135,7 +135,7 @@ class FineTuningForecaster(Forecaster):
         checked = np.geomspace(1, last, 1 + round(3 * np.log(last))).round().astype(int)
         steps = {"checkpoints": tuple(checked.tolist()), "relative_rate": None}
         training = replace(setup.training, learning_rate=rate, **steps)  # type: ignore[arg-type]
-        alone = replace(setup, training=training, is_compared=False)
+        alone = replace(setup, training=training, is_tested=False)
         with numerics(training):
             return Descent(
                 alone, [(population.base_seed, setup.width, 0)], self.learner.first_start

@@ -5,7 +5,9 @@ import numpy as np
 from ntklab.forecasts.simulation import BUDGET
 from ntklab.forecasts.stepping import KernelDescent
 from ntklab.notes import Note, note
-from ntklab.variables import NEAR_DRIFT, RICH
+from ntklab.rules import MOST_DRIFT as NEAR_DRIFT
+
+RICH = 0.5
 
 MOVES = (
     "at the weights that its linear twin has after {step:,} steps on {samples} examples, its "

@@ -110,7 +110,7 @@ class DeepDoubleDescent(LectureFigure):
         for width in self.widths:
             draws = []
             for seed in range(self.seeds):
-                setup = Setup.of(MLP(depth=1), task, training, width, is_compared=False)
+                setup = Setup.of(MLP(depth=1), task, training, width, is_tested=False)
                 predict = train_seeds(setup, [(0, width, seed)], []).fitted().predict
                 wrong = {k: 100 * (1 - accuracy(predict(x), y)) for k, (x, y) in sets.items()}
                 draws.append({"width": width} | {f"{k}_percent_wrong": v for k, v in wrong.items()})

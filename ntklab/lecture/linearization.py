@@ -60,7 +60,7 @@ class SolutionManifold(LectureFigure):
         task, parts = Task(EXAMPLE[None], np.array([LABEL]), np.eye(2), np.zeros(2)), []
         keys: dict[str, Any] = {"checkpoints": tuple(range(self.steps)), "dtype": "float64"}
         training = Training(self.steps, learning_rate=self.learning_rate, center=False, **keys)
-        setup = Setup.of(Model(_line), task, training, 1, is_compared=False)
+        setup = Setup.of(Model(_line), task, training, 1, is_tested=False)
 
         def weights(moment: Moment, seed: int) -> dict[str, Any]:
             return {"w": Snapshot(moment, seed).params[:, 0]}

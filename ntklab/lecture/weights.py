@@ -65,7 +65,7 @@ def _training(parameterization: str, width: int, rate: float, seed: int, probe: 
     training = Training(STEPS[-1], learning_rate=rate, center=is_ntk, checkpoints=STEPS)
     start = None if is_ntk else _pytorch_weights(net, width, seed)
     task, limits = Task(X, Y, X, Y), _limits(net, width, rate)
-    setup = Setup.of(net, task, training, width, is_compared=False, limits=limits)
+    setup = Setup.of(net, task, training, width, is_tested=False, limits=limits)
     (record,) = train_seeds(setup, [(0, width, seed)], [probe], start=start).records
     if has_diverged(setup, np.concatenate(record.batch_losses)):
         raise Refusal(f"at width {width}, a learning_rate of {rate:g} diverges; lower either")

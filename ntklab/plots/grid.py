@@ -21,7 +21,8 @@ from ntklab.plots import losses, style, sweep
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import Run, all_settings, axis_of, grid_dims, median_interval, opened
-from ntklab.variables import RICH, label_of
+from ntklab.rules import MOST_DRIFT, MOST_GAP
+from ntklab.variables import label_of
 
 MOST_PANELS = 12
 MOST_NAMED = 8  # a regime map with more columns than this names each regime by a letter
@@ -68,17 +69,19 @@ def _ticks(axes: Axes, which: str, run: xr.Dataset, dim: str) -> None:
 def regime_map(run: Run, ax: Ax = None) -> Figure:
     """Kernel drift over two axes of a grid, with the lazy, rich, catapult and diverged regions."""
     up, axis = _main_dim(run := _a_grid(run)), axis_of(run)
+    sweep.check_is_compared(run)
     rest = [dim for dim in grid_dims(run) if dim != up]
     along = axis if run.sizes[axis] > 1 or not rest else max(rest, key=run.sizes.__getitem__)
     settings, note = _panel_settings(run, [dim for dim in (*rest, axis) if dim != along])
     drift, regime = typical_final(run, "kernel_drift"), regimes(run)
     has_letters = run.sizes[along] > (MOST_NAMED if len(settings) == 1 else 3)
     note = (
-        f"Rich: the kernel moves by more than {RICH:.0%}. Catapult: the network converges, and its "
-        f"linear twin diverges. {LETTERS if has_letters else ''}{note}"
+        f"Rich: the kernel moves by over {MOST_DRIFT:.0%}, or the linear twin misses over "
+        f"{MOST_GAP:.0%} of the function's change. Catapult: the network converges, and its linear "
+        f"twin diverges. {LETTERS if has_letters else ''}{note}"
     )
     shades = mpl.colormaps["coolwarm"].with_extremes(bad="#555555")
-    scale = LogNorm(RICH / 30, RICH * 30)
+    scale = LogNorm(MOST_DRIFT / 30, MOST_DRIFT * 30)
     with panels(ax, len(settings), title_of(run), note) as drawn:
         for axes, setting in zip(drawn, settings, strict=False):
             values, names = (a.sel(setting).transpose(up, along).values for a in (drift, regime))
@@ -87,7 +90,7 @@ def regime_map(run: Run, ax: Ax = None) -> Figure:
             size = mpl.rcParams["font.size"] * min(0.8, 11 / max(names.shape))
             write = partial(axes.text, ha="center", va="center", fontsize=size)
             for (row, column), name in np.ndenumerate(names):
-                colour = "black" if RICH / 12 < values[row, column] < RICH * 12 else "white"
+                colour = "black" if 1 / 12 < values[row, column] / MOST_DRIFT < 12 else "white"
                 weight = "bold" if name == "catapult" else None
                 text = name[0].upper() if has_letters else name
                 write(column, row, text, c=colour, weight=weight)
@@ -95,7 +98,8 @@ def regime_map(run: Run, ax: Ax = None) -> Figure:
             _ticks(axes, "y", run, up)
             axes.set_title(_heading(setting))
         bar = figure_of(drawn).colorbar(image, ax=drawn, label="Kernel drift", extend="both")
-        bar.set_ticks([0.03, 0.1, RICH, 2, 10], labels=["0.03", "0.1", f"{RICH:g}", "2", "10"])
+        ticks = [0.01, 0.05, MOST_DRIFT, 1, 5]
+        bar.set_ticks(ticks, labels=[f"{tick:g}" for tick in ticks])
         bar.minorticks_off()
     return figure_of(drawn)
 
@@ -150,8 +154,10 @@ def sweep_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     if grid_dims(run):
         names = "train_loss", "test_error"
         across = {f"{name}_across_grid": partial(across_grid, name=name) for name in names}
-        return {"regime_map": regime_map, **across}
-    functions: list[Any] = [sweep.scaling, losses.loss, sweep.weight_movement, sweep.over_time]
+        return {"regime_map": regime_map, **across} if "kernel_drift" in run else {**across}
+    functions: list[Any] = [sweep.scaling, losses.loss, sweep.weight_movement]
+    if any(name in run for name in sweep.IN_TIME):
+        functions.append(sweep.over_time)
     if "preactivation_change" in run:
         functions.append(sweep.coordinate_check)
     if sweep.probed(run) or "kernel_eigenvalue" in run:

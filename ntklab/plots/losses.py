@@ -19,11 +19,11 @@ from ntklab.plots.sweep import (
     one_sweep,
     size_axes,
     sweep_panels,
-    theory_key,
+    theory_parts,
     why_empty,
 )
 from ntklab.results.datasets import Run, axis_of, config_of, mean_and_spread
-from ntklab.results.sweep_notes import is_rich
+from ntklab.results.sweep_notes import twin_holds
 from ntklab.theory.descent import TrainingCurve
 from ntklab.variables import label_of
 
@@ -41,25 +41,23 @@ def _mean(part: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
     return mean.where(mean != 0).values, (deviation / np.sqrt(count)).values
 
 
-def _theory(axes: Axes, part: xr.Dataset, name: str, dim: str, is_lazy: np.ndarray) -> None:
-    """Draw the theory along `dim`, dotted where it is not `is_lazy`, with any band of spread."""
+def _theory(axes: Axes, part: xr.Dataset, name: str, dim: str) -> None:
+    """Draw the theory along `dim`, with any band of its spread."""
     x, values = part[dim].values, part[f"theory_{name}"].where(lambda v: v > 0).values
-    is_beside_rich = np.convolve(~is_lazy, np.ones(3))[1:-1] > 0  # so that the two lines join
-    for is_in_range, shown in (True, is_lazy), (False, is_beside_rich):
-        if np.isfinite(line := np.where(shown, values, np.nan)).any():
-            axes.plot(x, line, color=style.GREEN, **theory_key(is_in_range))
+    for line, key in theory_parts(values, twin_holds(part).values):
+        axes.plot(x, line, color=style.GREEN, **key)
     if f"theory_{name}_std" in part and not config_of(part).data.resample:
         spread = part[f"theory_{name}_std"].values
         low, high = np.maximum(values - spread, values / 10), values + spread
         axes.fill_between(x, low, high, color=style.GREEN, alpha=0.18, linewidth=0)
 
 
-def _compare(axes: Axes, part: xr.Dataset, name: str, dim: str, is_lazy: np.ndarray) -> None:
+def _compare(axes: Axes, part: xr.Dataset, name: str, dim: str) -> None:
     """Draw the networks, their twins and the theory along the one dimension `dim` of `part`."""
     x = part[dim].values
     style.points(axes, x, *_mean(part, name), color=style.BLUE, label="Networks")
     if f"theory_{name}" in part:
-        _theory(axes, part, name, dim, np.broadcast_to(is_lazy, x.shape))
+        _theory(axes, part, name, dim)
     twins: dict[str, Any] = {
         "linear": {"color": style.ORANGE, "linestyle": "--", "label": "Linear twins"},
         "limit": {"color": style.text_colour(), "thickness": 0.4, "label": limit_label(part)},
@@ -81,7 +79,7 @@ def _by_step(axes: Axes, run: xr.Dataset, name: str, index: int) -> None:
     """Draw a variable against the step, at the width or the scale with this `index`."""
     axis = axis_of(run)
     part = run.isel({axis: index, "step": slice(1, None)})
-    _compare(axes, part, name, "step", ~is_rich(run).values[index])
+    _compare(axes, part, name, "step")
     if name == "train_loss" and part.diverged.any():
         losses = part.step_loss.values[part.diverged.values.argmax(), 1:]
         steps, label = np.arange(len(losses)) + 1, "A diverged seed"
@@ -97,7 +95,7 @@ def _at_the_end(axes: Axes, run: xr.Dataset, name: str) -> None:
     axis = axis_of(run)
     # A predicted loss that has fallen by decades is too rough to compare between widths.
     end = run.isel(step=-1).drop_vars("theory_train_loss", errors="ignore")
-    _compare(axes, end, name, axis, ~is_rich(run).values)
+    _compare(axes, end, name, axis)
     axes.set(title=f"{label_of(name)}, step {run.step.values[-1]}", xlabel=AXIS_LABELS[axis])
     if _has_values(axes, run, name):
         size_axes(axes, run[axis].values.astype(float), not is_signed(run, name))

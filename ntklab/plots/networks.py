@@ -17,7 +17,7 @@ from ntklab.notes import percent, setting_words
 from ntklab.plots import style
 from ntklab.plots.grid import across_grid
 from ntklab.plots.layout import Ax, Labelled, figure_of, panels
-from ntklab.plots.sweep import axis_label
+from ntklab.plots.sweep import axis_label, check_is_compared
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import Run, grid_dims, opened
 from ntklab.results.networks import networks_of
@@ -37,7 +37,7 @@ def _labelled(run: Run) -> tuple[xr.Dataset, Labelled, str]:
         note += f"Only {MOST_NETWORKS} of {len(networks)} settings are shown. "
     if any(part.diverged.any() for _, part in networks):
         note += "A network that diverged has no line from there on. "
-    if any((part.kernel_drift == 0).all() for _, part in networks):
+    if any("kernel_drift" in part and (part.kernel_drift == 0).all() for _, part in networks):
         note += "A change that is exactly zero has no line. "
     return run, networks[:MOST_NETWORKS], note
 
@@ -81,6 +81,7 @@ def laziness(run: Run, ax: Ax = None, tolerance: float | None = None) -> Figure:
     `tolerance` is as for `verify`.
     """
     run, networks, note = _labelled(run)
+    check_is_compared(run)
     tolerance = checks.optional(checks.positive)("tolerance", tolerance)
     verdict = judge_by_sizes(run, tolerance)
     note += "A network is lazy while both stay below the dashed lines."
@@ -147,7 +148,8 @@ def layers(run: Run, ax: Ax = None) -> Figure:
 
 def network_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw a watch or a fine-tuning, by the name of their file."""
-    plots: dict[str, Any] = {"laziness": laziness, "progress": progress}
+    plots: dict[str, Any] = {"laziness": laziness} if "kernel_drift" in run else {}
+    plots["progress"] = progress
     if grid_dims(run):
         names = "train_loss", "test_error"
         return plots | {f"{name}_across_grid": partial(across_grid, name=name) for name in names}

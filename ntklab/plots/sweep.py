@@ -1,11 +1,12 @@
 """The plots of a stored sweep, or of one setting of a grid."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -29,7 +30,7 @@ from ntklab.results.datasets import (
     trimmed,
 )
 from ntklab.results.divergence import SUBJECTS, batch_share
-from ntklab.results.sweep_notes import is_rich
+from ntklab.results.sweep_notes import twin_holds
 from ntklab.variables import GAPS, VARIABLES, label_of
 
 AXIS_LABELS = {"width": "Width m", "scale": "Output scale α"}
@@ -49,6 +50,15 @@ def one_sweep(run: Run) -> xr.Dataset:
         example = f"run.sel({dims[0]}={run[dims[0]].values[0].item()!r})"
         raise Refusal(f"this plot shows one setting of a grid; choose it, as with {example}")
     return trimmed(run)
+
+
+def check_is_compared(run: xr.Dataset) -> None:
+    """Refuse a run that lacks the twins and the kernels, for a plot that shows them."""
+    if "kernel_drift" not in run:
+        raise Refusal(
+            "this plot needs the twins and the kernels, which training.compare = false leaves "
+            "out; sweep without it, in a new folder"
+        )
 
 
 def axis_label(run: xr.Dataset, name: str) -> str:
@@ -76,11 +86,20 @@ def limit_label(run: xr.Dataset) -> str:
     return "NTK twin, not\nmuP's limit" if is_mup else "Infinite width"
 
 
-def theory_key(is_in_range: bool) -> dict[str, Any]:
-    """The label and the dashes of a theory line. Out of its range, the network is not lazy."""
-    if is_in_range:
-        return {"label": "Theory", "linestyle": "-"}
-    return {"label": "Theory, out of\nits range", "linestyle": ":"}
+def theory_parts(
+    values: Float[np.ndarray, " n"], holds: Bool[np.ndarray, " n"]
+) -> Iterator[tuple[Float[np.ndarray, " n"], dict[str, Any]]]:
+    """Yield the solid and the dotted part of a theory line, each with its label and its dashes.
+
+    The theory is that of the linear twin. It is dotted unless that twin's error `holds` for the
+    networks. A part that has no positive value is left out.
+    """
+    is_beside_miss = np.convolve(~holds, np.ones(3))[1:-1] > 0  # so that the two lines join
+    solid = {"label": "Theory", "linestyle": "-"}
+    dotted = {"label": "Theory, where the\ntwins miss the\nnetworks' error", "linestyle": ":"}
+    for shown, key in (holds, solid), (is_beside_miss, dotted):
+        if np.isfinite(part := np.where(shown & (values > 0), values, np.nan)).any():
+            yield part, key
 
 
 def why_empty(run: xr.Dataset, name: str) -> str:
@@ -138,13 +157,13 @@ def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
     mean, bars = mean_and_bars(name)
     twin = mean_and_bars(f"linear_{name}")[0] if f"linear_{name}" in run else mean * np.nan
     theory = run[f"theory_{name}"].values[:, first:] if f"theory_{name}" in run else mean * np.nan
-    rich, colours = is_rich(run).values, style.ordered_colours(run.sizes[axis])
+    holds, colours = twin_holds(run).values[:, first:], style.ordered_colours(run.sizes[axis])
     for i, (size, colour) in enumerate(zip(run[axis].values, colours, strict=True)):
         label = f"{SYMBOLS[axis]} = {size:g}"
         style.points(axes, steps, mean[i], bars[:, i], color=colour, label=label)
         _line_with_key(axes, steps, twin[i], colour, "Linear twins", linestyle="--")
-        positive, key = np.where(theory[i] > 0, theory[i], np.nan), theory_key(not rich[i])
-        _line_with_key(axes, steps, positive, colour, thickness=2.2, alpha=0.3, **key)
+        for part, key in theory_parts(theory[i], holds[i]):
+            _line_with_key(axes, steps, part, colour, thickness=2.2, alpha=0.3, **key)
     if f"limit_{name}" in run and np.isfinite(limit := mean_and_bars(f"limit_{name}")[0][-1]).any():
         colour = style.text_colour()
         style.line(axes, steps, limit, thickness=0.8, color=colour, label=limit_label(run))
@@ -249,6 +268,8 @@ def _chosen(run: xr.Dataset, names: Any, usual: Sequence[str], needs_steps: bool
 def over_time(run: Run, ax: Ax = None, names: str | Sequence[str] | None = None) -> Figure:
     """Draw the variables `names` by step; by default kernel drift, gaps to twins and accuracy."""
     chosen = _chosen(run := one_sweep(run), names, IN_TIME, needs_steps=True)
+    if not chosen:
+        check_is_compared(run)
     has_theory = any(f"theory_{name}" in run for name in chosen)
     more = " The theory is a mean over training sets." if has_theory else ""
     with sweep_panels(run, ax, len(chosen), more) as drawn:

@@ -168,10 +168,10 @@ def _sizes_table(verdict: Verdict) -> Table:
             for s in verdict.sizes
         ]
         return Table("How large the changes get", header, rows)
-    first, rows = verdict.slices[0], []
+    first, rows = max(verdict.slices, key=lambda part: len(part.sizes)), []
     for part in verdict.slices:
         setting, sizes = ", ".join(map(value_words, part.at.values())), part.sizes
-        largest = [number(size.largest) for size in sizes]
+        largest = [number(size.largest) for size in sizes] or ["-"] * len(first.sizes)
         if part.verdict == "inconclusive":
             largest = [text if text != "0" else "-" for text in largest]
         rows.append([setting, part.verdict, number(part.not_lazy_from, "d"), *largest])

@@ -61,7 +61,11 @@ TERMS = {
         r"catapult",
         "A network that converges at a step at which its linear twin diverges",
     ),
-    "Rich": (r"rich", "Not lazy: the kernel moves by more than half of its size"),
+    "Rich": (
+        r"rich",
+        "Not lazy: the kernel moves by over a fifth of its size, or the linear twin misses over a "
+        "tenth of the function’s change",
+    ),
     "Kernel regression": (
         r"kernel regression",
         "Where the training of an infinitely wide, lazy network ends. Its column is “kernel”",

@@ -9,9 +9,8 @@ from ntklab.notes import Note, note
 from ntklab.results.datasets import ROUNDED_ERROR, config_of, mean_and_spread, places_of
 from ntklab.results.divergence import divergence_notes
 from ntklab.results.formats import UNCHECKED, format_notes
-from ntklab.variables import NEAR_DRIFT
+from ntklab.rules import errors_agree, is_lazy
 
-NOTABLE_GAP = 0.1  # a smaller relative gap gets no note
 FALSE_ALARMS = 0.02  # the chance of a note on kernel regression without a true gap, over all sizes
 PAIRED = 0.05  # the significance level of the t-tests for a network, which always has some gap
 
@@ -26,16 +25,17 @@ def gap_words(ratio: float) -> str:
 def _departures(errors: xr.DataArray, reference: xr.DataArray, level: float) -> str:
     """List the gaps between `errors` and `reference` as text, such as `+12% at 50 samples`.
 
-    A gap is listed if it exceeds NOTABLE_GAP, and a two-sided t-test over the trials finds it at
-    the significance `level`. The text is empty if there is none.
+    A gap is listed if the two do not agree, and a two-sided t-test over the trials finds it at the
+    significance `level`. The text is empty if there is none.
     """
     from scipy.special import stdtrit
 
     gap, deviation, count = mean_and_spread(errors - reference, "trial")
-    relative = gap / (mean_and_spread(errors, "trial")[0] - gap)
-    enough = stdtrit(count - 1, 1 - level / 2)
-    notable = (abs(relative) > NOTABLE_GAP) & (abs(gap) > enough * deviation / np.sqrt(count))
-    notable &= (abs(gap) > ROUNDED_ERROR) & np.isfinite(relative)
+    mean = mean_and_spread(errors, "trial")[0]
+    relative = gap / (mean - gap)
+    chance = stdtrit(count - 1, 1 - level / 2) * deviation / np.sqrt(count)
+    notable = ~errors_agree(mean - gap, mean, np.maximum(chance, ROUNDED_ERROR))
+    notable &= np.isfinite(relative) & np.isfinite(chance)
     gaps = relative[notable.values]
     parts = (f"{gap_words(1 + float(each))} at {int(each.samples)} samples" for each in gaps)
     return ", ".join(parts)
@@ -89,16 +89,20 @@ def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
     if "kernel_drift" not in run or config_of(run).model.scaling.learns_features:
         return
     drift, gaps = mean_and_spread(part.kernel_drift, "trial")[0], ""
+    # A run of an earlier release has only the drift.
+    missed = mean_and_spread(part.get("linearization_error", 0 * part.kernel_drift), "trial")[0]
     if "width_theory_error" in part:
         gaps = _departures(part.test_error, part.width_theory_error, PAIRED / run.sizes["samples"])
     departs = f" It departs from the theory at that width: {gaps}." if gaps else ""
     values = {"width": width, "drift": float(drift.max()), "departs": departs}
-    if (moves := drift > NEAR_DRIFT).any():
+    if (moves := ~is_lazy(drift.fillna(0), missed.fillna(0))).any():
         wording = (
-            "Width {width:.0f} is not lazy at {sizes}: its kernel drifts by up to {drift:.0%}, "
-            "and the theory takes it for fixed.{departs} Raise the width or "
+            "Width {width:.0f} is not lazy at {sizes}: its kernel drifts by up to {drift:.0%}"
+            "{misses}. The theory takes the kernel for fixed.{departs} Raise the width or "
             "training.output_scale."
         )
+        words = ", and its linearization misses up to {:.0%} of its change"
+        values["misses"] = words.format(float(missed.max())) if (missed > 0).any() else ""
         yield note("not_lazy", wording, sizes=places_of(moves, "samples"), **values)
     elif gaps and drift.notnull().any():
         wording = "The kernel at width {width:.0f} drifts by up to {drift:.0%}.{departs}"

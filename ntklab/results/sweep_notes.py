@@ -9,15 +9,37 @@ import xarray as xr
 from ntklab.notes import Note, note
 from ntklab.results import rounding
 from ntklab.results.coordinates import coordinate_notes
-from ntklab.results.datasets import axis_of, final, mean_and_spread, places_of, slices
+from ntklab.results.datasets import ROUNDED_ERROR, axis_of, mean_and_spread, places_of, slices
 from ntklab.results.divergence import divergence_notes, why_diverged
 from ntklab.results.formats import UNCHECKED, format_notes
-from ntklab.variables import DRIFTS, GAPS, RICH
+from ntklab.rules import AGREEMENT, errors_agree
+from ntklab.variables import DRIFTS, GAPS
 
 
-def is_rich(run: xr.Dataset) -> xr.DataArray:
-    """At which widths or scales the kernel has moved too far for the theory."""
-    return mean_and_spread(final(run, "kernel_drift"), "seed")[0] > RICH
+def twin_holds(run: xr.Dataset) -> xr.DataArray:
+    """At which sizes and steps the linear twins' mean test error holds for the networks.
+
+    It does not hold if only the twins diverged. Where the networks have no error to compare, as
+    after they diverged, nothing contradicts it.
+    """
+    twins = run.get("linear_test_error", run.test_error)
+    both = run.test_error.where(twins.notnull()), twins.where(run.test_error.notnull())
+    network, twin = (mean_and_spread(errors, "seed")[0] for errors in both)
+    return errors_agree(twin, network, ROUNDED_ERROR) | run.test_error.isnull().all("seed")
+
+
+def _on_theory(run: xr.Dataset) -> Iterator[Note]:
+    """A note if one setting has a theory line that does not describe its networks."""
+    if "theory_test_error" not in run:
+        return
+    if (misses := ~twin_holds(run) & run.theory_test_error.notnull()).any():
+        wording = (
+            "At {sizes} the linear twins' test error is over {share:.0%} from the networks' at "
+            "some steps. The theory is that of the twins, so there it does not describe those "
+            "networks, and its line is dotted."
+        )
+        sizes = places_of(misses, axis_of(run))
+        yield note("twin_misses", wording, sizes=sizes, share=AGREEMENT)
 
 
 def _on_rounding(run: xr.Dataset) -> Iterator[Note]:
@@ -34,17 +56,9 @@ def sweep_notes(run: xr.Dataset) -> list[Note]:
     notes = format_notes(run)
     for setting, part in slices(run):
         on_part = [*divergence_notes(part, partial(why_diverged, part)), *_on_rounding(part)]
-        on_part += coordinate_notes(part)
+        on_part += [*coordinate_notes(part), *_on_theory(part)]
         notes += [each.at(setting) for each in on_part]
     notes += [Note("theory", text) for text in json.loads(run.attrs.get("theory_notes", "[]"))]
-    if "theory_test_error" not in run:
-        return notes
-    if run.attrs.get("first_format", 1) < 3:
+    if "theory_test_error" in run and run.attrs.get("first_format", 1) < 3:
         notes.append(UNCHECKED)
-    if (rich := is_rich(run) & final(run, "theory_test_error").notnull()).any():
-        wording = (
-            "The kernel moved by more than {share:.0%} at {sizes}. The theory takes it for "
-            "fixed, so it does not describe those networks."
-        )
-        notes.append(note("not_lazy", wording, share=RICH, sizes=places_of(rich, axis_of(run))))
     return notes

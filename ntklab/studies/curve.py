@@ -58,6 +58,11 @@ def _check_suits_a_curve(config: CurveConfig) -> None:
         raise Refusal(
             "a learning curve needs regression's penalty; use ridge, not training.weight_decay"
         )
+    if not training.compare:
+        raise Refusal(
+            "a learning curve compares networks with their kernel; training.compare = false "
+            "belongs to sweeps, which can have a grid over data.train"
+        )
     if training.probes:
         raise Refusal(
             "a learning curve needs only the end of training; training.probes belongs to sweeps"
@@ -135,7 +140,7 @@ class Curve(Study):
             min(config.widths, default=64) if math.isinf(width) else int(width),
             self.population.curve_sizes(samples),
             ridge=config.ridge,
-            is_compared=False,
+            is_tested=False,
             runs_to_convergence=True,
             devices=config.devices_per_cell,
         )

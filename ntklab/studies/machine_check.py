@@ -62,7 +62,7 @@ def speeds(device: Any, width: int | None = None) -> list[Speed]:
     training = Training(steps=100, checkpoints=tuple(range(0, 100, steps)), learning_rate=1e-4)
     task = load_task(Data(dim=dim, train=(batch := width // 8)))
     with jax.default_device(chosen), numerics(training):
-        descent = Descent(Setup.of(net, task, training, width, is_compared=False), [(0, width, 0)])
+        descent = Descent(Setup.of(net, task, training, width, is_tested=False), [(0, width, 0)])
         params, segments = select_seed(descent.start, 0), descent.run()
 
         def train() -> None:

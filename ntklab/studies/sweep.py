@@ -220,6 +220,10 @@ class Sweep(Study):
         peaks = [alone, *(peak for peak in more if peak.fits(room))]
         return CELL_OVERHEAD + flops * plan.training.steps, [peak.on(hardware) for peak in peaks]
 
+    def _has_theory(self, plan: Plan) -> bool:
+        """Whether a theory line is wanted. A fine-tuning's would repeat its linear twin."""
+        return plan.is_compared and not self.is_fine_tuning
+
     def _place(self, cell: Cell) -> tuple[tuple, int]:
         """A cell's coordinates in the grid, and its width."""
         width = int(cell.get("width", self.config.widths[0]))
@@ -238,7 +242,7 @@ class Sweep(Study):
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
             counts.update([*population.notes, *setup_notes(setup)])
-            if not self.is_fine_tuning and (reason := plain.data.theory.why_none(setup)):
+            if self._has_theory(setup) and (reason := plain.data.theory.why_none(setup)):
                 counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
             doubts.append(" ".join(each.text for each in setup.network.evaluation.doubts))
             sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
@@ -273,8 +277,7 @@ class Sweep(Study):
         outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
         outcome.descent.end()  # free the trained weights before the theory measures at w₀
         results = [history(setup, record) for record in outcome.records]
-        # What `predict` gives for a fine-tuning is its linear twin, so it needs no further line.
-        if cells[0]["seed"] == 0 and not (self.is_fine_tuning or data.theory.why_none(setup)):
+        if cells[0]["seed"] == 0 and self._has_theory(setup) and not data.theory.why_none(setup):
             results[0] |= data.theory.line(outcome.descent)
         return results
 

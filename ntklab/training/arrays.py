@@ -121,17 +121,17 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     points = sizes.train + sizes.test
     arrays = [_of_weights(plan), _of_activations(plan)] * seeds
     arrays.append(Allocation("inputs", host=24 * points * sizes.dim))
-    if not plan.is_compared:
+    if plan.is_tested:
+        arrays.append(Allocation("outputs", host=64 * seeds * points * plan.outputs))
+    if plan.is_compared:
+        kernels = 8 * _twin_kernel_numbers(plan, seeds)
+        per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
+        factors = min(plan.compared_count * per_example, WORKING_NUMBERS)
+        arrays.append(Allocation("the twins' kernels", device=kernels, host=kernels))
+        arrays.append(Allocation("the kernel's factors", device=12 * seeds * factors))
+    elif plan.training.is_sgd:
         kernel = 8 * min(sizes.train**2, MOST_LIMIT_ENTRIES)
-        return [*arrays, Allocation("the kernel that sets the step", host=kernel)]
-    kernels = 8 * _twin_kernel_numbers(plan, seeds)
-    per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
-    factors = plan.compared_count * per_example
-    arrays += [
-        Allocation("the twins' kernels", device=kernels, host=kernels),
-        Allocation("the kernel's factors", device=12 * seeds * min(factors, WORKING_NUMBERS)),
-        Allocation("outputs", host=64 * seeds * points * plan.outputs),
-    ]
+        arrays.append(Allocation("the kernel that sets the step", host=kernel))
     if plan.network.has_modes:
         arrays += [_of_training_mode(plan)] * seeds
     if probes & {"spectrum", "alignment"}:

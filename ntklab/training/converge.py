@@ -78,7 +78,7 @@ def train_to_convergence(
     """
     checkpoints = np.minimum(20 * 1.25 ** np.arange(100), setup.training.steps).astype(int)
     training = replace(setup.training, checkpoints=tuple(checkpoints))
-    setup = replace(setup, training=training, is_compared=False)
+    setup = replace(setup, training=training, is_tested=False)
 
     def is_over(record: Record) -> bool:
         has_blown_up = not np.isfinite(record.series["loss"][-1])

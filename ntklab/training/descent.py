@@ -142,7 +142,7 @@ class Descent:
         would be costly to compute.
         """
         setup, training, limit = self.setup, self.setup.training, self.setup.limit
-        is_cheap = setup.stores_limit if limit else tangent is not None
+        is_cheap = setup.stores_limit and training.compare if limit else tangent is not None
         if not training.is_sgd or (training.learning_rate and not is_cheap):
             return None
         if limit:

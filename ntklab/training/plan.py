@@ -39,7 +39,7 @@ class Plan:
         width: Its width m.
         sizes: The sizes of the task.
         ridge: Adds ½ ridge α² |w - w₀|² to the cost, which is kernel regression's ridge.
-        is_compared: Whether it has twins, and its kernel and its test error are followed.
+        is_tested: Whether it is followed on the test set too. If it is not, it has no twins.
         runs_to_convergence: Whether it trains until it stops changing, as in a learning curve.
             `training.steps` is then only a limit.
         devices: Over how many devices the network is spread.
@@ -51,7 +51,7 @@ class Plan:
     sizes: TaskSizes
     _: KW_ONLY
     ridge: float = 0.0
-    is_compared: bool = True
+    is_tested: bool = True
     runs_to_convergence: bool = False
     devices: int = 1
 
@@ -95,9 +95,14 @@ class Plan:
         return self.sizes.train
 
     @property
+    def is_compared(self) -> bool:
+        """Whether it has twins, and its kernel is followed."""
+        return self.is_tested and self.training.compare
+
+    @property
     def point_count(self) -> int:
         """N, the number of points at which the network is followed: P, and any test points."""
-        return self.examples + (self.sizes.test if self.is_compared else 0)
+        return self.examples + (self.sizes.test if self.is_tested else 0)
 
     @property
     def compared_count(self) -> int:
@@ -112,9 +117,10 @@ class Plan:
         Their count is 0 if those of all `seeds` do not fit in one block. It is all points if they
         are cheap, and then the linear twin's kernel needs no compiled program of its own.
         """
-        rows = self.compared_count if self.is_compared else 0
-        most = most_rows(self.network.factor_shapes(False), False) // seeds
-        if not 0 < rows <= most:
+        rows = self.compared_count if self.is_tested else 0
+        if not self.is_compared:
+            return rows, 0
+        if rows > (most := most_rows(self.network.factor_shapes(False), False) // seeds):
             return rows, 0
         are_cheap = self.point_count <= min(most, 256) and self.outputs == 1
         return rows, self.point_count if are_cheap else rows
@@ -207,12 +213,17 @@ class Plan:
         return "function" if by_kernel < by_weights else "weight"
 
     @property
+    def limit_point_count(self) -> int:
+        """At how many points the analytic kernel is needed. Without twins it only sets the step."""
+        return self.point_count if self.is_compared else self.examples
+
+    @property
     def stores_limit(self) -> bool:
-        """Whether the analytic kernel from all points to the training set is small enough to store.
+        """Whether the analytic kernel from its points to the training set is small enough to store.
 
         If it is not, it is computed block by block whenever it is needed.
         """
-        return self.point_count * self.examples <= MOST_LIMIT_ENTRIES
+        return self.limit_point_count * self.examples <= MOST_LIMIT_ENTRIES
 
     @cached_property
     def why_no_limit_twin(self) -> str | None:

@@ -68,10 +68,11 @@ def movement(moment: Moment, seed: int) -> dict[str, Any]:
     """How far the weights, the hidden layers and the kernel have moved."""
     descent, is_pretrained = moment.descent, moment.setup.network.is_pretrained
     results = weight_changes(moment.squared_change[seed], moment.squared_start[seed], is_pretrained)
-    kernels = moment.compared_kernel[seed], descent.first_kernel[seed]  # type: ignore[index]
-    results["kernel_drift"] = relative_distance(*kernels)
-    if is_pretrained:
-        results["linearization_error"] = moment.linearization_error[seed]
+    if descent.first_kernel is not None:
+        kernels = moment.compared_kernel[seed], descent.first_kernel[seed]
+        results["kernel_drift"] = relative_distance(*kernels)
+        if is_pretrained:
+            results["linearization_error"] = moment.linearization_error[seed]
     moved = moment.values["network"] - descent.first_values
     output = np.mean(moved[seed, : moment.setup.compared_count] ** 2)
     if moment.hidden_change is not None:

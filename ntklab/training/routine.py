@@ -94,8 +94,9 @@ def _constants(descent: Descent, seed: int) -> dict[str, float]:
         constants["weight_decay"] = setup.training.decay
     if descent.first_kernel is not None:
         constants["initial_kernel_norm"] = np.linalg.norm(descent.first_kernel[seed])
+    if setup.is_tested:
         constants["rounding"] = rounding_level(setup, np.asarray(descent.first.output)[seed])
-    if setup.limit and descent.first_kernel is not None:
+    if descent.first_kernel is not None and setup.limit:
         analytic = setup.limit.compared
         constants["kernel_error"] = relative_distance(descent.first_kernel[seed], analytic)
     return constants

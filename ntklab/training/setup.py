@@ -50,7 +50,7 @@ class Setup(Plan):
     """
 
     task: Task
-    limits: dict[Limit, TaskLimit] = field(default_factory=dict)
+    limits: dict[tuple[Limit, int], TaskLimit] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -98,8 +98,8 @@ class Setup(Plan):
 
     @cached_property
     def points(self) -> Inputs:
-        """The training inputs, then the test inputs if `is_compared`, in the model's shape."""
-        return self.shaped(self.task.points if self.is_compared else self.task.x)
+        """The training inputs, then the test inputs if `is_tested`, in the model's shape."""
+        return self.shaped(self.task.points if self.is_tested else self.task.x)
 
     def first_points(self, count: int) -> Inputs:
         """The first `count` of the `points`, in the network's dtype."""
@@ -110,11 +110,11 @@ class Setup(Plan):
         """The analytic NTK of the trained layers, without muP's factor, if there is one."""
         if (limit := self.network.limit) is None:
             return None
-        if (on_task := self.limits.get(limit)) is None:
-            sizes = self.compared_count, self.examples
-            on_task = TaskLimit(limit, self.points, *sizes, self.stores_limit)
+        if (on_task := self.limits.get(key := (limit, self.limit_point_count))) is None:
+            points, sizes = self.points[: key[1]], (self.compared_count, self.examples)
+            on_task = TaskLimit(limit, points, *sizes, self.stores_limit)
             self.limits.clear()
-            self.limits[limit] = on_task
+            self.limits[key] = on_task
         return on_task
 
     def why_no_common_limit(self) -> str | None:

@@ -22,7 +22,7 @@ def _may_swing_through_zero(setup: Setup) -> bool:
 def _warnings(setup: Setup) -> Iterator[Note]:
     """A warning for each thing that makes this setup differ from the lecture's."""
     training, learns_features = setup.training, setup.model.scaling.learns_features
-    if not training.is_sgd:
+    if not training.is_sgd and training.compare:
         wording = (
             "{optimizer} {verb} linear in the gradient, so no fixed kernel describes it, and there "
             "is no limit twin. Its step is used as given, at any output scale."
@@ -51,7 +51,7 @@ def _warnings(setup: Setup) -> Iterator[Note]:
             "zero. The limit twin cannot follow them there, and is then marked as diverged; lower "
             "training.weight_decay or training.momentum.",
         )
-    if training.precision != "highest" and training.dtype == "float32":
+    if training.precision != "highest" and training.dtype == "float32" and training.compare:
         wording = (
             "With training.precision {precision}, a GPU or TPU multiplies in TF32 or bfloat16. "
             "Their rounding, 0.1% or more, swamps linear_gap and kernel_drift in wide networks; "
@@ -106,7 +106,7 @@ def setup_notes(setup: Setup) -> Iterator[Note]:
             "never change. To train as usual, give its __call__ a keyword train, and pass that on."
         )
         yield note("evaluation_mode", wording)
-    if directions := setup.network.layout.directions:
+    if setup.is_compared and (directions := setup.network.layout.directions):
         yield directions_note(setup.outputs, directions)
     if setup.is_compared and not (network.has_preactivations or network.is_pretrained):
         wording = (

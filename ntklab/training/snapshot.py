@@ -121,10 +121,12 @@ class Moment:
         """Like `values`, but in evaluation mode, with the running statistics."""
         if not self.setup.network.has_modes:
             return self.values
-        descent, twin = self.descent, self.descent.runners["linear"]
+        descent = self.descent
         now = Fitted(self.setup, descent.start, descent.change, descent.running)
-        linear = np.asarray(twin_in_evaluation(twin.learner, twin.state), float)
-        return {"network": now.values(descent.points), "linear": linear}
+        values = {"network": now.values(descent.points)}
+        if twin := descent.runners.get("linear"):
+            values["linear"] = np.asarray(twin_in_evaluation(twin.learner, twin.state), float)
+        return values
 
     @cached_property
     def squared_change(self) -> Float[np.ndarray, "seeds layer"]:
@@ -168,7 +170,7 @@ class Moment:
     @cached_property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]:
         """The empirical NTK on the whole training set."""
-        if self.setup.examples == self.setup.compared_count:
+        if self.setup.is_compared and self.setup.examples == self.setup.compared_count:
             return self.compared_kernel
         return self.descent.kernel(self.descent.change, self.setup.examples)
 

@@ -22,7 +22,7 @@ from ntklab.training.square import Held, Square, padded
 FOLLOWED_KEYS = {
     *("steps", "batch_size", "learning_rate", "relative_rate", "momentum", "optimizer", "center"),
     *("output_scale", "checkpoints", "dtype", "precision", "loss", "schedule", "warmup_steps"),
-    *("drop_steps", "drop_factor", "weight_decay", "decay_toward", "probes"),
+    *("drop_steps", "drop_factor", "weight_decay", "decay_toward", "probes", "compare"),
 }
 
 

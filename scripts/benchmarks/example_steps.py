@@ -53,7 +53,7 @@ def time_steps(name, width, repeats):
     checkpoints = tuple(range(0, steps, STEPS))
     training = replace(config.training, steps=steps, checkpoints=checkpoints, learning_rate=RATE)
     with numerics(training):
-        setup = Setup.of(config.model, task, training, width, is_compared=False)
+        setup = Setup.of(config.model, task, training, width, is_tested=False)
         descent = Descent(setup, [(0, width, 0)])
         segments = descent.run()
 

@@ -83,7 +83,7 @@ def test_twins_without_a_matrix_equal_the_formed_ones(monkeypatch, activation, a
 
 def test_the_default_step_without_any_matrix_is_the_same(monkeypatch):
     def step(compared):
-        cell = Setup.of(MLP(), TASK, DOUBLE, 12, is_compared=compared)
+        cell = Setup.of(MLP(), TASK, DOUBLE, 12, is_tested=compared)
         with setup.numerics(DOUBLE):
             return Descent(cell, [(0,)]).step_sizes
 
