@@ -36,7 +36,14 @@ from .model.custom import Pretrained as Pretrained
 from .model.custom import Stateful as Stateful
 from .model.mlp import MLP as MLP
 from .plots.save import plot_run as plot_run
+from .prediction.gram import gram_learning_curve as gram_learning_curve
+from .prediction.gram import gram_samples_needed as gram_samples_needed
+from .prediction.gram_descent import gram_training_curve as gram_training_curve
+from .prediction.predict import predict as predict
+from .prediction.sample_size import samples_needed as samples_needed
+from .prediction.search import SampleSize as SampleSize
 from .report.page import write_report as write_report
+from .results.extrapolation import extrapolate as extrapolate
 from .results.summary import summarize as summarize
 from .runs.folder import open_run as open_run
 from .runs.progress import Progress as Progress
@@ -44,7 +51,6 @@ from .runs.progress import Unfinished as Unfinished
 from .sphere import gegenbauer as gegenbauer
 from .sphere import log_degeneracy as log_degeneracy
 from .sphere import spherical_harmonics as spherical_harmonics
-from .studies.prediction import predict as predict
 from .studies.public import curve as curve
 from .studies.public import sweep as sweep
 from .studies.watch import Watch as Watch
@@ -55,11 +61,6 @@ from .theory.descent import training_curve as training_curve
 from .theory.gram import GramSpectrum as GramSpectrum
 from .theory.gram import gram_spectrum as gram_spectrum
 from .theory.large_d import large_d_curve as large_d_curve
-from .theory.pool import gram_learning_curve as gram_learning_curve
-from .theory.pool import gram_samples_needed as gram_samples_needed
-from .theory.pool import gram_training_curve as gram_training_curve
-from .theory.sample_size import SampleSize as SampleSize
-from .theory.sample_size import samples_needed as samples_needed
 from .theory.spectrum import Spectrum as Spectrum
 from .training.snapshot import Snapshot as Snapshot
 from .training.train import Trained as Trained

@@ -27,8 +27,8 @@ from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 import ntklab
 from ntklab.data.sources import read_examples
 from ntklab.data.task import TaskSizes
+from ntklab.execution import memory
 from ntklab.runs.devices import environment, find_hardware
-from ntklab.studies import memory
 from ntklab.training.clock import Clock
 from ntklab.training.plan import Plan
 
@@ -187,9 +187,20 @@ def commands(peer, options):
         "sweep --widths 8 --seeds 1 --training.steps 1": True,
         "curve --samples 10 30 100 300 --trials 60 --widths": False,
         "sweep --data.source digits": False,
-        **dict.fromkeys(["sweep", "curve", "predict"], False),
+        "curve": False,
     }
     _commands(lines, options)
+
+
+def predictions(peer, options):
+    """`predict` in turn with the training that it stands for, and with any baseline's training."""
+    one_network = "--model.parameterization mup --widths 4096 --seeds 1"
+    for flags in "", one_network, f"{one_network} --data.train 128":
+        runs = {"predict": (f"predict {flags}",), "sweep": (f"sweep {flags}",)}
+        runs |= {"baseline": (f"sweep {flags}", options.baseline)} if options.baseline else {}
+        turns = [[time_ntklab(*run)[0] for run in runs.values()] for _ in range(options.repeats)]
+        found = zip(runs, np.swapaxes(turns, 0, 1), strict=True)
+        print(f"{flags or 'The defaults'}:", "; ".join(f"{n} {cost(each)}" for n, each in found))
 
 
 def figures(peer, options):
@@ -250,7 +261,7 @@ def peak_memory(peer, options):
 
 def main():
     beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained
-    alone = commands, figures, table, theory, peak_memory
+    alone = commands, predictions, figures, table, theory, peak_memory
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

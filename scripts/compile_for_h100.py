@@ -20,9 +20,9 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ntklab
+from ntklab.execution import memory
 from ntklab.families.network import sharding_of, trained_part
 from ntklab.runs.devices import Hardware
-from ntklab.studies import memory
 from ntklab.training import loop, measure
 from ntklab.training.autodiff import Autodiff, Linearized, Start
 from ntklab.training.clock import CAPACITY, Segment

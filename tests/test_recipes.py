@@ -43,7 +43,8 @@ def test_a_new_family_forecast_and_loss_can_be_swept(extended):
     run = extended(
         "--model.source gated --model.options.gain 2 --widths 256 --seeds 1 --data.dim 8 "
         "--training.steps 40 --training.checkpoints 2 "
-        "--training.learning_rate 0.05 --grid training.loss=squared,huber"
+        "--training.learning_rate 0.05 --training.weight_decay 0.01 "  # the new forecast takes it
+        "--grid training.loss=squared,huber"
     ).squeeze()
     squared, huber = run.sel(loss="squared"), run.sel(loss="huber")
     assert list(run.layer) == ["u", "w", "v"]  # the readout is last

@@ -82,6 +82,11 @@ def typical_final(run: xr.Dataset, name: str) -> xr.DataArray:
     return _median(by_setting(run, name))
 
 
+def typical_gap(run: xr.Dataset) -> xr.DataArray:
+    """The same for `relative_gap`. It is NaN at a setting that was not compared with its twins."""
+    return _median(by_setting(run, "kernel_drift", relative_gap))
+
+
 def regimes(run: xr.Dataset) -> xr.DataArray:
     """What most seeds do, at each setting and size: lazy, rich, catapult, diverged or missing.
 
@@ -90,7 +95,7 @@ def regimes(run: xr.Dataset) -> xr.DataArray:
     not compared with a twin, and those whose training followed rounding noise.
     """
     count, drift = run.finished.sum("seed"), typical_final(run, "kernel_drift")
-    gap = _median(by_setting(run, "kernel_drift", relative_gap))
+    gap = typical_gap(run)
     regime = xr.where(is_lazy(drift.fillna(0), gap), "lazy", "rich")  # rounding blanks a drift
     is_measured = run.train_loss.isel(step=0, drop=True).notnull().any("seed")
     regime = xr.where(is_measured & (drift.notnull() | gap.notnull()), regime, "missing")

@@ -21,7 +21,7 @@ from ntklab.cli.finisher import finisher
 from ntklab.cli.terminal import TerminalProgress, say, show, show_warning
 from ntklab.config import CurveConfig, Data, RunConfig, SweepConfig
 from ntklab.config.flags import values_of
-from ntklab.config.kinds import KINDS, RunKind, is_fine_tuning, kind_of
+from ntklab.config.kinds import KINDS, RunKind, kind_of
 from ntklab.model.mlp import MLP
 from ntklab.notes import value_words
 
@@ -128,23 +128,33 @@ def curve(
     return _compute(config, out, dry_run, target_error, style, dpi)
 
 
+def _show_with_notes(numbers: Any) -> None:
+    """Print the tables and the notes of a prediction or an extrapolation."""
+    show(*kind_of(numbers).load("tables")(numbers))
+    for text in json.loads(numbers.attrs["theory_notes"]):
+        say(f"Note: {text}")
+
+
 def predict(
     *,
     out: str = "runs/predict",
     target_error: float | None = None,
+    samples: tuple[int, ...] = (),
     overwrite: bool = False,
     style: str | None = None,
     dpi: int | None = None,
     config: SweepConfig,
 ) -> int:
-    """Predict a sweep's errors from the theory, and train nothing.
+    """Predict a sweep's errors from the theory and from a few narrow networks.
 
     Args:
         out: Where the plot and its numbers go.
         target_error: Also say how many examples, how wide and how long this error takes.
+        samples: Numbers of training examples to predict at, besides the config's own.
         overwrite: Replace a prediction.csv or prediction.png that is not ntklab's, or was edited.
     """
     from ntklab.plots.save import save_figure
+    from ntklab.results.exports import write_table
     from ntklab.runs.written import refuse_users_files, write_listed
 
     folder = Path(out).expanduser()
@@ -152,17 +162,39 @@ def predict(
     if not overwrite:
         refuse_users_files([table, picture])
     with ntklab.plots.styled(style, dpi):
-        forecast = ntklab.predict(config, target_error, progress=TerminalProgress("forecasts"))
-        show(*kind_of(forecast).load("tables")(forecast))
-        for text in json.loads(forecast.attrs["theory_notes"]):
-            say(f"Note: {text}")
+        progress = TerminalProgress("forecasts")
+        forecast = ntklab.predict(config, target_error, samples=samples, progress=progress)
+        _show_with_notes(forecast)
         for name in (name for name in ("best_setting", "answer") if name in forecast.attrs):
             say(forecast.attrs[name])
         folder.mkdir(parents=True, exist_ok=True)
-        write_listed(table, forecast.to_dataframe().to_csv)
+        write_listed(table, partial(write_table, forecast.to_dataframe().reset_index()))
         save_figure(ntklab.plots.prediction(forecast), picture, write_listed)
-    trained = "Only a few steps were" if is_fine_tuning(forecast) else "Nothing was"
-    say(f"{trained} trained. The plot is {picture}, beside its numbers.")
+    say(f"The plot is {picture}, beside its numbers.")
+    return 0
+
+
+def extrapolate(
+    folder: str, *, widths: tuple[float, ...] = (), style: str | None = None, dpi: int | None = None
+) -> int:
+    """Give a stored sweep's errors at wider widths, and at infinity.
+
+    Args:
+        folder: A stored sweep over widths. The plot and its numbers go there.
+        widths: The widths to give, of which one may be inf. Omitted: four times the sweep's widest,
+            and inf.
+    """
+    from ntklab.plots.save import save_figure
+    from ntklab.results.exports import write_table
+    from ntklab.runs.written import write_result
+
+    run, path = ntklab.open_run(folder), Path(folder, "extrapolation.png").expanduser()
+    with ntklab.plots.styled(style, dpi):
+        _show_with_notes(wide := ntklab.extrapolate(run, widths or None))
+        table = wide.to_dataframe().reset_index()
+        write_result(path.with_suffix(".csv"), partial(write_table, table))
+        save_figure(ntklab.plots.extrapolation(run, widths=widths or None), path)
+    say(f"The plot is {path}, beside its numbers.")
     return 0
 
 
@@ -418,5 +450,15 @@ def check(*, device: str = "auto") -> int:
     return 0 if agree else 1
 
 
-_FUNCTIONS: tuple[Any, ...] = sweep, verify, curve, predict, kernel, figures, plot, check
+_FUNCTIONS: tuple[Any, ...] = (
+    sweep,
+    verify,
+    curve,
+    predict,
+    extrapolate,
+    kernel,
+    figures,
+    plot,
+    check,
+)
 COMMANDS = {function.__name__: function for function in _FUNCTIONS}

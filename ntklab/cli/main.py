@@ -22,7 +22,7 @@ GO_ON = "What was finished is kept: run the same command again to go on."
 
 
 def _usage() -> str:
-    lines = [f"  {name:8} {each.__doc__.splitlines()[0]}" for name, each in COMMANDS.items()]
+    lines = [f"  {name:11} {each.__doc__.splitlines()[0]}" for name, each in COMMANDS.items()]
     usage, more = "usage: ntklab COMMAND [flags]", "See: ntklab COMMAND --help"
     return "\n".join([usage, "", *lines, "", more])
 

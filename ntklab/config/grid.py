@@ -81,8 +81,15 @@ def axes_of(config: Any) -> dict[str, Axis]:
     return axes
 
 
-def check_names(config: SweepConfig) -> None:
-    """Refuse an axis whose name a run's dataset or files could not hold."""
+def check_axes(config: SweepConfig, has_given_data: bool) -> None:
+    """Refuse axes that contradict each other or the data from Python, or that cannot be stored."""
+    sets_scale = config.training.output_scale != 1 or "training.output_scale" in config.grid
+    if config.scales and len(config.widths) > 1:
+        raise Refusal("scales are swept at a single width; give widths one value, such as 128")
+    if config.scales and sets_scale:
+        raise Refusal("scales replaces training.output_scale; remove one of them")
+    if has_given_data and "data.source" in config.grid:
+        raise Refusal("the data are passed from Python, so a grid cannot vary data.source")
     for key in config.grid:
         if key not in SAME_AS_KEYS and (problem := name_problem(name := dimension(key))):
             raise Refusal(

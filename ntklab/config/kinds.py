@@ -74,7 +74,7 @@ KINDS = {
         plots="ntklab.plots.curve:curve_plots",
         comparison="ntklab.plots.comparison:compare_curves",
         tables="ntklab.report.tables:curve_tables",
-        answer="ntklab.claims.examples:examples_needed",
+        answer="ntklab.prediction.sample_size:examples_needed",
     ),
     "fine-tuning": RunKind(
         "fine-tuning",
@@ -99,6 +99,9 @@ KINDS = {
     ),
     "prediction": RunKind(
         "prediction", SweepConfig, tables="ntklab.report.forecast_tables:forecast_tables"
+    ),
+    "extrapolation": RunKind(
+        "extrapolation", SweepConfig, tables="ntklab.report.tables:extrapolation_tables"
     ),
 }
 

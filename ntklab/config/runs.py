@@ -206,7 +206,7 @@ class CurveConfig(RunConfig):
     Its sections have defaults of their own, which a dict keeps and a `Training` replaces:
 
     >>> CurveConfig(training={"steps": 500}).training.momentum
-    0.95
+    0.9
     """
 
     command = "curve"
@@ -219,7 +219,11 @@ class CurveConfig(RunConfig):
     tolerance: float = key(1e-6, checks.positive)
     model: Architecture = field(default_factory=lambda: MLP(depth=1))
     data: Data = field(default_factory=lambda: Data(dim=10))
-    training: Training = field(default_factory=lambda: Training(steps=10_000, momentum=0.95))
+    # Momentum converges far sooner. Without a warm-up, its first swings throw a narrow or a deep
+    # network out of the lazy regime, and can double its error.
+    training: Training = field(
+        default_factory=lambda: Training(steps=20_000, momentum=0.9, schedule="warmup")
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

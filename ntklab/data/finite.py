@@ -45,6 +45,9 @@ class Finite(Population):
         examples = self.examples
         return examples.pool if examples.own_test else splitting.most_to_train_on(examples.groups)
 
+    def most_tested(self, train: int) -> int:
+        return self.examples.own_test or self.most_trained - train + 1
+
     @property
     def most_to_try(self) -> float:
         return self.most_trained if self.examples.own_test else max(0.75 * self.most_trained, 1)

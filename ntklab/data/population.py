@@ -101,6 +101,10 @@ class Population(ABC):
         """The largest training set that can be drawn."""
         return math.inf
 
+    def most_tested(self, train: int) -> float:
+        """How many test examples every draw of `train` training examples can have."""
+        return math.inf
+
     @property
     def most_to_try(self) -> float:
         """The largest training set that ntklab chooses by itself. It leaves rows to test on."""

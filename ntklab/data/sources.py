@@ -7,7 +7,8 @@ import numpy as np
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.config import Data
+from ntklab.config import Data, SweepConfig
+from ntklab.config.data import is_file
 from ntklab.data import readers
 from ntklab.data.as_is import examples_as_is, joined_as_is
 from ntklab.data.examples import Examples, from_rows, in_test_set, joined
@@ -100,6 +101,20 @@ def population_of(
         wording = "data.dim is ignored: it belongs to the sphere, and these data have their own."
         notes.append(warning("unused_key", wording))
     return Finite(data, base_seed, examples, notes=tuple(notes))
+
+
+def for_fine_tuning(config: SweepConfig, population: Population) -> tuple[SweepConfig, Population]:
+    """A pretrained model's config at one width, and its examples unscaled.
+
+    Such a model expects its inputs and targets in their own units. So the user's own data are
+    standardized only if `data.scaling` asks for that.
+    """
+    if len(config.widths) > 1 and config.widths != config.model.traits.default_widths:
+        raise Refusal("a pretrained model has no width; leave out widths, and use a grid")
+    data = population.data
+    if data.scaling is None and (data.source == readers.ARRAYS or is_file(data.source)):
+        population = replace(population, data=replace(data, scaling="none"))
+    return replace(config, widths=config.widths[:1]), population
 
 
 def load_task(data: Data, base_seed: int = 0, seed: int = 0) -> Task:

@@ -9,8 +9,9 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ntklab.checks import Refusal
 from ntklab.claims.rates import best_rates, comparable_finals, contenders
-from ntklab.claims.regimes import regimes, typical_final
+from ntklab.claims.regimes import regimes, typical_final, typical_gap
 from ntklab.config import SweepConfig
 from ntklab.lecture.figure import (
     Caption,
@@ -31,6 +32,7 @@ from ntklab.lecture.tools import (
 from ntklab.plots import style
 from ntklab.plots.grid import with_intervals
 from ntklab.results.datasets import median_interval
+from ntklab.rules import MOST_DRIFT, MOST_GAP, is_lazy
 
 GRIDS = Path(__file__).with_name("grids")
 LAZY_TO_RICH, CATAPULT, EDGE, TRANSFER = (
@@ -38,7 +40,6 @@ LAZY_TO_RICH, CATAPULT, EDGE, TRANSFER = (
     for name in ("lazy_to_rich", "catapult", "edge_of_stability", "rate_transfer")
 )
 SCALE, RELATIVE_RATE = "training.output_scale", "training.relative_rate"
-CROSSOVER = 1.0  # the kernel drift that divides lazy from rich
 # Pre-activations that have grown by this factor are all where erf is flat. The first layer then has
 # no gradient, and the kernel that is left is the readout's, which is small again.
 SATURATED = 10.0
@@ -71,41 +72,53 @@ class LazyToRich(LectureFigure):
         return PanelGrid(1, 2, (15, 6))
 
     def compute(self) -> pd.DataFrame:
-        """The kernel drift by output scale α and width, and the α at which it passes CROSSOVER."""
+        """The drift and the gap by output scale α and width, and the α from which it is lazy."""
         sizes: dict[str, Any] = {"widths": self.widths, "seeds": self.seeds}
         run = _run(LAZY_TO_RICH, self.steps, grid={SCALE: self.scales}, **sizes)
         columns = {name: typical_final(run, name) for name in ("kernel_drift", "feature_change")}
+        columns["relative_gap"] = typical_gap(run)
         table, crossovers = xr.Dataset(columns).to_dataframe().reset_index().dropna(), {}
-        for width, part in table[table.feature_change < SATURATED].groupby("width"):
-            log_drift, log_scale = np.log(part[["kernel_drift", "output_scale"]].to_numpy()[::-1].T)
-            rising = np.maximum.accumulate(log_drift)
-            crossing = np.interp(np.log(CROSSOVER), rising, log_scale, np.nan, np.nan)
-            crossovers[width] = np.exp(crossing)
+        for width, part in table.groupby("width"):
+            # Between the scales, the drift and the gap are taken to follow power laws.
+            logs = np.log(
+                part[["output_scale", "kernel_drift", "relative_gap"]].to_numpy().T + 1e-30
+            )
+            fine = np.linspace(logs[0, 0], logs[0, -1], 1000)
+            is_rich = ~is_lazy(*(np.exp(np.interp(fine, logs[0], each)) for each in logs[1:]))
+            ends = is_rich.any() and not is_rich[-1]
+            crossovers[width] = np.exp(fine[is_rich][-1]) if ends else np.nan
         return table.assign(crossover=table.width.map(crossovers))
 
     def draw(self, table: pd.DataFrame, panels: list[Axes]) -> Caption:
+        if "relative_gap" not in table:
+            raise Refusal("its table is an earlier release's; delete lazy_to_rich.csv, and repeat")
         (left, right), groups, slope = panels, table.groupby("width"), np.nan
         for colour, (width, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
             is_flat, label = part.feature_change >= SATURATED, f"m = {width}"
-            alive, flat = (part[at][["output_scale", "kernel_drift"]] for at in (~is_flat, is_flat))
-            left.plot(*alive.to_numpy().T, "o:", color=colour, label=label)
-            style.points(left, *flat.to_numpy().T, color=colour, marker="X", size=1.5)
-        left.axhline(CROSSOVER, color=style.GREY, linewidth=1.5)
-        right.set(title="The crossover", xlabel="Width m", ylabel="α at which the drift is 1")
+            points = part[["output_scale", "kernel_drift"]].to_numpy()
+            left.plot(*points[~is_flat].T, "o:", color=colour, fillstyle="none")
+            lazy = points[is_lazy(part.kernel_drift, part.relative_gap)]
+            style.points(left, *lazy.T, color=colour, label=label)
+            style.points(left, *points[is_flat].T, color=colour, marker="X", size=1.5)
+        left.axhline(MOST_DRIFT, color=style.GREY, linewidth=1.5)
+        right.set(title="The crossover", xlabel="Width m", ylabel="α from which it is lazy")
         if len(crossover := groups.crossover.first().dropna()) > 1:
             slope = np.polyfit(np.log(crossover.index), np.log(crossover), 1)[0]
             right.set_title(f"The crossover has the slope {slope:.2f}".replace("-", "−"))
             law = crossover.iloc[0] * (crossover.index / crossover.index[0]) ** -0.5
             right.plot(crossover.index, law, "--", color=style.text_colour(), label="Slope −0.5")
         style.points(right, crossover.index, crossover, color=style.RED)
-        title = "Rich above the line, lazy below"
+        title = "Filled points are lazy"
         style.log_log(left, title=title, xlabel="Output scale α", ylabel="Kernel drift")
         style.log_scale(right, "x", list(crossover.index))
         style.log_scale(right, "y")
         if crossover.empty:
-            style.say_why_empty(right, "At these scales the drift does not pass through 1.")
+            style.say_why_empty(right, "At these scales it does not pass from rich to lazy.")
         note = f"Points: median over {self.seeds} seeds." if self.seeds > 1 else "One seed."
-        note += f" {self.steps:,} steps."
+        note += (
+            f" {self.steps:,} steps. Lazy: the kernel moves by at most {MOST_DRIFT:.0%}, and the "
+        )
+        note += f"linear twin misses at most {MOST_GAP:.0%} of the function's change."
         if (table.feature_change >= SATURATED).any():
             note += (
                 " Cross: rich too, but its units have saturated, which shrinks the kernel again."

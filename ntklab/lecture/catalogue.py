@@ -12,6 +12,7 @@ from ntklab.lecture import (
     double_descent,
     linearization,
     mode_errors,
+    narrow_to_wide,
     polynomials,
     population,
     predicted,
@@ -49,6 +50,7 @@ FIGURES: dict[str, type[LectureFigure]] = {
     "catapult": beyond.Catapult,
     "edge_of_stability": beyond.EdgeOfStability,
     "rate_transfer": beyond.RateTransfer,
+    "narrow_to_wide": narrow_to_wide.NarrowToWide,
 }
 
 

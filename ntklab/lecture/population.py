@@ -19,6 +19,8 @@ from ntklab.lecture.figure import (
 )
 from ntklab.plots import style
 from ntklab.plots.theory import SAMPLES, SIMULATED
+from ntklab.prediction.gram import simulated_curve
+from ntklab.prediction.splits import Points
 from ntklab.theory.gram import gram_spectrum
 from ntklab.theory.pool import given_pool
 
@@ -64,7 +66,7 @@ class PopulationCode(LectureFigure):
             for frequency in self.frequencies:
                 y = np.cos(frequency * np.radians(ANGLES))
                 pool = given_pool(modes, y / np.sqrt(np.mean(y**2)), 0.0)
-                curve, (mean, error, _) = pool.learning_curve(SIZES, self.ridge)
+                curve, (mean, error, _) = simulated_curve(Points.of(pool), SIZES, self.ridge)
                 place: dict[str, Any] = {"frequency": frequency, "samples": SIZES}
                 errors = {"theory_error": curve.error, "test_error": mean, "test_error_sem": error}
                 tables.append(place | errors)

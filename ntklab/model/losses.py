@@ -1,6 +1,5 @@
 """The losses. `config.training.LOSSES` names them, and `Training.loss_function` gives one."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,8 +22,6 @@ class Loss(NamedTuple):
             It is None for a user's loss, whose curvature is measured on the labels.
         needs_classes: Whether f are logits, and y must be probabilities of classes.
         is_squared_error: Whether ℓ is Σ (f - y)², the only loss that the formulas describe.
-        slope: The cost's derivative in f, from NumPy's arrays f and y. With it, a run under this
-            loss can be predicted by simulation.
     """
 
     label: str
@@ -33,7 +30,6 @@ class Loss(NamedTuple):
     curvature: float | None
     needs_classes: bool = False
     is_squared_error: bool = False
-    slope: Callable[[Any, Any], Any] | None = None
 
     @property
     def is_users(self) -> bool:
@@ -70,12 +66,5 @@ def _cross_entropy(f: Any, y: Any) -> Any:
     return -(y * special_functions(f).log_softmax(f, axis=-1)).sum(axis=-1)
 
 
-def _cross_entropy_slope(f: Any, y: Any) -> Any:
-    """softmax(f) - y, since each example's labels sum to 1."""
-    return special_functions(f).softmax(f, axis=-1) - y
-
-
-SQUARED = Loss("squared error", _squared_error, 0.5, 1.0, is_squared_error=True, slope=operator.sub)
-CROSS_ENTROPY = Loss(
-    "cross-entropy", _cross_entropy, 1.0, 0.5, needs_classes=True, slope=_cross_entropy_slope
-)
+SQUARED = Loss("squared error", _squared_error, 0.5, 1.0, is_squared_error=True)
+CROSS_ENTROPY = Loss("cross-entropy", _cross_entropy, 1.0, 0.5, needs_classes=True)

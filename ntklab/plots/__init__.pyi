@@ -2,6 +2,7 @@ from .comparison import compare as compare
 from .curve import error_by_degree as error_by_degree
 from .curve import learning_curve as learning_curve
 from .curve import spectrum as spectrum
+from .extrapolate import extrapolation as extrapolation
 from .forecast import prediction as prediction
 from .grid import across_grid as across_grid
 from .grid import regime_map as regime_map

@@ -12,15 +12,16 @@ from ntklab.config.kinds import is_fine_tuning
 from ntklab.notes import setting_words
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of, panels
-from ntklab.plots.sweep import AXIS_LABELS, axis_label
+from ntklab.plots.sweep import AXIS_LABELS, axis_label, is_signed
 from ntklab.plots.theory import SAMPLES
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import all_settings, config_of, grid_dims, predicted_end
 
 MOST_SETTINGS = len(style.COLOURS)
-OVER_SETS = "Means over training sets, by formula or by simulation."
-ON_OWN_SETS = "Simulated on the run's own examples, only where the network stays lazy."
-KEY = f" Bands: ±{INTERVAL} standard errors. Rings: the lowest error."
+OVER_SETS = "Means over training sets."
+ON_OWN_SETS = "On the run's own examples."
+KEY = f" Solid: the network, with ±{INTERVAL} standard errors, and a ring at its best step."
+TWIN = {"linestyle": ":", "thickness": 0.6}
 
 
 class Series(NamedTuple):
@@ -31,38 +32,52 @@ class Series(NamedTuple):
     label: str | None
 
 
-def _with_band(
+def width_label(width: float) -> str:
+    return f"m = {width:.0f}".replace("inf", "∞")
+
+
+def _along(part: xr.Dataset, dim: str, name: str) -> xr.Dataset:
+    """The coordinates along `dim` that a log axis can show, and at which `name` has a value."""
+    return part.isel({dim: part[name].notnull() & (part[dim] > 0) & np.isfinite(part[dim])})
+
+
+def with_band(
     axes: Axes, part: xr.Dataset, dim: str, name: str = "test_error", **keywords: Any
 ) -> None:
-    """Draw a variable along its one dimension, with its interval."""
-    # A setting has no values at the coordinates that only other settings have.
-    part = part.isel({dim: (part[name] > 0) & (part[dim] > 0) & np.isfinite(part[dim])})
-    mean, reach = part[name].values, INTERVAL * part[f"{name}_se"].values
-    axes.plot(part[dim], mean, **keywords)
-    low, high = np.maximum(mean - reach, mean / 10), mean + reach
-    axes.fill_between(part[dim], low, high, color=keywords["color"], alpha=0.18, linewidth=0)
+    """Draw a variable along its one dimension with its interval, and any linear twin's dotted."""
+    known = _along(part, dim, name)
+    mean, reach = known[name].values, INTERVAL * known[f"{name}_se"].values
+    axes.plot(known[dim], mean, **keywords)
+    low = np.where(mean > 0, np.maximum(mean - reach, mean / 10), mean - reach)
+    band = {"color": keywords["color"], "alpha": 0.18, "linewidth": 0}
+    axes.fill_between(known[dim], low, mean + reach, **band)
+    if (twin := f"linear_{name}") in part and (known := _along(part, dim, twin)).sizes[dim]:
+        marker = {"marker": "x"} if known.sizes[dim] == 1 else {}
+        style.line(axes, known[dim], known[twin], color=keywords["color"], **TWIN, **marker)  # type: ignore[arg-type]
+        style.line(axes, [], [], color=style.GREY, label="Linear twin", **TWIN)  # type: ignore[arg-type]
 
 
-def _at_one_width(drawn: list[Axes], for_accuracy: list[Axes], series: Series) -> None:
-    """Draw a width's test error by step and by examples, and any accuracy by step."""
+def _by_step(axes: Axes, series: Series, name: str) -> None:
     part, colour, label = series
-    by_step = part.sel(samples=int(part.examples))
-    _with_band(drawn[0], by_step, "step", color=colour, label=label)
-    step = max(by_step.best_step.item(), 1)
-    style.points(drawn[0], step, by_step.best_error, size=1.6, color=colour, fillstyle="none")
-    for axes in drawn[1:2]:
-        last = config_of(part).training.steps
-        _with_band(axes, part.sel(step=last), "samples", color=colour, label=label)
-    for axes in for_accuracy:
-        _with_band(axes, by_step, "step", "test_accuracy", color=colour, label=label)
+    part = part.sel(samples=int(part.examples))
+    with_band(axes, part, "step", name, color=colour, label=label)
+    if name == "test_error":
+        ring = {"size": 1.6, "color": colour, "fillstyle": "none"}
+        style.points(axes, np.maximum(part.best_step, 1), part.best_error, **ring)  # type: ignore[arg-type]
 
 
-def _by_width(axes: Axes, series: Series) -> None:
-    """Draw a setting's final test error against the width, and the limit's as a dashed level."""
+def _by_samples(axes: Axes, series: Series, name: str) -> None:
+    end = series.part.sel(step=config_of(series.part).training.steps)
+    with_band(axes, end, "samples", name, color=series.colour, marker="o", label=series.label)
+
+
+def _by_width(axes: Axes, series: Series, name: str) -> None:
+    """Draw a setting's final value against the width, and the limit's as a dashed level."""
     end = predicted_end(series.part)
-    _with_band(axes, end, "width", color=series.colour, marker="o", label=series.label)
-    for limit in end.test_error.values[np.isinf(end.width.values)]:
+    with_band(axes, end, "width", name, color=series.colour, marker="o", label=series.label)
+    for limit in end[name].values[np.isinf(end.width.values) & end[name].notnull().values]:
         axes.axhline(limit, color=series.colour, linestyle="--", linewidth=1.2)
+        style.line(axes, [], [], "--", color=style.GREY, label="Infinite width")
 
 
 def _counts(values: list[int], noun: str) -> str:
@@ -73,13 +88,15 @@ def _counts(values: list[int], noun: str) -> str:
 def prediction(run: xr.Dataset, ax: Ax = None) -> Figure:
     """What `ntklab.predict` returned: the test error by step, by examples and by width.
 
-    Classes get a fourth panel, for the accuracy. There is a line for each width, or for each
-    setting of a grid. A pretrained model has no panel by width.
+    A panel is left out if its axis has one value. Classes get a further one, for the accuracy.
+    There is a line for each width, or for each setting of a grid. The linear twin's is dotted.
     """
     widths, every = run.width.values, all_settings(run, grid_dims(run))
     has_width = not is_fine_tuning(run)
     note = (OVER_SETS if has_width else ON_OWN_SETS) + KEY
     finite = widths[np.isfinite(widths)]
+    if run.linear_test_error.notnull().any():
+        note += " Dotted: its linear twin, which says nothing of the network where it stands alone."
     if grid_dims(run):
         labels = style.labels_of([setting_words(each) for each in every], 60)
         labels = [label.replace(", ", ",\n") for label in labels]
@@ -91,26 +108,26 @@ def prediction(run: xr.Dataset, ax: Ax = None) -> Figure:
     else:
         settings = [Series(run, style.GREY, None)]
         colours = [*style.ordered_colours(len(finite)), style.text_colour()]
-        labels = [f"m = {width:g}".replace("inf", "∞") if has_width else "" for width in widths]
+        labels = [width_label(width) if has_width else "" for width in widths]
         lines = list(map(Series, (run.sel(width=width) for width in widths), colours, labels))
-    note += " Dashed: infinite width." if len(finite) < len(widths) else ""
     examples = _counts([int(each.part.examples) for each in settings], "examples")
     steps = _counts([config_of(each.part).training.steps for each in settings], "steps")
-    of_error = 3 if has_width else 2
-    count = of_error + ("test_accuracy" in run)
-    with panels(ax, count, f"Predicted: {title_of(run)}", note) as drawn:
-        for each in lines:
-            _at_one_width(drawn, drawn[of_error:], each)
-        for each in settings if drawn[2:of_error] else ():
-            _by_width(drawn[2], each)
-        titles = f"With {examples}", f"After {steps}", f"{examples},\n{steps}"
-        ylabel = f"Test error ({axis_label(run, 'test_error').lower()})"
-        xlabels = "Step", SAMPLES, AXIS_LABELS["width"]
-        for axes, title, xlabel in zip(drawn[:of_error], titles, xlabels, strict=False):
-            style.log_log(axes, title=title, xlabel=xlabel, ylabel=ylabel)
-        for axes in drawn[2:of_error]:
-            style.log_scale(axes, "x", list(finite))
-        for axes in drawn[of_error:]:
-            axes.set(title=titles[0], xlabel="Step", ylabel="Test accuracy")
-            style.log_scale(axes, "x")
+    shown = [(_by_step, lines, "test_error", f"With {examples}", "Step")]
+    if run.sizes["samples"] > len({int(each.part.examples) for each in settings}):
+        shown.append((_by_samples, lines, "test_error", f"After {steps}", SAMPLES))
+    if len(finite) > 1:
+        title = f"{examples},\n{steps}"
+        shown.append((_by_width, settings, "test_error", title, AXIS_LABELS["width"]))
+    if "test_accuracy" in run:
+        shown.append((_by_step, lines, "test_accuracy", f"With {examples}", "Step"))
+    with panels(ax, len(shown), f"Predicted: {title_of(run)}", note) as drawn:
+        for axes, (draw, series, name, title, xlabel) in zip(drawn, shown, strict=False):
+            for each in series:
+                draw(axes, each, name)
+            axes.set(title=title, xlabel=xlabel, ylabel="Test accuracy")
+            style.log_scale(axes, "x", list(finite) if draw is _by_width else None)
+            if name == "test_error":
+                axes.set_ylabel(f"Test error ({axis_label(run, name).lower()})")
+            if name == "test_error" and not is_signed(run, name):
+                style.log_scale(axes, "y")
     return figure_of(drawn)

@@ -18,9 +18,11 @@ from ntklab.claims.rates import RATES, comparable_finals, contenders
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.notes import Setting, setting_words, value_words
 from ntklab.plots import losses, style, sweep
+from ntklab.plots.extrapolate import extrapolation
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import Run, all_settings, axis_of, grid_dims, median_interval, opened
+from ntklab.results.extrapolation import mup_limit
 from ntklab.rules import MOST_DRIFT, MOST_GAP
 from ntklab.variables import label_of
 
@@ -162,4 +164,7 @@ def sweep_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
         functions.append(sweep.coordinate_check)
     if sweep.probed(run) or "kernel_eigenvalue" in run:
         functions.append(sweep.probes)
-    return {function.__name__: function for function in functions}
+    plots = {function.__name__: function for function in functions}
+    if mup_limit(run) is not None:
+        plots["mup_limit"] = partial(extrapolation, widths=[math.inf])
+    return plots

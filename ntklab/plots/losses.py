@@ -23,6 +23,7 @@ from ntklab.plots.sweep import (
     why_empty,
 )
 from ntklab.results.datasets import Run, axis_of, config_of, mean_and_spread
+from ntklab.results.extrapolation import mup_limit
 from ntklab.results.sweep_notes import twin_holds
 from ntklab.theory.descent import TrainingCurve
 from ntklab.variables import label_of
@@ -65,6 +66,9 @@ def _compare(axes: Axes, part: xr.Dataset, name: str, dim: str) -> None:
     for twin, look in twins.items():
         if (key := f"{twin}_{name}") in part and np.isfinite(mean := _mean(part, key)[0]).any():
             style.line(axes, x, mean, **look)
+    if (key := f"mup_{name}") in part and part[key].notnull().any():
+        limit = np.broadcast_to(part[key].where(part[key] != 0), x.shape)
+        style.line(axes, x, limit, color=style.RED, label="muP's limit,\nextrapolated")
     axes.set(ylabel=axis_label(part, name))
 
 
@@ -136,6 +140,8 @@ def loss(run: Run | TrainingCurve, ax: Ax = None, *, label: str | None = None) -
     if isinstance(run, TrainingCurve):
         return theory.training_curve(run, ax, label)
     is_one = (run := one_sweep(run)).sizes[axis_of(run)] == 1
+    if (limit := mup_limit(run)) is not None:
+        run = run.assign({f"mup_{name}": limit[name].isel(width=0, drop=True) for name in NAMES})
     kinds = [partial(_by_step, index=-1), partial(_by_step, index=0), partial(_at_the_end)]
     every = [partial(draw, name=name) for draw in kinds[: 1 if is_one else 3] for name in NAMES]
     with sweep_panels(run, ax, len(every), _on_the_theory(run), POINTS) as drawn:

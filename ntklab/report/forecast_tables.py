@@ -5,10 +5,10 @@ import xarray as xr
 
 from ntklab.config.kinds import is_fine_tuning
 from ntklab.notes import value_words
-from ntklab.report.tables import Table, number, starred
+from ntklab.report.tables import Table, number, with_standard_errors
 from ntklab.results.datasets import all_settings, config_of, grid_dims, predicted_end
 
-# The rows of the last table, with the format of their numbers.
+# The rows about the config's own run, with the format of their numbers. Each has a `linear_` twin.
 AT_THE_END = {
     "test_error": ".3g",
     "test_error_se": ".2g",
@@ -17,31 +17,26 @@ AT_THE_END = {
     "train_loss": ".3g",
 }
 OVER_ALL_STEPS = {"best_error": ".3g", "best_step": ".0f"}
-FOR_THE_TARGET = {"samples_needed": ".0f", "steps_needed": ".0f"}
+FOR_THE_TARGET = {"samples_needed": ".0f", "samples_needed_se": ".0f", "steps_needed": ".0f"}
+TWIN = "The linear twin, from its kernel alone"
 
 
 def _table(title: str, heading: str, rows: list[list[str]], run: xr.Dataset) -> Table:
-    if is_fine_tuning(run):  # it has no widths, and all of it is simulated
-        rows = [[cell.removesuffix("*") for cell in row] for row in rows]
-        header = ["" if heading == "width" else heading, "predicted"]
-        return Table(title.removesuffix(", by width"), header, rows)
-    key = "; * simulated" if any(cell.endswith("*") for row in rows for cell in row[1:]) else ""
-    return Table(title + key, [heading, *(f"{width:.10g}" for width in run.width.values)], rows)
+    """A table with a column for each width, or with one column if the model has no width."""
+    if is_fine_tuning(run):
+        return Table(title, [heading, "predicted"], rows)
+    widths = [f"{width:.10g}" for width in run.width.values]
+    return Table(f"{title}, by width", [heading or "width", *widths], rows)
 
 
-def _errors(part: xr.Dataset) -> list[str]:
-    """The test errors by width, with a star on those that no formula gave."""
-    return list(map(starred, map(number, part.test_error.values), part.simulated.values))
-
-
-def _with_se(part: xr.Dataset, name: str) -> list[str]:
-    """A variable by width, with its standard error: `0.12 ± 0.003`."""
-    pairs = zip(_numbers(part, name), part[f"{name}_se"].values, strict=True)
-    return [text + ("" if np.isnan(se) else f" ± {se:.2g}") for text, se in pairs]
+def _with_route(part: xr.Dataset, name: str = "test_error") -> list[str]:
+    """A variable by width, with its standard error and its route: `0.12 ± 0.003 (pilots)`."""
+    pairs = zip(with_standard_errors(part, name), part.route.values, strict=True)
+    return [text if route == "none" else f"{text} ({route})" for text, route in pairs]
 
 
 def _numbers(part: xr.Dataset, name: str) -> list[str]:
-    form = (AT_THE_END | OVER_ALL_STEPS | FOR_THE_TARGET)[name]
+    form = (AT_THE_END | OVER_ALL_STEPS | FOR_THE_TARGET)[name.removeprefix("linear_")]
     return [number(value, form) for value in part[name].values]
 
 
@@ -51,18 +46,27 @@ def _of_grid(run: xr.Dataset, dims: list[str]) -> list[Table]:
         ", ".join(map(value_words, setting.values())): predicted_end(run.sel(setting))
         for setting in all_settings(run, dims)
     }
-    tables, heading = [], ", ".join(dims)
-    for name in (name for name in ("test_error", "test_accuracy") if name in run):
-        rows = []
-        for label, end in ends.items():
-            stars = end.simulated.values & (name == "test_error")
-            rows.append([label, *map(starred, _with_se(end, name), stars)])
-        title = f"{name} ± standard error at the last step, by width"
-        tables.append(_table(title, heading, rows, run))
-    for name in (name for name in FOR_THE_TARGET if name in run):
-        rows = [[label, *_numbers(end, name)] for label, end in ends.items()]
-        tables.append(_table(f"{name}, by width", heading, rows, run))
-    return tables
+    last = "± standard error at the last step"
+    shown = {
+        "test_error": (_with_route, f"test_error {last}"),
+        "test_accuracy": (with_standard_errors, f"test_accuracy {last}"),
+        "samples_needed": (_numbers, "samples_needed"),
+        "steps_needed": (_numbers, "steps_needed"),
+        "linear_test_error": (with_standard_errors, f"{TWIN}: linear_test_error {last}"),
+    }
+    return [
+        _table(title, ", ".join(dims), [[at, *cells(end, name)] for at, end in ends.items()], run)  # type: ignore[operator]
+        for name, (cells, title) in shown.items()
+        if name in run and (name == "test_error" or run[name].notnull().any())
+    ]
+
+
+def _rows(end: xr.Dataset, prefix: str) -> list[list[str]]:
+    """The rows about the config's own run: for the network, or with the prefix of its twin."""
+    labels = {name: f"{name} at step {int(end.step)}" for name in AT_THE_END}
+    labels |= {name: name for name in OVER_ALL_STEPS | FOR_THE_TARGET}
+    shown = {prefix + name: prefix + label for name, label in labels.items()}
+    return [[label, *_numbers(end, name)] for name, label in shown.items() if name in end]
 
 
 def forecast_tables(run: xr.Dataset) -> list[Table]:
@@ -70,16 +74,19 @@ def forecast_tables(run: xr.Dataset) -> list[Table]:
     if dims := grid_dims(run):
         return _of_grid(run, dims)
     train, last, end = int(run.examples), config_of(run).training.steps, predicted_end(run)
-    steps = np.intersect1d([*10 ** np.arange(10), last], run.step)
-    by_step = [[str(step), *_errors(run.sel(samples=train, step=step))] for step in steps]
-    by_size = [[str(p), *_errors(run.sel(samples=p, step=last))] for p in run.samples.values]
-    rows = [[f"{name} at step {last}", *_numbers(end, name)] for name in AT_THE_END if name in run]
-    rows += [
-        [name, *_numbers(end, name)] for name in OVER_ALL_STEPS | FOR_THE_TARGET if name in run
-    ]
+    steps = [step for step in (*10 ** np.arange(10), last) if step <= last]
+    errors = run.test_error.sel(samples=train)
+    by_step = [[str(t), *map(number, errors.sel(step=t).values)] for t in dict.fromkeys(steps)]
+    tables = [_table(f"The network's test error with {train} examples", "step", by_step, run)]
+    if run.sizes["samples"] > 1:
+        rows = [[str(p), *_with_route(run.sel(samples=p, step=last))] for p in run.samples.values]
+        tables.append(_table(f"Its test error after {last} steps", "samples", rows, run))
+    rows = [["route", *end.route.values], *_rows(end, "")]
+    if not is_fine_tuning(run):
+        rows.insert(1, ["widest_pilot", *(number(n, ".0f") for n in end.widest_pilot.values)])
     target = ", and what the target needs" if "samples_needed" in run else ""
-    return [
-        _table(f"Test error with {train} examples, by width", "step", by_step, run),
-        _table(f"Test error after {last} steps, by width", "samples", by_size, run),
-        _table(f"With {train} examples{target}", "width", rows, run),
-    ]
+    rows += [["samples_needed_route", *end.samples_needed_route.values]] if target else []
+    tables.append(_table(f"The network with {train} examples{target}", "", rows, run))
+    if run.linear_test_error.notnull().any():
+        tables.append(_table(TWIN, "", _rows(end, "linear_"), run))
+    return tables

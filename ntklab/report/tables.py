@@ -10,7 +10,8 @@ from ntklab.claims.regimes import typical_final
 from ntklab.claims.verdict import Claim, Verdict
 from ntklab.notes import value_words
 from ntklab.results.curve_notes import gap_words
-from ntklab.results.datasets import axis_of, grid_dims, slices
+from ntklab.results.datasets import all_settings, axis_of, config_of, grid_dims, slices
+from ntklab.results.extrapolation import SCORES, mup_limit
 from ntklab.results.summary import summarize
 
 SWEEP_ROWS = (
@@ -57,6 +58,25 @@ def starred(text: str, has_star: Any) -> str:
     return f"{text}*" if has_star else text
 
 
+def with_standard_errors(part: xr.Dataset, name: str) -> list[str]:
+    """A variable along its one dimension, with its standard error: `0.12 ± 0.003`."""
+    pairs = zip(part[name].values, part[f"{name}_se"].values, strict=True)
+    return [number(value) + ("" if np.isnan(se) else f" ± {se:.2g}") for value, se in pairs]
+
+
+def extrapolation_tables(wide: xr.Dataset) -> list[Table]:
+    """What `extrapolate` returned, at the last step, with a column for each width."""
+    widths, dims, rows = [f"{w:.10g}" for w in wide.width.values], grid_dims(wide), []
+    for setting in all_settings(wide, dims):
+        part = wide.sel(setting)
+        end = part.sel(step=config_of(part).training.steps)
+        for name in (name for name in SCORES if name in end):
+            label = ", ".join([*map(value_words, setting.values()), name])
+            rows.append([label, *with_standard_errors(end, name)])
+    title = "Extrapolated by the law a + b / width, ± standard error, at the last step"
+    return [Table(title, [", ".join(dims) or "width", *widths], rows)]
+
+
 def _error_cell(row: Any) -> str:
     """A row of a curve's summary as `0.12 ± 0.01 (+5%)`, with a star if it has not converged."""
     text = number(row.test_error)
@@ -94,7 +114,8 @@ def sweep_tables(run: xr.Dataset) -> list[Table]:
     sizes = [f"{size:.10g}" for size in run[axis].values]
     if not dims:
         rows = [[name, *map(number, summary[name])] for name in SWEEP_ROWS if name in summary]
-        return [Table(f"Means over seeds, at step {int(run.step[-1])}", [axis, *sizes], rows)]
+        means = Table(f"Means over seeds, at step {int(run.step[-1])}", [axis, *sizes], rows)
+        return [means, *(() if (limit := mup_limit(run)) is None else extrapolation_tables(limit))]
     labels = [", ".join(map(value_words, setting.values())) for setting, _ in slices(run)]
     lost = run.diverged.sum("seed").values.reshape(-1, len(sizes))
     done = run.finished.sum("seed").values.reshape(-1, len(sizes))

@@ -79,6 +79,11 @@ TERMS = {
         "The error that the kernel’s eigenvalues predict without training, as a mean over training "
         "sets",
     ),
+    "Extrapolation": (
+        r"extrapolated",
+        "The means over seeds at the widest widths m, fitted by a + b / m and taken further. For "
+        "muP that gives the networks’ own limit",
+    ),
     "Trial": (r"trials?", "One random training set, which all the learners share"),
     "Samples": (r"samples", "The number of training examples, P"),
     "Spectrum": (r"spectrum", "The kernel’s eigenvalues. Modes with large ones are learned first"),

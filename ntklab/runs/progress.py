@@ -30,3 +30,35 @@ class Progress:
 
     def advance(self, cells: int, work: float) -> None:
         """Called with the `cells` and the `work` (in the unit of `begin`) that were just done."""
+
+
+class ProgressByParts:
+    """Tells a `Progress` of parts of some work, each of which may take more than is expected."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress, self.waiting, self.left = progress, list[float](), list[float]()
+        self.said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        """Pass a message on, unless an earlier part has said the same."""
+        if message not in self.said:
+            self.said.add(message)
+            self.progress.say(message)
+
+    def begin(self, expected: list[float]) -> None:
+        """Announce the parts, with the work that each is `expected` to take."""
+        self.waiting = expected[::-1]
+        self.progress.begin(len(expected), sum(expected))
+
+    def advance(self, work: float) -> None:
+        """Report work within the present part. However much it is, the part does not end."""
+        work = min(work, self.left[0] / 4)
+        self.left[0] -= work
+        self.progress.advance(0, work)
+
+    def next_part(self) -> None:
+        """End any present part, and begin any next one."""
+        if self.left:
+            self.progress.advance(1, self.left.pop())
+        if self.waiting:
+            self.left.append(self.waiting.pop())

@@ -14,22 +14,20 @@ from ntklab.config import CurveConfig
 from ntklab.data.population import INITIAL_FUNCTION, Draw
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import accuracy, random_stream, squared_error
-from ntklab.forecasts.learner import KernelLearner, gaussian_function, initial_scale
-from ntklab.forecasts.registry import forecaster_for, why_no_forecast
-from ntklab.forecasts.regression import REACH
+from ntklab.execution import memory
 from ntklab.kernels import inputs
 from ntklab.kernels.regression import ILL_CONDITIONED, regress
 from ntklab.notes import note, warning
-from ntklab.runs.devices import Hardware
-from ntklab.runs.folder import Cell, CellAxes
-from ntklab.runs.group import Group
-from ntklab.studies import memory
-from ntklab.studies.code_record import CodeRecord
-from ntklab.studies.curve_theory import (
-    formula_points,
+from ntklab.prediction.curve_theory import (
     last_measured_degree,
     theory_at_infinite_width,
 )
+from ntklab.prediction.learner import gaussian_function, initial_scale
+from ntklab.prediction.registry import forecaster_for, why_no_forecast
+from ntklab.runs.devices import Hardware
+from ntklab.runs.folder import Cell, CellAxes
+from ntklab.runs.group import Group
+from ntklab.studies.code_record import CodeRecord
 from ntklab.studies.study import Common, Study, data_form
 from ntklab.training.converge import Ending, train_to_convergence
 from ntklab.training.plan import Plan
@@ -145,9 +143,9 @@ class Curve(Study):
             devices=config.devices_per_cell,
         )
 
-    def _any_setup(self, samples: int = 1, width: float = math.inf) -> Setup:
+    def _any_setup(self, samples: int) -> Setup:
         """The setup of the first trial, for uses in which the examples do not matter."""
-        return Setup.from_plan(self._plan(samples, width), self.draw(samples, 0).task)
+        return Setup.from_plan(self._plan(samples, math.inf), self.draw(samples, 0).task)
 
     @staticmethod
     def _peak_of(width: float) -> Callable[[Plan, bool], memory.Peak]:
@@ -193,8 +191,8 @@ class Curve(Study):
             wording = "There is no kernel regression or theory at infinite width: {reason}."
             notes.append(note("no_limit", wording, reason=self.why_no_limit))
         else:
-            learner = KernelLearner(self._any_setup(), self.population, True, None, REACH, True)
-            arrays, doubts = theory_at_infinite_width(config, learner)
+            plan = self._plan(1, math.inf)
+            arrays, doubts = theory_at_infinite_width(config, plan, self.population)
             notes = doubts + notes
         if config.widths and config.model.scaling.learns_features:
             wording = "muP networks are not lazy, so the theory does not describe them."
@@ -209,11 +207,10 @@ class Curve(Study):
     def _theory_at(self, width: int, samples: int) -> dict[str, Any]:
         """The predicted test error at convergence for this width, and whether it is simulated."""
         if (forecaster := self.forecasters.get(width)) is None:
-            learner = KernelLearner(self._any_setup(1, width), self.population, is_exact=True)
-            forecaster = forecaster_for(learner.setup)(learner, formula_points(self.population))
+            forecaster = forecaster_for(plan := self._plan(1, width))(plan, self.population)
             self.forecasters = {width: forecaster}  # one Gram matrix: cells come width by width
         forecast = forecaster.predict(samples, np.array([math.inf]))
-        error, is_simulated = forecast.test_error.item(), forecast.is_simulated.item()
+        error, is_simulated = forecast.test_error.item(), forecast.routes.item() == "kernel"
         return {"width_theory_error": error, "width_theory_simulated": is_simulated}
 
     def _regress(self, setup: Setup, trial: int) -> tuple[Ending, bool]:
@@ -246,7 +243,8 @@ class Curve(Study):
         else:
             seed, is_ill_conditioned = (config.base_seed, setup.width, samples, trial), False
             end = train_to_convergence(setup, seed, config.tolerance, saver)
-            values["kernel_drift"] = np.nan if end.diverged else end.kernel_drift
+            changes = np.where(end.diverged, np.nan, [end.kernel_drift, end.linearization_error])
+            values["kernel_drift"], values["linearization_error"] = changes
             if trial == 0 and not why_no_forecast(setup):
                 values |= self._theory_at(setup.width, samples)
         f = np.where(end.diverged, np.nan, end.prediction)

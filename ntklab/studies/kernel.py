@@ -12,12 +12,14 @@ from ntklab.checks import Refusal
 from ntklab.config import Data
 from ntklab.data import splitting
 from ntklab.data.responses import read_recording
+from ntklab.prediction import gram as on_gram
+from ntklab.prediction.gram_regression import FLOOR, Simulation, least_ridge
+from ntklab.prediction.search import SampleSize
+from ntklab.prediction.splits import Points
 from ntklab.runs.progress import Progress
 from ntklab.theory.curves import LearningCurve
 from ntklab.theory.gram import GramSpectrum, gram_spectrum
-from ntklab.theory.growing import FLOOR, Simulation, least_ridge
-from ntklab.theory.pool import Pool, given_pool
-from ntklab.theory.sample_size import SampleSize, first_simulated
+from ntklab.theory.pool import given_pool
 
 SIZES_SHOWN = 16  # unless the user chooses them
 
@@ -46,14 +48,14 @@ class KernelStudy(NamedTuple):
         return pd.DataFrame(sizes | errors | {"simulation_se": curve.measured_se})
 
 
-def _sizes_to_show(pool: Pool, asked: Sequence[int]) -> np.ndarray:
+def _sizes_to_show(points: Points, asked: Sequence[int]) -> np.ndarray:
     """The sizes that were `asked` for, or else a ladder of the searched ones."""
-    if asked and max(asked) > (most := splitting.most_to_train_on(pool.points.groups)):
+    if asked and max(asked) > (most := splitting.most_to_train_on(points.groups)):
         raise Refusal(
-            f"samples goes up to {max(asked)}, which could leave none of the {len(pool.y)} stimuli "
-            f"to test on; keep it up to {most}"
+            f"samples goes up to {max(asked)}, which could leave none of the {len(points.groups)} "
+            f"stimuli to test on; keep it up to {most}"
         )
-    searched = pool.searched_sizes
+    searched = on_gram.searched_sizes(points)
     if not searched[-1]:
         raise Refusal("all stimuli evoke the same responses, so none can be held out to test on")
     ladder = searched[np.searchsorted(searched, np.geomspace(1, searched[-1], SIZES_SHOWN) - 0.5)]
@@ -99,21 +101,21 @@ def study_kernel(
         progress.advance(1, 2)
         return KernelStudy(modes, notes)
 
-    pool = given_pool(modes, y, data.noise_var)
-    shown = _sizes_to_show(pool, asked)
+    points = Points.of(given_pool(modes, y, data.noise_var))
+    shown = _sizes_to_show(points, asked)
     ridge = max(ridge, least_ridge(modes))  # beyond the rank, the formula needs it too
-    sizes = np.union1d(shown, pool.searched_sizes) if target_error else shown
-    curve, simulation = pool.learning_curve(
-        sizes, ridge, lambda part: progress.advance(0, 2 * part)
+    sizes = np.union1d(shown, on_gram.searched_sizes(points)) if target_error else shown
+    curve, simulation = on_gram.simulated_curve(
+        points, sizes, ridge, lambda part: progress.advance(0, 2 * part)
     )
     progress.advance(1, 0)
     needed = None
     if target_error:
-        needed = first_simulated(curve, simulation, target_error, modes, ridge)
+        needed = on_gram.surely_needed(points, curve, simulation, target_error, ridge)
     kept = np.isin(sizes, shown)
-    curve = _part_of(curve, kept, FLOOR * pool.modes.power.sum())
-    notes += pool.doubts(curve, Simulation(*(values[kept] for values in simulation)))
-    if repeats := len(y) - 1 - pool.points.groups.max():
+    curve = _part_of(curve, kept, FLOOR * points.pool.modes.power.sum())
+    notes += on_gram.doubts(points, curve, Simulation(*(values[kept] for values in simulation)))
+    if repeats := len(y) - 1 - points.groups.max():
         notes.append(
             f"{repeats} stimuli evoke the same responses as another, and are never tested on when "
             "that one is trained on."

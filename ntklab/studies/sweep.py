@@ -5,7 +5,6 @@ A cell is one network and its twins. Its random numbers depend only on (base_see
 
 import math
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -16,20 +15,18 @@ import numpy as np
 from ntklab import references
 from ntklab.checks import Refusal
 from ntklab.config import Data, SweepConfig, Training, grid
-from ntklab.config.data import is_file
 from ntklab.data.population import Population
-from ntklab.data.readers import ARRAYS
-from ntklab.data.sources import GivenData, population_of
+from ntklab.data.sources import GivenData, for_fine_tuning, population_of
 from ntklab.data.task import Task
+from ntklab.execution import memory
 from ntklab.kernels.blocks import even_block
 from ntklab.notes import Note, Setting, note, setting_words
+from ntklab.prediction.sweep_theory import SweepTheory
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Cell, CellAxes
 from ntklab.runs.group import Group
-from ntklab.studies import memory
 from ntklab.studies.code_record import CodeRecord
 from ntklab.studies.study import Common, Study, data_form
-from ntklab.studies.sweep_theory import SweepTheory
 from ntklab.training.history import history
 from ntklab.training.plan import Plan
 from ntklab.training.probes import probes_of
@@ -89,40 +86,8 @@ class PlainSweep(NamedTuple):
         return self.config.model, id(self.data), training
 
 
-def check_axes(config: SweepConfig, given: GivenData | None) -> None:
-    """Refuse axes that contradict each other, or the data `given` from Python."""
-    sets_scale = config.training.output_scale != 1 or "training.output_scale" in config.grid
-    if config.scales and len(config.widths) > 1:
-        raise Refusal("scales are swept at a single width; give widths one value, such as 128")
-    if config.scales and sets_scale:
-        raise Refusal("scales replaces training.output_scale; remove one of them")
-    if given is not None and "data.source" in config.grid:
-        raise Refusal("the data are passed from Python, so a grid cannot vary data.source")
-    grid.check_names(config)
-
-
-def _for_fine_tuning(
-    config: SweepConfig, population: Population, axes: Collection[str]
-) -> tuple[SweepConfig, Population]:
-    """A pretrained model's setting, in a grid of these `axes`: at one width, and unscaled.
-
-    Such a model expects its inputs and targets in their own units. So the user's own data are
-    standardized only if `data.scaling` asks for that.
-    """
-    if len(config.widths) > 1 and config.widths != config.model.traits.default_widths:
-        raise Refusal("a pretrained model has no width; leave out widths, and use a grid")
-    if "training.output_scale" in axes:
-        raise Refusal("give a pretrained model's output scales as scales, and not in the grid")
-    data = population.data
-    if data.scaling is None and (data.source == ARRAYS or is_file(data.source)):
-        population = replace(population, data=replace(data, scaling="none"))
-    return replace(config, widths=config.widths[:1]), population
-
-
 class Sweep(Study):
     """A sweep's config, with the data and the code of each setting of its grid.
-
-    `opened` holds the sources that have been read, so that several sweeps read a file only once.
 
     Attributes:
         is_fine_tuning: Whether the model is pretrained.
@@ -132,21 +97,15 @@ class Sweep(Study):
         costs: The result of `_cost`, by those coordinates followed by the width.
     """
 
-    def __init__(
-        self,
-        config: SweepConfig,
-        given: GivenData | None,
-        hardware: Hardware,
-        opened: dict[Data, Population] | None = None,
-    ) -> None:
+    def __init__(self, config: SweepConfig, given: GivenData | None, hardware: Hardware) -> None:
         self.config, self.hardware, self.grid = config, hardware, grid.axes_of(config)
-        check_axes(config, given)
+        grid.check_axes(config, has_given_data=given is not None)
         self.loader, self.is_fine_tuning = references.Loader(), False
         self.plains: dict[tuple, PlainSweep] = {}
         self.costs: dict[tuple, tuple[float, list[float]]] = {}
         self.data: dict[str, SweepData] = {}
         self.data_hashes, self.data_forms = {}, {}
-        checked, setups, opened = set(), [], {} if opened is None else opened
+        checked, setups, opened = set(), [], dict[Data, Population]()
         for setting, each in [(at, c.loaded(self.loader)) for at, c in grid.settings(config)]:
             with grid.refusals_at(setting):
                 if each.data not in opened:
@@ -190,7 +149,11 @@ class Sweep(Study):
             raise Refusal("some of these models are pretrained, and some not; make two runs")
         if network.is_pretrained:
             self.is_fine_tuning = True
-            config, population = _for_fine_tuning(config, population, self.config.grid)
+            if "training.output_scale" in self.config.grid:
+                raise Refusal(
+                    "a pretrained model's output scales go in scales, and not in the grid"
+                )
+            config, population = for_fine_tuning(config, population)
         widest = Plan(config.model, config.training, config.widths[-1], sizes, devices=devices)
         self._check_fits(widest, population)  # before the examples are drawn
 
@@ -275,10 +238,11 @@ class Sweep(Study):
             saver.saved = ()
         seeds = [(config.base_seed, width, int(cell["seed"])) for cell in cells]
         outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
-        outcome.descent.end()  # free the trained weights before the theory measures at w₀
         results = [history(setup, record) for record in outcome.records]
         if cells[0]["seed"] == 0 and self._has_theory(setup) and not data.theory.why_none(setup):
-            results[0] |= data.theory.line(outcome.descent)
+            rate = outcome.records[0].constants["learning_rate"]
+            del outcome  # to make room for the theory's networks
+            results[0] |= data.theory.line(setup, float(rate))
         return results
 
 

@@ -1,8 +1,6 @@
 """The theory on real data: for P training points drawn from the M points of a Gram matrix."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +9,14 @@ from numpy.typing import ArrayLike
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.data import splitting
-from ntklab.theory import splits
 from ntklab.theory.curves import LearningCurve, learning_curve
 from ntklab.theory.descent import TrainingCurve, curve_of
-from ntklab.theory.dynamics import Dynamics, Schedule, dynamics_of
+from ntklab.theory.dynamics import Dynamics
 from ntklab.theory.gram import GramSpectrum, as_gram, eigenmodes, gram_spectrum
-from ntklab.theory.growing import Simulation, least_ridge, simulate_regression
 from ntklab.theory.resolvent import OnPool
-from ntklab.theory.sample_size import SampleSize, first_simulated
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
 MOST_OF_THE_DATA = 1 / 4  # the theory is in its range up to this share P / M
-MOST_SEARCHED = 0.9  # a number of examples is sought up to this share P / M
 
 Gram = ArrayLike | GramSpectrum
 """A kernel's matrix; or its `gram_spectrum`, which saves diagonalizing it again."""
@@ -44,7 +37,7 @@ class Modes(NamedTuple):
     """The mean square of ȳ - y."""
 
 
-def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
+def singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
     """A note if the matrix is singular. The theory assumes generic eigenvectors, which it lacks.
 
     There is no note if the rank is above 95% of full, or if all `samples` are below a tenth of it.
@@ -60,7 +53,7 @@ def _singular_note(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tupl
 
 
 def _range_notes(spectrum: Spectrum, samples: Float[np.ndarray, " P"]) -> tuple[str, ...]:
-    size, notes = spectrum.max_degree + 1, _singular_note(spectrum, samples)
+    size, notes = spectrum.max_degree + 1, singular_note(spectrum, samples)
     if samples.max() >= size:
         raise Refusal(
             f"samples goes up to {samples.max():g}, which leaves none of the {size} points to test "
@@ -155,39 +148,6 @@ class Pool:
         modes = Modes(spectrum, power, noise, overlap, (distances**2).sum())
         return cls(kernel, labels, tested, modes, bool(np.var(functions[:, 0] ** 2) < 0.7))
 
-    def learning_curve(
-        self, samples: ArrayLike, ridge: float, advance: Callable[[float], None] = lambda _: None
-    ) -> tuple[LearningCurve, Simulation]:
-        """Predict regression's held-out error, and simulate it. `advance` hears of the progress."""
-        curve = held_out_curve(self.modes, samples, ridge)
-        sizes = np.minimum(curve.samples.round().astype(int), len(self.y) - 1)
-        simulation = simulate_regression(self.points, self.kernel, sizes, ridge, advance)
-        mean, error, _ = simulation
-        return replace(curve, measured=mean, measured_se=error), simulation
-
-    def doubts(self, curve: LearningCurve, simulation: Simulation) -> tuple[str, ...]:
-        """Notes on where a `learning_curve` differs from its simulation, or rounding decides."""
-        (mean, error, is_rounding), groups = simulation, self.points.groups
-        places = [f"at {count:g} samples" for count in curve.samples]
-        notes = splits.disagreement(curve.error, mean, error, places, groups)
-        if is_rounding.any():
-            first, last = curve.samples[is_rounding].min(), curve.samples[is_rounding].max()
-            where = (
-                f"At {first:g}" if first == last else f"At some sizes from {first:g} to {last:g}"
-            )
-            notes += (
-                f"{where} samples, modes at the level of rounding decide the error, so another "
-                "solver would give another. Set a ridge.",
-            )
-        return notes
-
-    @property
-    def searched_sizes(self) -> np.ndarray:
-        """The sizes among which a number of examples is sought: all to 100, then steps of 1%."""
-        most = min(int(MOST_SEARCHED * len(self.y)), splitting.most_to_train_on(self.points.groups))
-        beyond = 100 * 1.01 ** np.arange(np.log(max(most, 100) / 100) / np.log(1.01) + 1)
-        return np.unique(np.r_[np.arange(101), beyond].round().clip(max=most))
-
     def training_curve(self, samples: int, dynamics: Dynamics) -> TrainingCurve:
         """Predict descent's held-out error and training loss, on `samples` of the M points."""
         modes, values = self.modes, self.modes.spectrum.eigenvalues
@@ -196,12 +156,6 @@ class Pool:
         curve = curve_of(equation, dynamics, modes.power, modes.noise, self.is_steady, shift)
         return replace(curve, notes=curve.notes + notes)
 
-    @cached_property
-    def points(self) -> splits.Points:
-        """The same points, as they are split at random to check the formulas."""
-        groups = splits.duplicate_groups(self.kernel.gram)
-        return splits.Points(self.kernel.gram, groups, self.y, self.y_test, self.modes.noise)
-
 
 def given_pool(
     gram: Gram, y: ArrayLike, noise_var: float, initial: ArrayLike | None = None
@@ -209,93 +163,3 @@ def given_pool(
     """The pool of a user's arguments, which are as for `gram_learning_curve`."""
     outputs = np.shape(y)[1] if np.ndim(y) == 2 else 1
     return Pool.of(gram, y, checks.non_negative("noise_var", noise_var) * outputs, None, initial)
-
-
-def gram_learning_curve(
-    gram: Gram,
-    y: ArrayLike,
-    samples: ArrayLike,
-    ridge: float = 0.0,
-    noise_var: float = 0.0,
-    *,
-    initial: ArrayLike | None = None,
-) -> LearningCurve:
-    """Predict the held-out error of kernel regression on P points drawn from a set of M.
-
-    The error is the mean over the other M - P points, summed over the outputs. The "degrees" of
-    the result are the eigenvectors of `gram`, largest eigenvalue first. `error` comes from the
-    formula, and `measured` from regression on random splits, which keep identical points on the
-    same side. A note says where the two differ.
-
-    Args:
-        gram: Any kernel on all M points, of shape (M, M): analytic, a finite network's, or a
-            population's. Or its `gram_spectrum`, which saves diagonalizing it again.
-        y: Their labels, of shape (M,) or (M, outputs).
-        samples: The values of P.
-        ridge: The absolute ridge: it is not scaled by P or by the size of the kernel.
-        noise_var: The variance of noise on each entry of the training labels alone.
-        initial: For an uncentred network, its NNGP kernel on the same points.
-
-    >>> gram_learning_curve(np.eye(40), np.ones(40), [5]).error  # this kernel generalizes nothing
-    array([1.])
-    """
-    pool = given_pool(gram, y, noise_var, initial)
-    curve, simulation = pool.learning_curve(samples, ridge)
-    for note in _singular_note(pool.modes.spectrum, curve.samples):
-        checks.warn(note)
-    return replace(curve, notes=curve.notes + pool.doubts(curve, simulation))
-
-
-def gram_samples_needed(
-    gram: Gram, y: ArrayLike, error: float, ridge: float = 0.0, noise_var: float = 0.0
-) -> SampleSize:
-    """The fewest of the M points from which kernel regression reaches an `error` on the others.
-
-    The answer comes from simulation, so it holds where the formula does not. It is the smallest P,
-    up to 0.9 M, whose mean error over random training sets is at least three standard errors below
-    `error`. The other arguments are as for `gram_learning_curve`.
-
-    >>> x = np.random.default_rng(0).standard_normal((30, 3))  # 3 neurons, and a linear target
-    >>> gram_samples_needed(x @ x.T / 3, x[:, 0], 1e-6).samples
-    3
-    """
-    checks.positive("the target error", error)
-    pool = given_pool(gram, y, noise_var)
-    ridge = max(checks.non_negative("ridge", ridge), least_ridge(pool.kernel))
-    curve, simulation = pool.learning_curve(pool.searched_sizes, ridge)
-    return first_simulated(curve, simulation, error, pool.kernel, ridge)
-
-
-def gram_training_curve(
-    gram: Gram,
-    y: ArrayLike,
-    samples: int,
-    steps: ArrayLike,
-    learning_rate: float,
-    momentum: float = 0.0,
-    noise_var: float = 0.0,
-    *,
-    initial: ArrayLike | None = None,
-    batch_size: int | None = None,
-    schedule: Schedule | None = None,
-    weight_decay: float = 0.0,
-) -> TrainingCurve:
-    """Predict the held-out error and the training loss after t steps on P of the M points.
-
-    `gram`, `y`, `noise_var` and `initial` are as for `gram_learning_curve`, and the rest as for
-    `training_curve`.
-
-    >>> gram_training_curve(np.eye(40), np.ones(40), 5, [0, 1, 2], 0.5).train_loss.round(4)
-    array([1.    , 0.25  , 0.0625])
-    """
-    count, options = checks.whole("samples", samples), (batch_size, schedule, weight_decay)
-    dynamics = dynamics_of(count, steps, learning_rate, momentum, *options)
-    pool = given_pool(gram, y, noise_var, initial)
-    curve = pool.training_curve(count, dynamics)
-    with np.errstate(all="ignore"):  # a split can diverge
-        mean, error = splits.errors_of_descent(pool.points, count, dynamics)
-    places = [f"at step {t:g}" for t in curve.steps]
-    notes = curve.notes + splits.disagreement(curve.error, mean, error, places, pool.points.groups)
-    if not (mean < 1e3 * (curve.error + pool.modes.power.sum())).all():
-        notes += ("At this step some training sets diverge. The errors are those of the rest.",)
-    return replace(curve, notes=notes, measured=mean)

@@ -1,8 +1,9 @@
 """Divide training into segments, with the batches and step factors that network and twins share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -38,33 +39,58 @@ class Shuffler:
         orders = np.tile(np.arange(self.examples, dtype=np.int32), (epochs, 1))
         stream = np.concatenate([self.waiting, self.rng.permuted(orders, axis=1).ravel()])
         self.waiting = stream[needed:]
-        return np.pad(stream[:needed].reshape(steps, -1), ((0, CAPACITY - steps), (0, 0)))
+        batches = np.zeros((CAPACITY, self.size), np.int32)
+        batches[:steps] = stream[:needed].reshape(steps, -1)
+        return batches
+
+
+def segments_until(
+    checkpoints: Iterable[int],
+    examples: int,
+    batch: int,
+    seeds: Sequence[Sequence[int]],
+    schedule: Callable[[int, int], Float[np.ndarray, " step"]] | None,
+    longest: int = CAPACITY,
+    now: int = 0,
+) -> Iterator[Segment]:
+    """Yield the segments from step `now` on. Each of the rising `checkpoints` ends a segment.
+
+    Args:
+        checkpoints: The steps at which something is measured.
+        examples: The number of training examples.
+        batch: How many of them are in a step.
+        seeds: For each learner, the numbers that seed its batches.
+        schedule: Gives the factors on η from one step to before another, if η has a schedule.
+        longest: The most steps in a segment. It does not change the batches.
+        now: How many steps have been taken.
+    """
+    shufflers = [Shuffler(seed, examples, batch) for seed in seeds if batch < examples]
+    for shuffler in shufflers:  # skip the batches of the steps that were already taken
+        for first in range(0, now, CAPACITY):
+            shuffler.take(min(now - first, CAPACITY))
+    for checkpoint in checkpoints:
+        while now < checkpoint:
+            steps, batches, factors = int(min(checkpoint - now, longest)), None, None
+            if shufflers:
+                batches = np.stack([shuffler.take(steps) for shuffler in shufflers])
+            if schedule:
+                factors = np.pad(schedule(now, now + steps), (0, CAPACITY - steps))
+            yield Segment(steps, batches, factors)
+            now += steps
 
 
 @dataclass(frozen=True)
 class Clock:
-    """Gives each step its batch and its factor on η. The same seeds give the same batches."""
+    """Gives each step of a training its batch and its factor on η. See `segments_until`."""
 
     training: Training
     examples: int
     seeds: Sequence[Sequence[int]]
     longest: int = CAPACITY
-    """The most steps in a segment. It does not change the batches."""
 
     def segments(self, now: int = 0) -> Iterator[Segment]:
-        """Yield the segments from step `now` on. Every checkpoint is the end of a segment."""
-        training, size = self.training, self.training.batch(self.examples)
-        shufflers = [Shuffler(s, self.examples, size) for s in self.seeds if size < self.examples]
-        for shuffler in shufflers:  # skip the batches of the steps that were already taken
-            for first in range(0, now, CAPACITY):
-                shuffler.take(min(now - first, CAPACITY))
-        for checkpoint in training.checkpoint_steps():
-            while now < checkpoint:
-                steps, batches, factors = int(min(checkpoint - now, self.longest)), None, None
-                if shufflers:
-                    batches = np.stack([shuffler.take(steps) for shuffler in shufflers])
-                if training.is_scheduled:
-                    factors = step_factors(training, now, now + steps)
-                    factors = np.pad(factors, (0, CAPACITY - steps))
-                yield Segment(steps, batches, factors)
-                now += steps
+        """Yield the segments from step `now` on."""
+        training, sizes = self.training, (self.examples, self.training.batch(self.examples))
+        schedule = partial(step_factors, training) if training.is_scheduled else None
+        checkpoints = training.checkpoint_steps()
+        return segments_until(checkpoints, *sizes, self.seeds, schedule, self.longest, now)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab.data.task import squared_error
-from ntklab.training import measure
+from ntklab.training import measure, products, rounding
 from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
 from ntklab.training.routine import Record, StateSaver, train_seeds
@@ -29,6 +29,8 @@ class Ending:
     diverged: bool
     kernel_drift: float = 0.0
     """‖K - K₀‖ / ‖K₀‖ of the final NTK K and the initial K₀, on the first DRIFT_POINTS inputs."""
+    linearization_error: float = 0.0
+    """The share of the function's change on those inputs that its linearization misses."""
 
 
 def _fit(moment: Moment, seed: int) -> dict[str, Any]:
@@ -90,7 +92,10 @@ def train_to_convergence(
     with numerics(training):
         start = descent.start
         drift = measure.kernel_drift(setup.network, start, start, descent.change, x, DRIFT_POINTS)
+        levels = [rounding.rounding_level(setup, np.asarray(descent.first.output)[0]) / setup.scale]
+        (missed,) = products.linearization_errors(setup.network, start, descent.change, x, levels)
         prediction = _last_prediction(descent)
         converged = _has_converged(setup, tolerance, record)
         diverged = has_diverged(setup, losses, peak)
-    return Ending(prediction, float(losses[-1]), record.steps[-1], converged, diverged, drift)
+    steps, loss = record.steps[-1], float(losses[-1])
+    return Ending(prediction, loss, steps, converged, diverged, drift, missed)

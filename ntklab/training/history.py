@@ -21,24 +21,36 @@ KEPT_IF_DIVERGED = (
 )
 
 
+def _size_of(losses: Float[np.ndarray, " step"]) -> float:
+    """The first loss; or the size of the lowest, since a user's loss may be negative."""
+    return max(losses[0] + 1e-12, -np.nanmin([0, *losses]))
+
+
+def ends_too_high(losses: Float[np.ndarray, " step"], is_steady: bool) -> bool:
+    """Whether a training loss ends further above its first value than stable descent would.
+
+    Steady gradient descent never ends above its first loss, so it is allowed 1%. Noisy or adaptive
+    steps can, so they are allowed a factor of 3.
+    """
+    return not losses[-1] <= losses[0] + 1e-12 + (0.01 if is_steady else 2.0) * _size_of(losses)
+
+
 def has_diverged(setup: Setup, losses: Float[np.ndarray, " step"], peak: float = 0.0) -> bool:
     """Whether the training loss ended above its first value, or blew up and did not recover.
 
-    Stable gradient descent never ends above its first loss, so it is allowed 1%. Noisy or adaptive
-    steps can, so they are allowed a factor of 3. `peak` is the largest loss of any batch. It counts
-    because a ReLU network can blow up and then die, which brings its loss down to that of the best
-    constant. A catapult, in which the loss spikes and then converges, is no divergence: it must end
-    at a tenth or less of both that constant's loss and the first loss.
+    `peak` is the largest loss of any batch. It counts because a ReLU network can blow up and then
+    die, which brings its loss down to that of the best constant. A catapult, in which the loss
+    spikes and then converges, is no divergence: it must end at a tenth or less of both that
+    constant's loss and the first loss.
     """
     first, last, training, y = losses[0] + 1e-12, losses[-1], setup.training, setup.y
     is_noisy = setup.batch < setup.examples or setup.network.has_modes
     is_steady = training.is_sgd and not (
         is_noisy or training.decay or setup.objective.loss.is_users
     )
-    size = max(first, -np.nanmin([0, *losses]))  # a user's loss may be negative
-    if not last <= first + (0.01 if is_steady else 2.0) * size:
+    if ends_too_high(losses, is_steady):
         return True
-    if peak <= BLOW_UP * size:
+    if peak <= BLOW_UP * _size_of(losses):
         return False
     loss, mean = setup.objective.loss, np.broadcast_to(y.mean(axis=0), y.shape)
     constant = setup.objective.mean(np.log(mean + 1e-300) if loss.needs_classes else mean, y)

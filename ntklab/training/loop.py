@@ -219,7 +219,7 @@ class Advanced(NamedTuple):
 def advance(
     rule: UpdateRule,
     learner: Learner,
-    y: Float[Array, "P C"],
+    y: Float[Array, "*seeds P C"],
     hyper: Hyperparameters,
     state: State,
     segment: Segment,
@@ -229,13 +229,14 @@ def advance(
     The number of steps is not part of the program, so one program serves every segment.
     """
 
-    def of_seed(per_seed: Any, hyper: Hyperparameters, state: State, batches: Any) -> Advanced:
+    def of_seed(per_seed: Any, y: Array, hyper: Any, state: State, batches: Any) -> Advanced:
         one = replace(learner, per_seed=per_seed)  # type: ignore[type-var]
         problem = Problem(rule, y, hyper, segment._replace(batches=batches))
         state, losses = one.descend(problem, state)
         return Advanced(state, losses, one.values_everywhere(state.change))
 
-    return over_seeds(of_seed, learner.per_seed, hyper, state, segment.batches)
+    labels = y.reshape(-1, *y.shape[-2:])  # the seeds may share theirs
+    return over_seeds(of_seed, learner.per_seed, labels, hyper, state, segment.batches)
 
 
 def initial_optimizer_state(

@@ -27,6 +27,8 @@ COMPARED = 256  # kernels and features are compared on at most so many training 
 COSTLY_COMPARED = 32  # or so many, for a network with a training mode or with positions
 MOST_TANGENT_ENTRIES = 2**26  # of a linear twin's kernel, over all pairs of outputs
 MOST_LIMIT_ENTRIES = 2**27  # of an analytic kernel that is stored: a gigabyte, or 11,000 examples
+# A kernel is simulated on at most so many training examples, and so many examples times outputs.
+MOST_SIMULATED, MOST_SIMULATED_ROWS = 2000, 6000
 
 
 @dataclass(frozen=True)

@@ -86,13 +86,6 @@ def _pulled_back(learner: Autodiff, change: Change, v: Float[Array, "P C"]) -> C
 
 
 @quick_jit
-def transpose_times(learner: Autodiff, change: Change, v: Float[Array, "P C"]) -> Change:
-    """Jᵀ v as the change of one seed, where J is the first seed's Jacobian on the training set."""
-    learner, change = _of_seed(replace(learner, scale=jnp.ones((), v.dtype)), change, 0)
-    return jax.tree.map(lambda leaf: leaf[None], _pulled_back(learner, change, v))
-
-
-@quick_jit
 def kernel_times(
     learner: Autodiff, change: Change, seed: Array, v: Float[Array, "P C"]
 ) -> Float[Array, "P C"]:
@@ -104,18 +97,6 @@ def kernel_times(
 
     direction = _pulled_back(learner, change, v)
     return learner.network.at_points(along, inputs.first(learner.points, len(v)))
-
-
-@brief_jit(lambda network, start, x, a: numbers_of_pass(network, start, None, x))
-def moved_along(network: Network, start: Params, x: Inputs, a: Float[Array, "P C"]) -> Params:
-    """w₀ + Jᵀ a for each seed, where J is the Jacobian of f(x; w) in the trained weights, at w₀."""
-
-    def of_seed(start: Params) -> Params:
-        zero = jax.tree.map(jnp.zeros_like, trained_part(network.layout, start))
-        (change,) = jax.vjp(lambda change: network.apply(add_change(start, change), x), zero)[1](a)
-        return add_change(start, change)
-
-    return over_seeds(of_seed, start)
 
 
 @brief_jit(numbers_of_pass)

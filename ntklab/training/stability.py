@@ -10,11 +10,14 @@ from fractions import Fraction
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.model.losses import SQUARED
 from ntklab.notes import Note, warning
 from ntklab.theory.dynamics import Dynamics
-from ntklab.theory.kernel_descent import NOISY_RISE, descend_on, kernel_times, work_of
 from ntklab.training import measure
+from ntklab.training.history import ends_too_high
+from ntklab.training.kernel_descent import descend_on, work_of
 from ntklab.training.limit import Curvature, curvature_of
+from ntklab.training.objective import Objective
 from ntklab.training.schedules import step_factors
 from ntklab.training.seeds import initial_weights
 from ntklab.training.setup import Setup, numerics
@@ -43,13 +46,14 @@ def _kernel(setup: Setup, count: int) -> Float[np.ndarray, "count count"]:
         return tangent.matrix(x, x, setup.compared_count, float)[0, :, 0, :, 0]
 
 
+@np.errstate(all="ignore")
 def _diverges(kernel: np.ndarray, y: Float[np.ndarray, "P C"], dynamics: Dynamics) -> bool:
     """Whether the squared error ends far above its start, in most of the ORDERS."""
-    rng, kernels, labels = np.random.default_rng(0), kernel[None], y[None]
-    with np.errstate(all="ignore"):
-        ends = (descend_on(kernels, labels, dynamics, rng)[-1] for _ in range(ORDERS))
-        losses = np.array([np.sum((kernel_times(kernels, a) - labels) ** 2) for a in ends])
-    return bool(np.mean(losses <= NOISY_RISE * np.sum(y**2)) < 0.5)
+    labels, seeds = np.array([y] * ORDERS), [[order] for order in range(ORDERS)]
+    how = Objective(SQUARED), dynamics, [dynamics.rate], seeds
+    (ends,) = descend_on(kernel[None, :, None, :, None], 0 * labels, labels, *how)
+    losses = [np.array([np.sum(y**2), np.sum((f - y) ** 2)]) for f in ends]
+    return bool(np.mean([ends_too_high(each, is_steady=False) for each in losses]) > 0.5)
 
 
 def batch_noise_warning(setup: Setup) -> Note | None:

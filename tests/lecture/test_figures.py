@@ -147,8 +147,8 @@ def test_each_code_learns_its_own_target_from_fewer_examples(numbers):
 
 def test_the_crossover_falls_as_the_root_of_the_width(numbers):
     table = numbers("lazy_to_rich")
-    for _, part in table.query("feature_change < 10").groupby("width"):  # the others have a cross
-        assert (part.query("output_scale < crossover").kernel_drift > 1).all()
+    is_lazy = (table.kernel_drift <= 0.2) & (table.relative_gap <= 0.1)
+    assert (is_lazy == (table.output_scale > table.crossover)).all()
     crossover = table.groupby("width").crossover.first()
     assert np.polyfit(np.log(crossover.index), np.log(crossover), 1)[0] == pytest.approx(
         -0.5, abs=0.15

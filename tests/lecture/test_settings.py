@@ -257,6 +257,14 @@ def test_lazy_to_rich(changed):
 
 
 @slow
+def test_narrow_to_wide(changed):
+    table, text = changed(wide=400, depth=1)
+    ends = table.query("width == 400").pivot(index="regime", columns="source", values="test_error")
+    np.testing.assert_allclose(ends.law, ends.wide, rtol=0.1)
+    assert "Depth 1" in text and "400" in text
+
+
+@slow
 def test_catapult(changed):
     table, text = changed(relative_rates=(1.8, 30), width=128)
     assert table.groupby("relative_rate").twins_diverged.first().tolist() == [False, True]
@@ -303,6 +311,7 @@ def test_rate_transfer(changed):
         ("catapult", "outlives"),
         ("edge_of_stability", "settles there"),
         ("rate_transfer", "only under muP"),
+        ("narrow_to_wide", "predict a wide one"),
     ],
 )
 def test_the_standard_numbers_bear_out_the_findings(name, finding):

@@ -6,7 +6,7 @@ from helpers import notes_on
 
 import ntklab
 from ntklab import CurveConfig, Data, Training
-from ntklab.claims.examples import examples_needed
+from ntklab.prediction.sample_size import examples_needed
 from ntklab.results.datasets import mean_and_error
 
 

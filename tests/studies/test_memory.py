@@ -13,8 +13,8 @@ from helpers import NTKLAB
 import ntklab
 from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
 from ntklab.data.task import TaskSizes
+from ntklab.execution import memory
 from ntklab.runs.devices import Hardware
-from ntklab.studies import memory
 from ntklab.studies.sweep import Sweep
 from ntklab.training import plan
 

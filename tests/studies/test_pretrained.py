@@ -1,6 +1,5 @@
 """Fine-tuning a pretrained model: in `train`, in sweeps, and predicted."""
 
-import json
 from dataclasses import replace
 
 import jax
@@ -130,15 +129,16 @@ def test_a_larger_output_scale_makes_it_lazy(tmp_path):
 def test_predict_gives_the_fine_tunings_error():
     training = ntklab.Training(30, None, 0.02, checkpoints=1)
     forecast = ntklab.predict(ntklab.SweepConfig(model=MODEL, training=training), 0.05, data=TASK)
-    errors = forecast.test_error.sel(samples=20).squeeze()
+    end, first = (forecast.sel(samples=20, step=step).squeeze() for step in (30, 0))
     real = np.sum((written_out(0.02, 30)[1] - Y)[20:] ** 2) / 40
-    assert errors[-1].item() == pytest.approx(real, 0.03) and real < errors[0] / 2
+    assert end.test_error.item() == pytest.approx(real, 1e-4) and real < first.test_error / 2
+    assert end.linear_test_error.item() == pytest.approx(real, 0.03) and end.route == "trained"
     assert "width" not in forecast.attrs["answer"]
     assert "idth" not in words_in(ntklab.plots.prediction(forecast))
 
 
 @pytest.mark.slow
-def test_predict_gives_no_number_where_the_fine_tuning_is_not_lazy():
+def test_predict_gives_a_fine_tunings_error_whether_it_is_lazy_or_not():
     classes = (X[:, 0] * X[:, 1] > 0).astype(int)
     task = ntklab.Task({"x": X[:20]}, classes[:20], {"x": X[20:]}, classes[20:], as_is=True)
     model = ntklab.Pretrained(lambda p, x: f(p, x["x"]), BASE)
@@ -150,13 +150,14 @@ def test_predict_gives_no_number_where_the_fine_tuning_is_not_lazy():
         ntklab.train(model, task, training=replace(training, learning_rate=rate)).history
         for rate in (0.002, 0.2)
     )
-    assert forecast.test_error[0, -1] == pytest.approx(slow.test_error[-1].item(), 0.02)
-    assert forecast.test_accuracy[0, -1] == pytest.approx(slow.test_accuracy[-1].item(), abs=0.06)
-    lazy_steps = fast.step[(fast.kernel_drift <= 0.2) & (fast.linearization_error <= 0.1)]
-    assert 0.5 < forecast.test_error[1].dropna("step").step[-1] / lazy_steps[-1] < 2
-    assert "not lazy from about step" in json.loads(forecast.attrs["theory_notes"])[0]
-    with pytest.raises(ntklab.Refusal, match="not lazy: at its real step 1"):
-        ntklab.predict(replace(config, grid={"training.learning_rate": [3.0]}), data=task)
+    for history, own in (
+        (slow, forecast.isel(learning_rate=0)),
+        (fast, forecast.isel(learning_rate=1)),
+    ):
+        assert own.test_error[-1] == pytest.approx(history.test_error[-1].item(), 0.15)
+        assert own.test_accuracy[-1] == pytest.approx(history.test_accuracy[-1].item(), abs=0.06)
+    assert forecast.linear_test_error[0, -1] == pytest.approx(slow.test_error[-1].item(), 0.02)
+    assert fast.linearization_error[-1] > 0.1
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_a_file_of_tokens_is_resampled_and_a_model_with_dropout_is_trained_furth
 
 
 @pytest.mark.parametrize("cause", ["batch statistics", "as_is"])
-def test_curves_and_predictions_refuse_them_by_name(compute, tmp_path, cause):
+def test_curves_refuse_them_by_name(compute, cause):
     plain = ntklab.load_task(Data(dim=3))
     model, data = (
         (Model(real_models.plain), plain)
@@ -80,8 +80,6 @@ def test_curves_and_predictions_refuse_them_by_name(compute, tmp_path, cause):
     )
     with pytest.raises(Refusal, match=cause):
         compute(CurveConfig(samples=(4,), widths=(4,), model=model), data=data)
-    with pytest.raises(Refusal, match=cause):
-        ntklab.predict(SweepConfig(widths=(4, 8), model=model), data=data)
 
 
 def test_a_run_from_before_training_modes_takes_no_cells_in_that_mode():

@@ -1,0 +1,86 @@
+"""The plot of a sweep beside its extrapolation to wider widths."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ntklab.claims.settings import INTERVAL
+from ntklab.notes import setting_words
+from ntklab.plots import style
+from ntklab.plots.forecast import width_label, with_band
+from ntklab.plots.layout import Ax, figure_of, panels
+from ntklab.plots.sweep import axis_label, is_signed
+from ntklab.plots.words import title_of
+from ntklab.results.datasets import Run, grid_dims, mean_and_spread, opened, slices
+from ntklab.results.extrapolation import extrapolate, fitted_widths
+
+KEY = (
+    f"Dots: the sweep's means over seeds. Diamonds and lines: the law a + b / m. Bars and bands: "
+    f"±{INTERVAL} standard errors."
+)
+
+
+def _measured(run: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """The networks' mean test error by width and step, and the half-length of its interval."""
+    mean, deviation, count = mean_and_spread(run.test_error, "seed")
+    return mean, INTERVAL * deviation / np.sqrt(count)
+
+
+def _by_width(axes: Axes, run: xr.Dataset, wide: xr.Dataset, **look: Any) -> None:
+    """Draw one setting's last test error against 1 / m, on which the law is a straight line."""
+    mean, reach = (part.isel(step=-1) for part in _measured(run))
+    fitted, end = fitted_widths(run), wide.sel(step=run.step[-1])
+    shown = run.width.values if fitted is None else fitted
+    style.points(axes, 1 / shown, mean.sel(width=shown), reach.sel(width=shown).values, **look)
+    if fitted is None or end.test_error.isnull().all():
+        return
+    known = end.dropna("width", subset=["test_error"])
+    ends = extrapolate(run, [fitted[0], known.width.values[-1]]).test_error.isel(step=-1)
+    style.line(axes, 1 / ends.width, ends, color=look["color"])
+    marks = {"color": look["color"], "marker": "D", "fillstyle": "none", "size": 1.3}
+    style.points(axes, 1 / end.width, end.test_error, INTERVAL * end.test_error_se.values, **marks)
+
+
+def _by_step(axes: Axes, run: xr.Dataset, wide: xr.Dataset) -> None:
+    """Draw the test error by step: the sweep's widths as points, and the wider ones as lines."""
+    mean, fitted = _measured(run)[0].isel(step=slice(1, None)), fitted_widths(run)
+    shown = run.width.values if fitted is None else fitted
+    for width, colour in zip(shown, style.ordered_colours(len(shown)), strict=True):
+        look = {"color": colour, "label": width_label(width), "size": 0.8}
+        style.points(axes, mean.step, mean.sel(width=width), **look)
+    for index, width in enumerate(wide.width.values[::-1]):
+        colour = style.text_colour() if math.isinf(width) else f"C{(3, 1, 4)[index % 3]}"
+        with_band(axes, wide.sel(width=width), "step", color=colour, label=width_label(width))
+    axes.set(title="During training", xlabel="Step", ylabel=axis_label(run, "test_error"))
+    for which in "x" if is_signed(run, "test_error") else "xy":
+        style.log_scale(axes, which)
+
+
+def extrapolation(run: Run, ax: Ax = None, widths: Sequence[float] | None = None) -> Figure:
+    """A sweep's test error beside what `ntklab.extrapolate` gives for these `widths`.
+
+    The panels show it at the last step against 1 / m, and by step. A grid has only the first.
+    """
+    wide, settings = extrapolate(run := opened(run), widths), list(slices(run))
+    note = KEY + " Where the law gives no number, there is no line." * bool(
+        wide.test_error.isnull().any()
+    )
+    if len(settings) > (most := len(style.COLOURS)):
+        note += f" Only {most} of {len(settings)} settings are shown."
+    with panels(ax, 1 if grid_dims(run) else 2, f"Extrapolated: {title_of(run)}", note) as drawn:
+        for (setting, part), colour in zip(settings, style.COLOURS, strict=False):
+            (label,) = style.labels_of([setting_words(setting)], 60)
+            _by_width(drawn[0], part, wide.sel(setting), color=colour, label=label or None)
+        ticks = [math.inf, *(w for w in run.width.values if drawn[0].get_xlim()[1] > 1 / w)]
+        ticks = [w for w in ticks if math.isinf(w) or 12 / w > drawn[0].get_xlim()[1]]
+        drawn[0].set_xticks([1 / w for w in ticks], [width_label(w)[4:] for w in ticks])
+        ylabel, xlabel = axis_label(run, "test_error"), "Width m, on the scale of 1 / m"
+        drawn[0].set(title="Test error at the last step", xlabel=xlabel, ylabel=ylabel)
+        for axes in drawn[1:]:
+            _by_step(axes, run, wide)
+    return figure_of(drawn)

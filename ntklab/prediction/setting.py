@@ -1,0 +1,248 @@
+"""The prediction for one setting of a grid, at each width, number of examples and step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Int
+
+from ntklab.checks import Refusal
+from ntklab.config import SweepConfig
+from ntklab.data.population import Population
+from ntklab.data.sources import for_fine_tuning
+from ntklab.execution import memory
+from ntklab.prediction import costs, needed, routes
+from ntklab.prediction.dataset import Forecasts
+from ntklab.prediction.forecaster import Forecast, Forecaster
+from ntklab.prediction.needed import Requirement
+from ntklab.prediction.pilots import Pilots
+from ntklab.prediction.registry import forecaster_for, why_no_forecast
+from ntklab.runs.devices import Hardware
+from ntklab.runs.progress import ProgressByParts
+from ntklab.training.plan import MOST_SIMULATED, Plan
+from ntklab.training.setup import Setup
+
+STEPS_IN_A_DECADE = 7
+CHEAP_WIDTH = 256  # a wider model is checked at the width of one of its pilots
+# The search for a target goes up to so many examples, or so many times the config's own if that is
+# more. The twin's stops at so many examples times outputs, but goes further if a formula serves it.
+MOST_SEARCHED, TIMES_SEARCHED = 750, 4
+MOST_SEARCHED_ROWS, MOST_BY_FORMULA = 2600, 10_000
+LONGER = 10  # for a target, pilots may train up to so many times training.steps
+# A search ends once its two sizes are within these factors. Pilots are costly, and compile for each
+# size, so theirs are only halved and doubled.
+CLOSE_FOR_TWIN, CLOSE_FOR_NETWORK = 1.25, 2.2
+
+
+class Predicted(NamedTuple):
+    """The results at one setting."""
+
+    numbers: xr.Dataset
+    notes: list[str]
+    answer: str | None
+    """What the target error takes, if there is one."""
+
+
+def _steps(own: Int[np.ndarray, " checkpoint"], last: int) -> Int[np.ndarray, " t"]:
+    """The config's `own` checkpoints, the powers of ten up to `last`, and others in their gaps."""
+    powers = np.arange(STEPS_IN_A_DECADE * np.log10(last)) / STEPS_IN_A_DECADE
+    fixed, others = np.r_[own, 10 ** powers[::STEPS_IN_A_DECADE], last], (10**powers).round()
+    gaps = abs(np.log(np.divide.outer(others, fixed[1:]))).min(axis=1)
+    return np.unique(np.r_[fixed, others[gaps > 0.3]].round()).astype(int)
+
+
+class Prediction:
+    """One config without a grid, with its data and the ways to predict it.
+
+    The constructor refuses a config that a sweep would refuse for anything but its size.
+
+    Args:
+        config: The sweep, with its code loaded.
+        population: What its examples are drawn from.
+        samples: The numbers of examples to predict at, besides the config's own.
+        hardware: What the pilots are trained on.
+        progress: Hears of the work, in the `parts`.
+
+    Attributes:
+        plan: The config's run, at its first width.
+        description: What the data is.
+        sizes: The numbers of examples to predict at.
+        widths: The config's widths; and ∞, if the model is known to have a limit.
+        forecasters: What predicts the linear twin at each width. Empty if nothing does.
+        steps: The steps to predict at. The twin's may go beyond the training's.
+    """
+
+    def __init__(
+        self,
+        config: SweepConfig,
+        population: Population,
+        samples: Sequence[int],
+        hardware: Hardware,
+        progress: ProgressByParts,
+    ) -> None:
+        sizes, training = population.sweep_sizes(), replace(config.training, compare=True)
+        training.check_batch(sizes.train)
+        devices = config.devices_per_cell
+        self.plan = plan = Plan(config.model, training, config.widths[0], sizes, devices=devices)
+        self.is_fine_tuning = plan.network.is_pretrained
+        if self.is_fine_tuning:
+            config, population = for_fine_tuning(config, population)
+            if config.data.resample:
+                raise Refusal("a fine-tuning is predicted on one training set; omit data.resample")
+        self.population, self.hardware, self.progress = population, hardware, progress
+        self._pilots: dict[tuple[int, int], Pilots] = {}
+
+        example = self._example()
+        example.check(config.widths[-1] if len(config.widths) > 1 else None)
+        self.description = example.task.description.replace(example.sizes.words(), sizes.words())
+        self.has_classes, self.sizes = example.has_classes, sorted({plan.examples, *samples})
+        self.most_examples = plan.examples if self.is_fine_tuning else population.most_trained
+        if (most := self.most_examples) < self.sizes[-1]:
+            raise Refusal(f"samples goes up to {self.sizes[-1]}; these data allow at most {most}")
+        self.widths = [*map(float, config.widths), *[math.inf] * self._has_limit(example)]
+
+        left_out = None if config.training.compare else "training.compare is false"
+        self.why_no_twin, cache = left_out or why_no_forecast(plan), dict[Any, Any]()
+        with_twin = [] if self.why_no_twin else self.widths
+        self.forecasters = {width: self._forecaster(width, cache) for width in with_twin}
+        last = min((each.last_step for each in self.forecasters.values()), default=training.steps)
+        self.steps = _steps(training.checkpoint_steps(), last)
+
+    def _example(self) -> Setup:
+        """The run's setup; or a narrower and smaller one, if that one would be costly to check."""
+        population, plan = self.population, self.plan
+        if population.is_sphere and not self.is_fine_tuning:
+            most = max(MOST_SIMULATED, plan.training.batch_size or 0)
+            train, test = (min(count, most) for count in plan.sizes[:2])
+            population = replace(population, data=replace(population.data, train=train, test=test))
+        task = population.sweep_task()
+        if plan.width > CHEAP_WIDTH and not self.is_fine_tuning:
+            pilots = Pilots(plan, population, 1, np.arange(2), self.hardware, self.progress)
+            plan = replace(plan, width=max(pilots.widths_below(CHEAP_WIDTH), default=plan.width))
+        return Setup.from_plan(plan, task)
+
+    def _has_limit(self, example: Setup) -> bool:
+        """Whether the model is known to have a limit in its width, under this optimizer."""
+        scaling = self.plan.model.scaling
+        if scaling.is_rescaled or scaling.learns_features:
+            return True
+        has_kernel = scaling.unit_weights and not example.why_no_common_limit()
+        return has_kernel and self.plan.training.is_sgd
+
+    def _forecaster(self, width: float, cache: dict[Any, Any]) -> Forecaster:
+        def can_build(plan: Plan) -> bool:
+            return memory.sweep_peak(plan, self.population.is_sphere).fits(self.hardware)
+
+        plan = self.plan if math.isinf(width) else replace(self.plan, width=int(width))
+        kind, step = forecaster_for(plan), plan.training.learning_rate
+        return kind(plan, self.population, math.isinf(width), step, cache, can_build)
+
+    def pilots(self, samples: int, last_step: int) -> Pilots:
+        """The pilots on so many examples that stop at this step. All widths share them."""
+        if (samples, last_step) not in self._pilots:
+            self._pilots[samples, last_step] = Pilots(
+                self.plan,
+                self.population,
+                samples,
+                self.steps[self.steps <= last_step],
+                self.hardware,
+                self.progress,
+            )
+        return self._pilots[samples, last_step]
+
+    def _options(self, pilots: Pilots, width: float) -> costs.Options:
+        if math.isinf(width):
+            return costs.options_for_limit(pilots, int(self.widths[-2]))
+        return costs.options_for(pilots, int(width))
+
+    def twin(self, width: float, samples: int, is_strict: bool = False) -> Forecast:
+        """The linear twin's forecast at all `steps`. `is_strict` is as for a `Forecaster`."""
+        if width not in self.forecasters:
+            return Forecast.nothing(self.steps)
+        return self.forecasters[width].predict(samples, self.steps.astype(float), is_strict)
+
+    def network(self, width: float, samples: int, last_step: int, twin: Forecast) -> Forecast:
+        """The network's forecast at the `steps` up to `last_step`, given its `twin`'s."""
+        options = self._options(pilots := self.pilots(samples, last_step), width)
+        return routes.network_forecast(pilots, width, options, twin.until(len(pilots.steps)))
+
+    def parts(self, target: float | None) -> list[float]:
+        """The expected work of each part of `predicted`: each size and width, and each search."""
+        by_size = {}
+        for samples in self.sizes:
+            pilots, begun, work = self.pilots(samples, self.plan.training.steps), set(), []
+            for options in (self._options(pilots, width) for width in self.widths):
+                is_new = (first := options.candidates[:1]) not in begun
+                work.append(costs.SECOND + is_new * options.expected_work)
+                begun.add(first)
+            by_size[samples] = work
+        # A search tries a few sizes, which tend to be larger than the config's.
+        searches = [6 * work for work in by_size[self.plan.examples] if target]
+        return [work for each in by_size.values() for work in each] + searches
+
+    @property
+    def _most_searched(self) -> int:
+        usual = max(MOST_SEARCHED, TIMES_SEARCHED * self.plan.examples)
+        return int(max(min(usual, self.population.most_to_try, self.most_examples), *self.sizes))
+
+    def _twin_needs(self, width: float, target: float) -> Requirement:
+        """What the linear twin of this width needs, to reach the `target` error."""
+        if (forecaster := self.forecasters.get(width)) is None:
+            return Requirement()
+        own, most = self.plan.examples, self._most_searched
+        if forecaster.most_examples > max(MOST_SIMULATED, own):  # then a formula serves it
+            most = int(min(max(100 * own, MOST_BY_FORMULA), forecaster.most_examples))
+        elif math.isfinite(width):
+            most = min(most, max(MOST_SEARCHED_ROWS // self.plan.outputs, own))
+        twin = partial(self.twin, width, is_strict=True)
+        return needed.requirement(twin, self.steps, target, own, most, CLOSE_FOR_TWIN)
+
+    def _network_needs(
+        self, width: float, target: float, twin: Requirement, last_step: int
+    ) -> Requirement:
+        """What the network needs within so many steps. The search begins near its `twin`'s need."""
+        self.progress.next_part()
+        own, guess = self.plan.examples, np.nan_to_num(twin.samples, nan=self.plan.examples)
+        most = int(min(max(self._most_searched, 2 * guess), self.most_examples))
+        # The sizes are the config's own times powers of two, so that widths share their pilots.
+        first = int(np.clip(round(own * 2.0 ** round(math.log2(guess / own))), 1, most))
+
+        def network(samples: int) -> Forecast:
+            return self.network(width, samples, last_step, self.twin(width, samples, True))
+
+        steps = self.steps[self.steps <= last_step]
+        return needed.requirement(network, steps, target, first, most, CLOSE_FOR_NETWORK)
+
+    def _for_target(self, target: float) -> tuple[dict[str, Any], str]:
+        """The variables that say what the `target` error takes, and a sentence that says so."""
+        steps, twins = (
+            self.plan.training.steps,
+            {w: self._twin_needs(w, target) for w in self.widths},
+        )
+        wanted = 2 * np.nanmax([0, *(each.steps for each in twins.values())])
+        last = int(self.steps[self.steps <= np.clip(wanted, steps, LONGER * steps)][-1])
+        networks = {w: self._network_needs(w, target, twins[w], last) for w in self.widths}
+        sentence = needed.statement(target, networks, twins, last, not self.is_fine_tuning)
+        return needed.variables_of(networks, twins), sentence
+
+    def predicted(self, target: float | None) -> Predicted:
+        """Make all forecasts, and find what the `target` error takes. It can be called once."""
+        training = self.plan.training
+        found = Forecasts(self.widths, self.sizes, self.steps, self.has_classes)
+        for samples in self.sizes:
+            for width in self.widths:
+                self.progress.next_part()
+                twin = found.twins[width, samples] = self.twin(width, samples)
+                found.networks[width, samples] = self.network(width, samples, training.steps, twin)
+        numbers, answer = found.dataset().assign(examples=self.plan.examples), None
+        if target:
+            variables, answer = self._for_target(target)
+            numbers = numbers.assign(variables)
+        notes = found.notes(has_width=not self.is_fine_tuning)
+        notes += [f"The linear twin has no forecast: {why}." for why in [self.why_no_twin] if why]
+        self.forecasters, self._pilots = {}, {}  # to free their kernels
+        return Predicted(numbers, notes, answer)
