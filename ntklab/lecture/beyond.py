@@ -123,7 +123,7 @@ class LazyToRich(LectureFigure):
             note += (
                 " Cross: rich too, but its units have saturated, which shrinks the kernel again."
             )
-        is_root = abs(slope + 0.5) < 0.15
+        is_root = abs(slope + 0.5) < 0.1
         title = (
             "Laziness ends at a fixed α √m" if is_root else "The drift by output scale and width"
         )

@@ -151,8 +151,16 @@ def test_the_crossover_falls_as_the_root_of_the_width(numbers):
     assert (is_lazy == (table.output_scale > table.crossover)).all()
     crossover = table.groupby("width").crossover.first()
     assert np.polyfit(np.log(crossover.index), np.log(crossover), 1)[0] == pytest.approx(
-        -0.5, abs=0.15
+        -0.5, abs=0.1
     )
+
+
+@pytest.mark.slow
+def test_narrow_networks_predict_the_wide_ones(numbers):
+    for _, part in numbers("narrow_to_wide").groupby("regime"):
+        error = part.set_index(["source", "width"]).test_error
+        wide, nearest = error["wide"].item(), error["narrow"].iloc[-1]
+        assert abs(error["law"].iloc[-1] - wide) < min(0.1 * wide, abs(nearest - wide))
 
 
 def test_a_catapult_converges_where_both_twins_diverge(numbers):
