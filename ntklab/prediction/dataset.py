@@ -15,8 +15,9 @@ from ntklab.prediction.simulation import ACCURACY, TEST_ERROR, TRAIN_LOSS
 
 SETTLED = 0.03  # an error that fell by less than this share in the later half of training
 STILL_FALLING = (
-    "The network's error is still falling at step {step:,}, so it has no best_error. To find that, "
-    "raise training.steps. linear_best_error is its twin's, which no network has checked."
+    "The network's error on {samples} examples is still falling at step {step:,}, so it has no "
+    "best_error. To find that, raise training.steps. linear_best_error is its twin's, which no "
+    "network has checked."
 )
 
 
@@ -86,7 +87,7 @@ class Forecasts:
             notes = [*network.notes, *self.twins[width, samples].notes]
             if not (np.isnan(network.test_error).any() or self._has_best(network)):
                 last = self.steps[len(network.test_error) - 1]
-                notes.append(note("still_falling", STILL_FALLING, step=last))
+                notes.append(note("still_falling", STILL_FALLING, samples=samples, step=last))
             by_size[samples] += [each.at({"width": width}) for each in notes]
         texts = []
         for notes in by_size.values():

@@ -207,7 +207,8 @@ class Prediction:
         """What the network needs within so many steps. The search begins near its `twin`'s need."""
         self.progress.next_part()
         own, guess = self.plan.examples, np.nan_to_num(twin.samples, nan=self.plan.examples)
-        most = int(min(max(self._most_searched, 2 * guess), self.most_examples))
+        beyond_twin = min(2 * guess, self.population.most_to_try, self.most_examples)
+        most = int(max(self._most_searched, beyond_twin))
         # The sizes are the config's own times powers of two, so that widths share their pilots.
         first = int(np.clip(round(own * 2.0 ** round(math.log2(guess / own))), 1, most))
 

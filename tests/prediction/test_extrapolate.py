@@ -149,19 +149,24 @@ def tasks():
 
 
 def gaps_at_a_wide_network(name):
-    """The relative gaps of `predict` by checkpoint, at 8 times its widest pilot (or 4 times)."""
+    """The relative gaps of `predict` by checkpoint, at 8 times its widest pilot (or 4 times).
+
+    Each task has one training set. Over several, the mean of the few wide networks that can be
+    afforded would itself be uncertain by 4 to 10%.
+    """
     model, data, training = tasks()[name]
     training = Training(**{"steps": 200, "batch_size": 32, "checkpoints": 4} | training)
-    given, factor = (None, 8) if isinstance(data, Data) else (data, 4)
-    config, width = SweepConfig(model=model, training=training), 512 if given else 2048
-    config = config if given else replace(config, data=data)
+    task, factor, width = (
+        (ntklab.load_task(data), 8, 2048) if isinstance(data, Data) else (data, 4, 512)
+    )
     while True:
-        own = ntklab.predict(config := replace(config, widths=(width,)), data=given)
+        config = SweepConfig(widths=(width,), model=model, training=training)
+        own = ntklab.predict(config, data=task)
         own = own.sel(width=width, step=training.checkpoint_steps()[1:]).squeeze()
         if own.widest_pilot * factor <= width:
             break
         width *= 2
-    mean, error = (a.squeeze()[1:] for a in trained(config, 4 if given else 12, given, not given))
+    mean, error = (a.squeeze()[1:] for a in trained(config, 4, task, resample=False))
     gaps = (own.test_error / mean - 1).fillna(np.inf).values
     print(
         f"\n{name}: width {width} from {own.widest_pilot.item():.0f}: {gaps.round(3)}; the last "

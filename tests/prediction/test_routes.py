@@ -15,6 +15,10 @@ from prediction.models import residual, small_tanh, trained, zero_head
 import ntklab
 from ntklab import MLP, Data, Model, SweepConfig, Task, Training
 from ntklab.prediction import costs, pilots, routes
+from ntklab.prediction.forecaster import Forecast
+from ntklab.prediction.needed import Requirement
+from ntklab.prediction.setting import Prediction
+from ntklab.prediction.simulation import Estimate
 
 slow = pytest.mark.slow
 SHORT = Training(steps=40, checkpoints=2)
@@ -217,3 +221,18 @@ def test_more_examples_than_the_data_have_are_refused():
     x = normal(30, 3)
     with pytest.raises(ntklab.Refusal, match="allow at most 20"):
         ntklab.predict(MUP, samples=[21], data=Task(x[:20], x[:20, 0], x[20:], x[20:, 0]))
+
+
+def test_a_search_leaves_rows_to_test_on(monkeypatch):
+    sizes, x = [], normal(61, 3)
+
+    def never_good_enough(pilots, width, options, twin):
+        sizes.append(pilots.samples)
+        ones = np.ones((3, len(pilots.steps)))
+        return Forecast(Estimate(ones, 0 * ones), "trained")
+
+    monkeypatch.setattr(routes, "network_forecast", never_good_enough)
+    monkeypatch.setattr(Prediction, "_twin_needs", lambda *_: Requirement(40, 1, 10))
+    config = SweepConfig(widths=(64,), data=Data(train=20), training=ADAM)
+    forecast = ntklab.predict(config, 0.1, data=(x, x[:, 0]))
+    assert max(sizes) == 45 and "cannot be reached" in forecast.answer
