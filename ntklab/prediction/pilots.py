@@ -164,7 +164,7 @@ class Pilots:
         found = {name: values for name, (_, values) in history(setup, record).items()}
         names = COMPARED_SCORES if is_compared else SCORES
         values = np.array([[found.get(name, np.nan * self.steps) for name in names]])
-        has_diverged = found["diverged"] or found.get("linear_diverged", False)
+        has_diverged = any(found[name] for name in ("diverged", "linear_diverged") if name in found)
         return Drawn(values[:0], diverged=1) if has_diverged else Drawn(values)
 
     def draws(self, width: int, is_compared: bool = False) -> Draws:
