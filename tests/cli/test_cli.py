@@ -63,7 +63,7 @@ def test_flags_override_the_file(tmp_path):
     file = tmp_path / "curve.toml"
     file.write_text("\ufefftrials = 3\n[training]\nmomentum = 0\nsteps = 7\n", encoding="utf-8")
     words = ["--config", str(file), "--training.steps", "9", "--training.optimizer", "adam"]
-    training = ntklab.Training(steps=9, optimizer="adam")
+    training = ntklab.Training(steps=9, optimizer="adam", schedule="warmup")
     assert config_from("curve", words) == ntklab.CurveConfig(trials=3, training=training)
 
 

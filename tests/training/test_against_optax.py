@@ -35,6 +35,7 @@ QUICK = {
         {"optimizer": "adamw", "weight_decay": 0.1, "schedule": "warmup", "trainable": (1, 3)},
     ),
     "transformation": ({}, {"optimizer": CLIPPED}),
+    "without twins": ({}, {"compare": False, "momentum": 0.5}),
 }
 SLOW = {
     "sgd": ({}, {"batch_size": 1}),
@@ -76,7 +77,7 @@ def training_with(options):
 
 def check_against_optax(net, training, width):
     trained = ntklab.train(net, TASK, width, training)
-    for name in "network", "linear":
+    for name in ("network", "linear") if training.compare else ("network",):
         expected = by_optax(net, trained, training, width, name == "linear")
         print(f"{name} is off by {abs(trained.predictions[name][-1].values - expected).max():.1e}")
         np.testing.assert_allclose(trained.predictions[name][-1], expected, rtol=1e-8, atol=1e-10)
