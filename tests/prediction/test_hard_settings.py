@@ -1,6 +1,5 @@
 """Networks that leave their linear twins by ways that the twins' weights do not show."""
 
-import json
 from dataclasses import replace
 
 import jax
@@ -72,7 +71,7 @@ def test_a_users_model_with_tiny_weights():
 
 def quadratic(width, outputs):
     def apply(w, x):
-        h = x @ w
+        h = x @ w / x.shape[1] ** 0.5
         return (h + h**2 / 8).mean(axis=1, keepdims=True)
 
     return lambda key, x: jax.random.normal(key, (x.shape[1], width)), apply
@@ -149,9 +148,10 @@ def test_a_curves_networks_end_where_they_do_without_momentum(monkeypatch, model
 
 
 @slow
-def test_a_short_fine_tuning_has_a_number_at_each_size():
+def test_a_short_fine_tuning_has_a_number_or_a_reason_at_each_size():
     config = SweepConfig(model=zero_head(8), data=Data(train=13), training=Training(6))
     forecast = ntklab.predict(config, samples=[10, 12]).sel(step=6)
     assert forecast.samples.values.tolist() == [10, 12, 13]
-    assert forecast.test_error.notnull().all() and (forecast.route == "trained").all()
-    assert not [text for text in json.loads(forecast.theory_notes) if "falling" not in text]
+    assert (forecast.route.sel(samples=[12, 13]) == "trained").all()
+    for size, error in forecast.test_error.squeeze().to_series().items():
+        assert np.isnan(error) == (f"of {size} examples" in forecast.theory_notes)

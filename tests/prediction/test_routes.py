@@ -114,8 +114,9 @@ def signed(f, y):
 )
 def test_a_users_rescaled_model_is_predicted_from_pilots(options, training):
     model = Model(residual, options, rescale="mup", base_width=32)
-    config = SweepConfig(widths=(2048,), model=model, data=Data(train=64, test=512), training=SHORT)
-    assert_is_the_networks(config.with_values({"training": training}), 12, ["pilots"])
+    config = SweepConfig(widths=(4096,), model=model, training=Training(80, checkpoints=2))
+    task = ntklab.load_task(Data(dim=12, train=64, test=512))
+    assert_is_the_networks(config.with_values({"training": training}), 3, ["pilots"], task, False)
 
 
 @slow
