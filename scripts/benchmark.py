@@ -195,7 +195,8 @@ def commands(peer, options):
 def predictions(peer, options):
     """`predict` in turn with the training that it stands for, and with any baseline's training."""
     one_network = "--model.parameterization mup --widths 4096 --seeds 1"
-    for flags in "", one_network, f"{one_network} --data.train 128":
+    larger = "--data.train 128", "--data.source digits --data.train 256"
+    for flags in "", one_network, *(f"{one_network} {data}" for data in larger):
         runs = {"predict": (f"predict {flags}",), "sweep": (f"sweep {flags}",)}
         runs |= {"baseline": (f"sweep {flags}", options.baseline)} if options.baseline else {}
         turns = [[time_ntklab(*run)[0] for run in runs.values()] for _ in range(options.repeats)]

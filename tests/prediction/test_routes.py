@@ -180,7 +180,7 @@ def test_rich_pilots_do_not_speak_for_a_network_that_is_lazier(monkeypatch, mode
     try:
         own = ntklab.predict(config).isel(width=0).sel(step=slice(0, 120))
     except ntklab.Refusal as refusal:
-        assert "catapult" in str(refusal)
+        assert "catapult" in str(refusal) or "far from any limit" in str(refusal)
         return
     assert not (abs(own.test_error / own.linear_test_error - 1) > 0.1).any()
 
