@@ -64,7 +64,7 @@ def predict(
     data: GivenData | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """The mean errors over training sets of a sweep's networks, at less than the sweep's cost.
+    """The mean errors over training sets of a sweep's networks, from narrower networks.
 
     Each number is about the network itself, lazy or rich, and real networks have checked it. Its
     `route` says how:
