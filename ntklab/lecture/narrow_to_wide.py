@@ -92,6 +92,8 @@ class NarrowToWide(LectureFigure):
                 style.points(axes, 1 / part.width, part.test_error, bars, label=label, **look)
             widths = [*narrow.width, *wide.width]
             axes.set_xticks([1 / width for width in widths], [f"{width:.0f}" for width in widths])
+            if np.isnan(law.test_error.iloc[-1]):
+                regime = f"{regime} (too narrow to predict)"
             axes.set(title=regime, xlabel="Width m, on the scale of 1 / m", ylabel="Test error")
             holds.append(errors_agree(law.test_error.iloc[-1], wide.test_error.iloc[0]))
         title = "Narrow networks predict a wide one, lazy or rich"

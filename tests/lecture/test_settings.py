@@ -253,15 +253,17 @@ def test_lazy_to_rich(changed):
     table, text = changed(scales=(4, 16), widths=(64, 256))
     drift = table.pivot(index="width", columns="output_scale", values="kernel_drift")
     np.testing.assert_allclose(drift[4] / drift[16], 4, rtol=0.15)
-    assert "Laziness ends" not in text and "does not pass" in text
+    assert "Laziness ends" not in text and "At these scales" in text
 
 
 @slow
 def test_narrow_to_wide(changed):
     table, text = changed(wide=400, depth=1)
     ends = table.query("width == 400").pivot(index="regime", columns="source", values="test_error")
-    np.testing.assert_allclose(ends.law, ends.wide, rtol=0.1)
+    assert ends.law["Rich: muP"] == pytest.approx(ends.wide["Rich: muP"], rel=0.1)
     assert "Depth 1" in text and "400" in text
+    # At depth 1 the lazy networks are too far from the law, and the figure says so.
+    assert ends.law.count() == 1 and "too narrow" in text and "predict a wide one" not in text
 
 
 @slow
