@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from ntklab.checks import Refusal
 from ntklab.notes import Note
 from ntklab.prediction.forecaster import Forecast
 from ntklab.prediction.search import fewest_examples
 from ntklab.prediction.simulation import TEST_ERROR
+from ntklab.theory.descent import RESOLUTION
 
 PLATEAU = 1.01  # an error within this factor of the lowest is as good
 
@@ -55,6 +57,12 @@ def requirement(
     and `most` and `closeness` are as for `fewest_examples`.
     """
     forecast_at = cache(forecast_at)
+    # A forecast gives 0 for an error that it cannot resolve, and 0 would reach any target.
+    if target < (resolved := 100 * RESOLUTION * abs(forecast_at(first).test_error[0])):
+        raise Refusal(
+            f"target_error is {target:g}, and a prediction resolves errors only down to "
+            f"{resolved:.1g}; raise it"
+        )
 
     def lowest_at(size: int) -> float:
         """The lowest error at any step; or NaN if the curve ends in a gap, above the target."""

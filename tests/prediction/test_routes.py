@@ -16,7 +16,7 @@ import ntklab
 from ntklab import MLP, Data, Model, SweepConfig, Task, Training
 from ntklab.prediction import costs, pilots, routes
 from ntklab.prediction.forecaster import Forecast
-from ntklab.prediction.needed import Requirement
+from ntklab.prediction.needed import Requirement, requirement
 from ntklab.prediction.setting import Prediction
 from ntklab.prediction.simulation import Estimate
 
@@ -237,3 +237,11 @@ def test_a_search_leaves_rows_to_test_on(monkeypatch):
     config = SweepConfig(widths=(64,), data=Data(train=20), training=ADAM)
     forecast = ntklab.predict(config, 0.1, data=(x, x[:, 0]))
     assert max(sizes) == 45 and "cannot be reached" in forecast.answer
+
+
+def test_a_target_below_the_resolution_is_refused():
+    steps, errors = np.arange(3), np.tile([1.0, 0.1, 0.0], (3, 1))
+    forecast = Forecast(Estimate(errors, 0 * errors), "kernel")
+    assert requirement(lambda size: forecast, steps, 0.01, 1, 1, 2).samples == 1
+    with pytest.raises(ntklab.Refusal, match="resolves errors only down to"):
+        requirement(lambda size: forecast, steps, 1e-12, 1, 1, 2)
