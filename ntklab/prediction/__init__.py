@@ -1,4 +1,4 @@
-"""Predict a run's errors, as means over training sets, at less than the cost of the run.
+"""Predict a run's errors, as means over training sets, from networks as narrow as will do.
 
 There are two things to predict. The linear twin keeps a network's initial kernel, so formulas and
 simulations give its errors: each way to do that is a `Forecaster`, listed in `registry`. The

@@ -3,6 +3,7 @@
 Every choice goes by a count of operations, and never by the clock, so that a prediction repeats.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -30,6 +31,8 @@ class Options:
         for_twin: Three widths that are tried before those, but only to confirm the linear twin,
             which takes few draws. Empty if there are none.
         budget: The operations that the draws of three narrower widths may take.
+        for_all_steps: Beyond so many operations, only the last step's number is worth more work.
+            An earlier step at which the error oscillates can take ten times as many draws.
         is_small: Whether a minute's work trains USUAL_DRAWS networks of the width itself.
         expected_work: The operations that the answer takes, if the first candidate gives it.
     """
@@ -37,6 +40,7 @@ class Options:
     candidates: tuple[Widths, ...]
     for_twin: Widths = ()
     budget: float = MINUTE
+    for_all_steps: float = math.inf
     is_small: bool = False
     expected_work: float = 0.0
 
@@ -78,16 +82,18 @@ def options_for(pilots: Pilots, width: int) -> Options:
     budget = float(np.clip(work_of((width,)), 10 * SECOND, MINUTE))
     fewest = FEWEST_DRAWS * sum(map(pilots.work, chosen[0]))
     expected = max(min(work_of(chosen[0]), MINUTE), fewest)
-    return Options(tuple(chosen), for_twin, budget, work_of((width,)) <= MINUTE, expected)
+    is_small = work_of((width,)) <= MINUTE
+    for_all_steps = math.inf if is_small else max(own / 4, 5 * SECOND)
+    return Options(tuple(chosen), for_twin, budget, for_all_steps, is_small, expected)
 
 
 def options_for_limit(pilots: Pilots, widest: int) -> Options:
     """What may be trained for the limit: the pilots of the `widest` width, or cheap ones."""
-    triples = [] if pilots.plan.network.evaluation.doubts else _triples(pilots, 512)
-    cheap = [each for each in triples if usual_work(pilots, each) <= 10 * SECOND]
     shared = options_for(pilots, widest)
     if chosen := tuple(each for each in shared.candidates if len(each) > 1):
         return replace(shared, candidates=chosen, is_small=False)
+    triples = [] if pilots.plan.network.evaluation.doubts else _triples(pilots, 512)
+    cheap = [each for each in triples if usual_work(pilots, each) <= 10 * SECOND]
     for_twin = shared.for_twin or (cheap[0] if cheap else ())
     work = sum(usual_work(pilots, each) for each in cheap[-1:])
     return Options(tuple(cheap[-1:]), for_twin, 10 * SECOND, expected_work=work)

@@ -91,10 +91,12 @@ def _mean(
     tightness: float = 1.0,
     estimate_of: Callable[[Taken], Estimate] = mean_of,
     fewest: int = FEWEST_DRAWS,
+    for_all_steps: float = math.inf,
 ) -> Simulated:
     """Train pilots until their mean is precise, or a `budget` of operations is spent.
 
-    The standard errors that are aimed at are `tightness` times the usual ones.
+    The standard errors that are aimed at are `tightness` times the usual ones. Once the operations
+    `for_all_steps` are spent, only the last step needs them.
     """
 
     def honest(taken: Taken) -> Estimate:
@@ -109,7 +111,8 @@ def _mean(
         roughest = 1.25 * MOST_UNCERTAIN * (usual / count) ** 0.5
         is_hopeless = ~error.is_precise(roughest, _floor(error)) & (count >= USUAL_DRAWS)
         is_blank = np.isnan(error.mean)
-        return bool((error.is_precise(share, _floor(error)) | is_hopeless | is_blank).all())
+        is_done = error.is_precise(share, _floor(error)) | is_hopeless | is_blank
+        return bool(is_done[-1] if count * draws.work >= for_all_steps else is_done.all())
 
     # A few networks can miss a rare bad one, so more are trained where that is cheap.
     least = draws.affordable(SECOND / 4, fewest, USUAL_DRAWS) if fewest > 1 else 1
@@ -172,12 +175,12 @@ def _without_limit(pilots: Pilots, widths: Widths, levels: Sequence[Taken]) -> N
 
 
 def _from_narrower(
-    pilots: Pilots, widths: Widths, width: float, budget: float, twin: Forecast | None
+    pilots: Pilots, widths: Widths, width: float, options: Options, twin: Forecast | None
 ) -> Forecast:
     """The route "pilots": the law through three narrower `widths`, taken to this `width`.
 
     The mean over training sets comes from many cheap draws at the narrowest. Each wider one is
-    measured as a ratio to the one before it. Together they take at most a `budget` of operations.
+    measured as a ratio to the one before it. Each gets a third of the budget in `options`.
 
     The law must also lead to any forecast of the `twin`, which is known at the width itself.
     """
@@ -189,11 +192,14 @@ def _from_narrower(
         if no_limit := _without_limit(pilots, widths, comparison.draws):
             return Forecast.nothing(pilots.steps, no_limit)
         further = comparison.change_of_regime()
-    levels = [_mean(pilots.draws(widths[0]), budget / 3, FOR_A_LAW)]
+    mean_at = partial(_mean, budget=options.budget / 3, for_all_steps=options.for_all_steps / 3)
+    levels = [mean_at(pilots.draws(widths[0]), tightness=FOR_A_LAW)]
     for narrow, wide in pairwise(widths):
         if levels[-1].draws:
             beside = partial(mean_beside, pilots.draws(narrow), levels[-1].scores)
-            levels.append(_mean(pilots.draws(wide), budget / 3, FOR_A_LAW / 1.5, beside))
+            levels.append(
+                mean_at(pilots.draws(wide), tightness=FOR_A_LAW / 1.5, estimate_of=beside)
+            )
     if not levels[-1].draws:
         why = f"those of width {widths[len(levels) - 1]} diverge"
         return Forecast.nothing(pilots.steps, _no_law(pilots, widths, why))
@@ -255,19 +261,21 @@ def _attempts(
     """Yield what each route gives, the cheapest first; None for a twin that is not confirmed."""
     if twin and options.for_twin:
         yield _from_twin(pilots, options.for_twin, width, twin)
-    has_limit = True
+    has_limit, has_last_step = True, False
     for widths in options.candidates:
-        is_unforeseen = widths != options.candidates[0] and (has_limit or len(widths) == 1)
-        if is_unforeseen and usual_work(pilots, widths) > MINUTE / 2:
+        is_own, work = len(widths) == 1, usual_work(pilots, widths)
+        if not (has_limit or is_own) or (has_last_step and work > options.for_all_steps):
+            continue
+        if widths != options.candidates[0] and work > MINUTE / 2:
             pilots.progress.say(GOES_WIDER.format(width=width, widest=widths[-1]))
-        if twin and (has_limit or len(widths) == 1):
+        if twin:
             yield _from_twin(pilots, widths, width, twin)
-        if len(widths) == 1:
+        if is_own:
             yield _trained(pilots, widths[0])
-            return
-        if has_limit:
-            yield (forecast := _from_narrower(pilots, widths, width, options.budget, twin))
+        else:
+            yield (forecast := _from_narrower(pilots, widths, width, options, twin))
             has_limit = not forecast.has_note("no_limit")
+            has_last_step |= not np.isnan(forecast.test_error[-1])
 
 
 def _why_no_pilots(pilots: Pilots, width: float) -> Note:

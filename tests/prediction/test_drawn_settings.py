@@ -16,7 +16,7 @@ from ntklab.data.sources import population_of
 from ntklab.training.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::ntklab.NTKLabWarning")
-SERIES = int(os.environ.get("SERIES", 1))  # the method was developed on series 0
+SERIES = int(os.environ.get("SERIES", 2))  # the method was developed on series 0 and 1
 KINDS = [
     *("ntk", "mup", "standard", "catapult", "ntk", "mup", "user", "small error"),
     *("ntk", "mup", "standard", "fine-tuning", "rescaled", "adam"),
