@@ -52,7 +52,7 @@ def undrawn(monkeypatch):
 
 @pytest.fixture
 def x64():
-    from ntklab.kernels.jax_tools import enable_x64
+    from ntklab.autodiff.jax_tools import enable_x64
 
     with enable_x64(True):
         yield

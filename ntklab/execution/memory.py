@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ntklab.autodiff.blocks import WORKING_NUMBERS
 from ntklab.checks import Refusal
 from ntklab.data.sphere_task import POLES
 from ntklab.data.task import TaskSizes
 from ntklab.families.network import split_axis
-from ntklab.kernels.blocks import WORKING_NUMBERS
 from ntklab.kernels.regression import CHOLESKY_FROM
 from ntklab.machine import gigabytes
 from ntklab.runs.devices import Hardware

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ntklab import references
+from ntklab.autodiff import parameters
+from ntklab.autodiff.inputs import Inputs
 from ntklab.checks import Refusal
-from ntklab.families import flax_modules, parameters, stax_models
-from ntklab.kernels.inputs import Inputs
+from ntklab.families import flax_modules, stax_models
 from ntklab.model.custom import Model, Stateful, given_weights
 
 NAME_OF_OUTPUTS = re.compile(

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.backward import summed_terms
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.jaxprs import PRODUCTS, REORDERING, cut_short, dependents
+from ntklab.autodiff.lookups import is_zeros
+from ntklab.autodiff.sites import Sites, sites_of
 from ntklab.families.growth import Growth
 from ntklab.families.trials import varied_batch
-from ntklab.kernels import inputs
-from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.lookups import is_zeros
-from ntklab.kernels.programs import PRODUCTS, REORDERING, cut_short, dependents
-from ntklab.kernels.sites import Sites, sites_of
-from ntklab.kernels.tracing import summed_terms
 from ntklab.notes import Note, warning
 
 WIDER = 4  # the programs are compared at the base width, and at so many times that

@@ -17,14 +17,14 @@ from jax import Array
 from jaxtyping import Float
 
 from ntklab import checks
+from ntklab.autodiff import inputs, parameters
+from ntklab.autodiff.factors import random_signs
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import float64, full_precision, replaced
 from ntklab.checks import Refusal
-from ntklab.families import parameters, vetting
+from ntklab.families import vetting
 from ntklab.families.network import chosen_layers
 from ntklab.families.public import apply, is_an_mlp
-from ntklab.kernels import inputs
-from ntklab.kernels.empirical import random_signs
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import float64, full_precision, replaced
 
 ARRAY_TYPES = Array | np.ndarray | np.inexact
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax import Array
 
+from ntklab.autodiff.inputs import Inputs
 from ntklab.checks import Refusal
-from ntklab.kernels.inputs import Inputs
 
 ThreeFunctions = tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]
 

@@ -14,8 +14,16 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from ntklab import references
+from ntklab.autodiff import parameters
+from ntklab.autodiff.backward import Backward
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.factors import Factor, FactorShape, random_signs
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import over_seeds
+from ntklab.autodiff.jaxprs import uses
+from ntklab.autodiff.sites import sites_of
 from ntklab.checks import Refusal
-from ntklab.families import parameters, stax_models, trials, vetting
+from ntklab.families import stax_models, trials, vetting
 from ntklab.families.building import Functions
 from ntklab.families.network import (
     Layout,
@@ -29,13 +37,6 @@ from ntklab.families.network import (
 )
 from ntklab.families.training_mode import TrainingMode
 from ntklab.kernels.analytic import Limit, StaxLimit
-from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.empirical import Factor, FactorShape, random_signs
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import over_seeds
-from ntklab.kernels.programs import uses
-from ntklab.kernels.sites import sites_of
-from ntklab.kernels.tracing import Backward
 from ntklab.model.mlp import MLP
 
 # A kernel takes a backward pass for each output. So if a network with positions or with a training

@@ -18,13 +18,13 @@ import numpy as np
 from jax import Array, lax
 
 from ntklab import references
+from ntklab.autodiff import parameters
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import is_key, replaced
 from ntklab.checks import Refusal, listed
-from ntklab.families import parameters
 from ntklab.families.building import Functions
 from ntklab.families.trials import varied_batch
-from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import is_key, replaced
 
 SAMPLE = 2000  # an array's initial size is measured on at least so many numbers
 UNEVEN = 0.25  # an axis may grow unevenly by this share, as one does that is rounded

@@ -13,10 +13,10 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
+from ntklab.autodiff.compiling import quick_jit
+from ntklab.autodiff.factors import Factor, FactorShape
+from ntklab.autodiff.jax_tools import AnyArray, jit_argument, static
 from ntklab.families.network import Layout, Leaf, Network, NetworkSpec, chosen_layers, sharding_of
-from ntklab.kernels.compiling import quick_jit
-from ntklab.kernels.empirical import Factor, FactorShape
-from ntklab.kernels.jax_tools import AnyArray, jit_argument, static
 from ntklab.kernels.mlp_limit import MLPLimit
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP, layer_scales

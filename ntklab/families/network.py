@@ -14,13 +14,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
 
 from ntklab import checks
+from ntklab.autodiff import inputs
+from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block
+from ntklab.autodiff.factors import Factor, FactorShape
+from ntklab.autodiff.inputs import Inputs
 from ntklab.checks import Refusal
 from ntklab.data.task import Form
-from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
-from ntklab.kernels.empirical import Factor, FactorShape
-from ntklab.kernels.inputs import Inputs
 from ntklab.notes import Note
 
 Params = Any

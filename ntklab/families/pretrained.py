@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from ntklab.autodiff.compiling import quick_jit
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import is_key
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.network import Params, sharding_of
-from ntklab.kernels.compiling import quick_jit
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import is_key
 
 
 def _repeated(params: Params, seeds: int) -> Params:

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from ntklab import checks
+from ntklab.autodiff.jax_tools import full_precision, is_traced, is_tracing
 from ntklab.checks import Refusal
 from ntklab.families.mlp import Layer, Layers, MLPNetwork, as_layers
 from ntklab.families.network import NetworkSpec
 from ntklab.families.registry import network_of
-from ntklab.kernels.jax_tools import full_precision, is_traced, is_tracing
 from ntklab.model.architecture import Architecture, check_model, kernel_width
 from ntklab.model.mlp import MLP
 

@@ -12,18 +12,18 @@ from jax import Array
 from jaxtyping import Float
 
 from ntklab import checks
+from ntklab.autodiff import inputs, room
+from ntklab.autodiff.backward import Backward
+from ntklab.autodiff.factors import Factor, TangentKernel, kernel_of_factors, most_rows
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jacobian import coupled_kernel
+from ntklab.autodiff.jax_tools import float64, full_precision, is_traced, is_tracing, with_floats_in
 from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.families import trials, vetting
 from ntklab.families.flat import FlatFunction, dtype_of
 from ntklab.families.mlp import Layers, MLPNetwork
 from ntklab.families.public import is_an_mlp, kernel_inputs, mlp_with
-from ntklab.kernels import inputs, room
-from ntklab.kernels.empirical import Factor, TangentKernel, kernel_of_factors, most_rows
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jacobian import coupled_kernel
-from ntklab.kernels.jax_tools import float64, full_precision, is_traced, is_tracing, with_floats_in
-from ntklab.kernels.tracing import Backward
 from ntklab.model.mlp import MLP
 
 

@@ -12,17 +12,17 @@ from jax import Array
 from jaxtyping import Float
 from scipy.sparse.linalg import LinearOperator
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.backward import cost_of
+from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jacobian import linearized
+from ntklab.autodiff.jax_tools import current_device, is_traced, replaced
+from ntklab.autodiff.jaxprs import coarsest_epsilon
 from ntklab.checks import Refusal
 from ntklab.families import trials, vetting
 from ntklab.families.flat import FlatFunction
 from ntklab.families.public_kernel import tree_inputs
-from ntklab.kernels import inputs
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jacobian import linearized
-from ntklab.kernels.jax_tools import current_device, is_traced, replaced
-from ntklab.kernels.programs import coarsest_epsilon
-from ntklab.kernels.tracing import cost_of
 from ntklab.model.mlp import MLP
 
 

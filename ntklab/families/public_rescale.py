@@ -14,15 +14,15 @@ import optax
 from jax import Array
 
 from ntklab import checks, references
+from ntklab.autodiff import inputs, parameters
+from ntklab.autodiff.inputs import Inputs
 from ntklab.checks import Refusal
-from ntklab.families import parameters, vetting
+from ntklab.families import vetting
 from ntklab.families.building import Functions, functions_of
 from ntklab.families.doubts import doubts_on
 from ntklab.families.growth import Growth, Rescaling
 from ntklab.families.public_kernel import tree_inputs
 from ntklab.families.rescaled import times
-from ntklab.kernels import inputs
-from ntklab.kernels.inputs import Inputs
 from ntklab.model.parameterizations import RESCALED_OUTPUT
 
 TRIAL_STEPS = 130  # enough to get past a rate of zero, and an accumulation of gradients

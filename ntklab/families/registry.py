@@ -3,6 +3,7 @@
 from functools import lru_cache, singledispatch
 
 from ntklab import references
+from ntklab.autodiff.jax_tools import enable_x64
 from ntklab.checks import Refusal
 from ntklab.families.building import call_build
 from ntklab.families.function import FunctionNetwork
@@ -10,7 +11,6 @@ from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import Network, NetworkSpec
 from ntklab.families.pretrained import PretrainedNetwork
 from ntklab.families.rescaled import RescaledNetwork
-from ntklab.kernels.jax_tools import enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP

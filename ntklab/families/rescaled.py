@@ -13,13 +13,13 @@ import jax
 from jax import Array
 
 from ntklab import references
+from ntklab.autodiff.inputs import Inputs
 from ntklab.families import vetting
 from ntklab.families.building import call_build
 from ntklab.families.doubts import doubts_on
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.growth import Growth
 from ntklab.families.network import NetworkSpec, Params
-from ntklab.kernels.inputs import Inputs
 from ntklab.model.custom import Model
 from ntklab.notes import Note
 

@@ -14,13 +14,13 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.factors import Factor, FactorShape
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import replaced
 from ntklab.checks import Refusal
 from ntklab.families import trials, vetting
 from ntklab.families.network import Layout, ModelState, Network, Params
-from ntklab.kernels import inputs
-from ntklab.kernels.empirical import Factor, FactorShape
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import replaced
 
 if TYPE_CHECKING:
     from ntklab.families.function import FunctionNetwork
@@ -101,7 +101,7 @@ class TrainingMode(Network):
         return self.batch
 
     def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
-        """None: an example has no gradient of its own. `kernels.jacobian` gives the kernel."""
+        """None: an example has no gradient of its own. `autodiff.jacobian` gives the kernel."""
         return []
 
     def factor_shapes(self, full: bool) -> list[FactorShape]:

@@ -11,13 +11,13 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import Float, Shaped
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import is_key, is_traced
+from ntklab.autodiff.jaxprs import REORDERING, coarsest_epsilon, cut_short, traced_open, uses
 from ntklab.checks import Refusal
 from ntklab.families.vetting import AS_IS, DRAWS_MASKS, MIXES_EXAMPLES
-from ntklab.kernels import inputs
-from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import is_key, is_traced
-from ntklab.kernels.programs import REORDERING, coarsest_epsilon, cut_short, traced_open, uses
 
 TRIAL_BATCH = 8  # a model is tried on so many examples
 # Operations that only pick or move the entries of their first operand, and those that round them.

@@ -1,1 +1,1 @@
-"""The algebra of kernels: limits, tangent kernels in factors, spectra and regression."""
+"""Kernels at infinite width, their spectra, and kernel regression."""

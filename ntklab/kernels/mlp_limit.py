@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from ntklab.autodiff.jax_tools import jit_argument, static
 from ntklab.kernels import _neural_tangents, hermite
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.jax_tools import jit_argument, static
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from ntklab.kernels import jax_tools
+from ntklab.autodiff import jax_tools
 from ntklab.kernels.regression import regress
 from ntklab.model.losses import SQUARED
 from ntklab.prediction.simulation import Drawn

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.autodiff import inputs
 from ntklab.data.population import INITIAL_FUNCTION, Population
 from ntklab.data.task import random_stream
 from ntklab.families.network import Params
-from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
 from ntklab.prediction import fits
 from ntklab.prediction.fits import Fit, Trial

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ntklab import references, sphere
+from ntklab.autodiff import inputs
 from ntklab.checks import Refusal
 from ntklab.config import CurveConfig
 from ntklab.data.population import INITIAL_FUNCTION, Draw
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import accuracy, random_stream, squared_error
 from ntklab.execution import memory
-from ntklab.kernels import inputs
 from ntklab.kernels.regression import ILL_CONDITIONED, regress
 from ntklab.notes import note, warning
 from ntklab.prediction.curve_theory import (

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ntklab.autodiff.jax_tools import select_seed
 from ntklab.config import Data, SweepConfig, Training
 from ntklab.data.sources import load_task
 from ntklab.families.public_kernel import empirical_ntk
-from ntklab.kernels.jax_tools import select_seed
 from ntklab.model.mlp import MLP
 from ntklab.runs.devices import find_devices
 from ntklab.studies import driver

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ntklab import references
+from ntklab.autodiff.blocks import even_block
 from ntklab.checks import Refusal
 from ntklab.config import Data, SweepConfig, Training, grid
 from ntklab.data.population import Population
 from ntklab.data.sources import GivenData, for_fine_tuning, population_of
 from ntklab.data.task import Task
 from ntklab.execution import memory
-from ntklab.kernels.blocks import even_block
 from ntklab.notes import Note, Setting, note, setting_words
 from ntklab.prediction.sweep_theory import SweepTheory
 from ntklab.runs.devices import Hardware

@@ -14,13 +14,13 @@ import xarray as xr
 from jaxtyping import Float
 
 from ntklab import checks, references
+from ntklab.autodiff import inputs
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import is_traced
 from ntklab.checks import Refusal
 from ntklab.config import Training
 from ntklab.data.task import Task
 from ntklab.families.flat import FlatFunction
-from ntklab.kernels import inputs
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import is_traced
 from ntklab.model.mlp import MLP
 from ntklab.notes import note
 from ntklab.studies import watch_folder

@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 
 from ntklab import checks
+from ntklab.autodiff.jax_tools import current_device
 from ntklab.checks import Refusal
 from ntklab.config.stored import FORMAT, Manifest
 from ntklab.data.task import hash_arrays
-from ntklab.kernels.jax_tools import current_device
 from ntklab.notes import Note
 from ntklab.runs import devices
 from ntklab.runs.folder import RunFolder, attributes_of

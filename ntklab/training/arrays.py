@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ntklab import references
+from ntklab.autodiff.blocks import WORKING_NUMBERS
 from ntklab.families.network import split_axis
-from ntklab.kernels.blocks import WORKING_NUMBERS
 from ntklab.training.limit import SHRINK_FACTORS
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
 

@@ -9,12 +9,12 @@ import jax
 from jax import Array
 from jaxtyping import Float
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jacobian import linearized
+from ntklab.autodiff.jax_tools import jit_argument
 from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
-from ntklab.kernels import inputs
-from ntklab.kernels.convolutions import with_fast_convolutions
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jacobian import linearized
-from ntklab.kernels.jax_tools import jit_argument
 from ntklab.training.loop import BatchRows, Change, Learner, Problem, State
 
 

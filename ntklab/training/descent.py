@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from ntklab.autodiff.compiling import quick_jit
+from ntklab.autodiff.jax_tools import current_device, float64
 from ntklab.families.network import Params, sharding_of, trained_part
-from ntklab.kernels.compiling import quick_jit
-from ntklab.kernels.jax_tools import current_device, float64
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import loop, measure, products, rounding, twins
 from ntklab.training.autodiff import Autodiff, Start

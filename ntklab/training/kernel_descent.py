@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ntklab.kernels.jax_tools import current_device, float64
+from ntklab.autodiff.jax_tools import current_device, float64
 from ntklab.theory.dynamics import Dynamics
 from ntklab.training import loop
 from ntklab.training.clock import segments_until

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block
+from ntklab.autodiff.jax_tools import current_device, float64, jit_argument
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
-from ntklab.kernels.jax_tools import current_device, float64, jit_argument
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training.loop import BatchRows
 

@@ -17,9 +17,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ntklab import references
+from ntklab.autodiff.compiling import quick_jit
+from ntklab.autodiff.jax_tools import over_seeds
 from ntklab.config.training import DECOUPLED_DECAYS
-from ntklab.kernels.compiling import quick_jit
-from ntklab.kernels.jax_tools import over_seeds
 from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.objective import Objective
 

@@ -14,15 +14,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.compiling import brief_jit, numbers_in, quick_jit
+from ntklab.autodiff.factors import Factor, TangentKernel, mean_kernel, most_rows
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jacobian import coupled_kernel
+from ntklab.autodiff.jax_tools import by_seed, over_seeds
+from ntklab.autodiff.sites import sites_of, squared_changes
 from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
 from ntklab.families.training_mode import TrainingMode
-from ntklab.kernels import inputs
-from ntklab.kernels.compiling import brief_jit, numbers_in, quick_jit
-from ntklab.kernels.empirical import Factor, TangentKernel, mean_kernel, most_rows
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jacobian import coupled_kernel
-from ntklab.kernels.jax_tools import by_seed, over_seeds
-from ntklab.kernels.sites import sites_of, squared_changes
 from ntklab.training.loop import Change
 
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from ntklab.autodiff.compiling import brief_jit
 from ntklab.checks import Refusal
 from ntklab.data.task import TaskSizes
-from ntklab.kernels.compiling import brief_jit
 from ntklab.model.losses import Loss
 
 TRIED = 5  # a user's loss is checked on so many examples, and its curvature measured on 256

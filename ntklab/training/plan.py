@@ -11,12 +11,12 @@ from typing import Any, Literal
 import numpy as np
 
 from ntklab import references
+from ntklab.autodiff.factors import most_rows
 from ntklab.checks import Refusal
 from ntklab.config import Training
 from ntklab.data.task import TaskSizes
 from ntklab.families.network import Network, NetworkSpec
 from ntklab.families.registry import network_of
-from ntklab.kernels.empirical import most_rows
 from ntklab.model.architecture import Architecture
 from ntklab.training import tuned
 from ntklab.training.limit import SHRINK_FACTORS, Curvature
@@ -115,7 +115,7 @@ class Plan:
     def measured_rows(self, seeds: int = 1) -> tuple[int, int]:
         """At how many points a measurement takes the hidden layers, and the gradients' factors.
 
-        The factors are the form of the gradients from which `kernels.empirical` builds the NTK.
+        The factors are the form of the gradients from which `autodiff.factors` builds the NTK.
         Their count is 0 if those of all `seeds` do not fit in one block. It is all points if they
         are cheap, and then the linear twin's kernel needs no compiled program of its own.
         """

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab import checks, references, variables
+from ntklab.autodiff.jax_tools import is_key
 from ntklab.checks import Refusal
-from ntklab.kernels.jax_tools import is_key
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.training import products
 from ntklab.training.measure import relative_distance

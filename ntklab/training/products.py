@@ -13,14 +13,14 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.compiling import brief_jit, quick_jit
+from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jacobian import linearized
+from ntklab.autodiff.jax_tools import over_seeds
+from ntklab.autodiff.linearity import linearization_error, nudge, rounding_of
 from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
-from ntklab.kernels import inputs
-from ntklab.kernels.compiling import brief_jit, quick_jit
-from ntklab.kernels.convolutions import with_fast_convolutions
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jacobian import linearized
-from ntklab.kernels.jax_tools import over_seeds
-from ntklab.kernels.linearity import linearization_error, nudge, rounding_of
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.loop import Change
 from ntklab.training.measure import numbers_of_pass

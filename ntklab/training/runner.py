@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ntklab.kernels.jax_tools import is_key
+from ntklab.autodiff.jax_tools import is_key
 from ntklab.training import loop
 from ntklab.training.autodiff import Autodiff, Linearized
 from ntklab.training.clock import Segment

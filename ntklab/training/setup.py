@@ -11,14 +11,14 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab import references
+from ntklab.autodiff import inputs
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import current_device, enable_x64
 from ntklab.checks import Refusal
 from ntklab.config import Training
 from ntklab.config.training import OPTIMIZERS
 from ntklab.data.task import Task
-from ntklab.kernels import inputs
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import current_device, enable_x64
 from ntklab.model.architecture import Architecture
 from ntklab.training.limit import TaskLimit
 from ntklab.training.objective import check_users_loss, measured_curvature

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import select_seed
 from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.data.task import Task
 from ntklab.families.network import Network, Params, add_change
-from ntklab.kernels.compiling import brief_jit
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import select_seed
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change, Running

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.jax_tools import jit_argument, static
 from ntklab.config import Training
 from ntklab.families.mlp import Affine, Layer, MLPNetwork
-from ntklab.kernels import inputs
-from ntklab.kernels.jax_tools import jit_argument, static
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.clock import CAPACITY
 from ntklab.training.loop import BatchRows, Change, Problem, State

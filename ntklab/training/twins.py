@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ntklab.kernels.jax_tools import jit_argument
+from ntklab.autodiff.jax_tools import jit_argument
 from ntklab.training.limit import SHRINK_FACTORS, StreamedKernel
 from ntklab.training.loop import BatchRows, Change, Learner
 

@@ -12,6 +12,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from ntklab import checks
+from ntklab.autodiff import room
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jacobian import has_own_backward_pass, linearized
+from ntklab.autodiff.jax_tools import is_key, replaced
+from ntklab.autodiff.linearity import difference, linearization_error, nudge, rounding_of
 from ntklab.checks import Refusal
 from ntklab.data.task import Task
 from ntklab.families import vetting
@@ -20,11 +25,6 @@ from ntklab.families.function import DIRECTIONS, MOST_EXACT_OUTPUTS
 from ntklab.families.network import NetworkSpec
 from ntklab.families.public_kernel import compiled_kernel
 from ntklab.families.public_products import Jacobian, own_copy
-from ntklab.kernels import room
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jacobian import has_own_backward_pass, linearized
-from ntklab.kernels.jax_tools import is_key, replaced
-from ntklab.kernels.linearity import difference, linearization_error, nudge, rounding_of
 from ntklab.kernels.regression import top_eigenvalue
 from ntklab.model.losses import Loss
 from ntklab.training.measure import relative_distance

@@ -11,7 +11,7 @@ import optax
 from benchmarks.timing import ROOT, fastest
 
 import ntklab
-from ntklab.kernels.jax_tools import select_seed
+from ntklab.autodiff.jax_tools import select_seed
 from ntklab.training.descent import Descent
 from ntklab.training.setup import Setup, numerics
 

@@ -6,7 +6,7 @@ from helpers import normal
 from model.by_stax import stax_network
 
 import ntklab
-from ntklab.kernels.jax_tools import enable_x64
+from ntklab.autodiff.jax_tools import enable_x64
 from ntklab.model.activations import ACTIVATIONS
 
 KEY = jax.random.key(0)

@@ -196,7 +196,7 @@ def test_a_model_that_its_user_scaled_to_mup_has_a_law(tmp_path):
 
 
 def test_the_simulator_gives_the_same_modes_on_a_device(monkeypatch):
-    from ntklab.kernels import jax_tools
+    from ntklab.autodiff import jax_tools
     from ntklab.model.losses import SQUARED
     from ntklab.prediction import fits
     from ntklab.theory.dynamics import Dynamics

@@ -11,7 +11,7 @@ import pytest
 
 import ntklab
 from ntklab import Refusal, SweepConfig, Training
-from ntklab.kernels import jax_tools
+from ntklab.autodiff import jax_tools
 from ntklab.runs import devices
 from ntklab.studies.sweep import Sweep
 from ntklab.training import setup

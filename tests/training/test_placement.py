@@ -11,7 +11,7 @@ from helpers import TESTS
 from training.textbook import SPHERE, TASK, assert_same, results
 
 from ntklab import MLP, Model, Training
-from ntklab.kernels import jax_tools
+from ntklab.autodiff import jax_tools
 from ntklab.training import descent
 from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup

@@ -10,7 +10,8 @@ from helpers import jacobian, normal
 from jax import lax
 
 import ntklab
-from ntklab.kernels import empirical, tracing
+from ntklab.autodiff.backward import Backward
+from ntklab.autodiff.factors import full_kernel, mean_kernel
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -107,24 +108,24 @@ def test_equals_the_jacobian_product(x64, f, full):
     ids=lambda f: f.__name__,
 )
 def test_factors_are_right_even_where_they_are_not_the_cheaper(x64, monkeypatch, f):
-    monkeypatch.setattr(tracing, "TYPICAL_COLUMNS", 1e-9)
+    monkeypatch.setattr("ntklab.autodiff.backward.TYPICAL_COLUMNS", 1e-9)
     weights, x, expected = case(f)
-    backward = tracing.Backward(f, weights, x, [True] * len(weights))
+    backward = Backward(f, weights, x, [True] * len(weights))
     factors = jax.tree.map(np.asarray, jax.jit(lambda: backward.factors(weights, x, True))())
     assert any(cut.shape.fan_in > 1 for cut in backward.cuts(True))
-    assert_close(empirical.full_kernel(factors, factors), expected)
-    assert_close(empirical.mean_kernel(factors, factors, 2), mean_of(expected))
+    assert_close(full_kernel(factors, factors), expected)
+    assert_close(mean_kernel(factors, factors, 2), mean_of(expected))
 
 
 def test_wide_layers_are_kept_in_factors():
     shapes = [jax.ShapeDtypeStruct(s, "f") for s in [(256, 512), (512,), (2, 512)]]
-    backward = tracing.Backward(dense, shapes, np.ones((1, 256), "f"), [True] * 3)
+    backward = Backward(dense, shapes, np.ones((1, 256), "f"), [True] * 3)
     assert sum(cut.shape.numbers for cut in backward.cuts(False)) < 4000  # of 265,000
 
 
 def test_uneven_blocks_give_the_same_kernel(x64, monkeypatch):
     weights, x, expected = case(dense)
-    monkeypatch.setattr("ntklab.kernels.empirical.most_rows", lambda shapes, full: 3)
+    monkeypatch.setattr("ntklab.autodiff.factors.most_rows", lambda shapes, full: 3)
     assert_close(ntklab.empirical_ntk(dense, weights, x, full=True), expected)
     assert_close(ntklab.empirical_ntk(dense, weights, x), mean_of(expected))
     assert_close(ntklab.empirical_ntk(dense, weights, x[:5], x, full=True), expected[:5])

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from ntklab.kernels import inputs
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block, in_blocks, mirrored
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import AnyArray, by_seed
+from ntklab.autodiff import inputs
+from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block, in_blocks, mirrored
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import AnyArray, by_seed
 
 HELD_BLOCKS = 4  # the factors of so many blocks of examples are kept at once
 SPLIT_ROWS = 128  # products of blocks with fewer rows than this run below their full rate

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy.sparse.linalg import cg, eigsh
 
 import ntklab
-from ntklab.kernels import blocks, tracing
+from ntklab.autodiff import blocks
+from ntklab.autodiff.backward import Backward
 
 PARAMS = {
     "body": {"kernel": normal(3, 8), "bias": normal(8, seed=1)},
@@ -108,9 +109,9 @@ def test_a_linearized_function_has_a_fixed_kernel_and_outlives_donation():
 
 
 def test_activations_pass_in_parts_and_a_long_kernel_shows_its_progress(x64, monkeypatch, capsys):
-    monkeypatch.setattr(tracing, "WORKING_NUMBERS", 60)  # two examples at a time
-    monkeypatch.setattr("ntklab.kernels.empirical.most_rows", lambda shapes, full: 3)
-    monkeypatch.setattr("ntklab.kernels.empirical.HELD_BLOCKS", 2)
+    monkeypatch.setattr("ntklab.autodiff.backward.WORKING_NUMBERS", 60)  # two examples at a time
+    monkeypatch.setattr("ntklab.autodiff.factors.most_rows", lambda shapes, full: 3)
+    monkeypatch.setattr("ntklab.autodiff.factors.HELD_BLOCKS", 2)
     np.testing.assert_allclose(ntklab.empirical_ntk(f, PARAMS, X), mean_of(matrix(f)), 1e-10)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(blocks, "PATIENCE", 0)
@@ -123,7 +124,7 @@ def test_the_memory_of_a_kernel_does_not_grow_with_the_activations():
         return jnp.tanh(jax.lax.conv(x, w, (1, 1), "SAME")).mean((1, 2, 3))[:, None]
 
     w, x = np.ones((32, 3, 3, 3), "f"), jax.ShapeDtypeStruct((1000, 3, 128, 128), "f")
-    backward = tracing.Backward(lambda w, x: convolved(w[0], x), [w], x, [True])
+    backward = Backward(lambda w, x: convolved(w[0], x), [w], x, [True])
     program = jax.jit(lambda x: backward.factors([w], x, False)).lower(x).compile()
     assert program.memory_analysis().temp_size_in_bytes < 0.5e9  # the activations take 2.1e9
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.autodiff import inputs
+from ntklab.autodiff.inputs import Inputs
 from ntklab.bar import Bar
-from ntklab.kernels import inputs
-from ntklab.kernels.inputs import Inputs
 
 WORKING_NUMBERS = 2**25  # the most numbers that a block's intermediate arrays should hold
 PATIENCE = 5.0

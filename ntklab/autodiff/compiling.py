@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from ntklab.kernels.jax_tools import current_device
+from ntklab.autodiff.jax_tools import current_device
 
 Effort = Literal["least", "some", "most"]
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ntklab
+from ntklab.autodiff.factors import full_kernel, mean_kernel
+from ntklab.autodiff.jax_tools import enable_x64
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import NetworkSpec
-from ntklab.kernels import empirical
-from ntklab.kernels.jax_tools import enable_x64
 
 KEY = jax.random.key(1)
 
@@ -56,7 +56,7 @@ def test_jax_arrays_give_what_numpy_arrays_give(x64):
         params, x
     )
     on_host = jax.tree.map(np.asarray, factors)
-    for kernel in partial(empirical.mean_kernel, outputs=2), empirical.full_kernel:
+    for kernel in partial(mean_kernel, outputs=2), full_kernel:
         np.testing.assert_allclose(jax.jit(kernel)(factors, factors), kernel(on_host, on_host))
 
 

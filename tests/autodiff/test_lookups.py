@@ -8,8 +8,8 @@ from helpers import jacobian, normal
 from jax import lax
 
 import ntklab
-from ntklab.kernels import tracing
-from ntklab.kernels.empirical import Lookup
+from ntklab.autodiff.backward import Backward
+from ntklab.autodiff.factors import Lookup
 
 ROWS = 300
 
@@ -100,7 +100,7 @@ def test_the_unused_rows_are_not_touched(f):
     def flat(arrays, x):
         return f(jax.tree.unflatten(structure, arrays), x)
 
-    cuts = tracing.Backward(flat, arrays, TOKENS, trained).cuts(False)
+    cuts = Backward(flat, arrays, TOKENS, trained).cuts(False)
     assert (cuts[-1].kind is Lookup) == (f in LOOKUPS)
     assert f not in LOOKUPS or sum(cut.shape.numbers for cut in cuts) < 100
 

@@ -19,14 +19,13 @@ from jax import Array, lax
 from jax.extend import core
 from jaxtyping import Float
 
-from ntklab.kernels import inputs
-from ntklab.kernels.blocks import WORKING_NUMBERS, even_block
-from ntklab.kernels.convolutions import with_fast_convolutions
-from ntklab.kernels.empirical import Factor, FactorShape, Lookup
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.jax_tools import replaced
-from ntklab.kernels.lookups import is_zeros, looked_up, producer_of, scatters_of, token_count
-from ntklab.kernels.programs import (
+from ntklab.autodiff import inputs
+from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block
+from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab.autodiff.factors import Factor, FactorShape, Lookup
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import replaced
+from ntklab.autodiff.jaxprs import (
     PRODUCTS,
     REORDERING,
     called_by,
@@ -36,6 +35,7 @@ from ntklab.kernels.programs import (
     opened,
     without_jit,
 )
+from ntklab.autodiff.lookups import is_zeros, looked_up, producer_of, scatters_of, token_count
 
 BatchFunction = Callable[[list[Array], Inputs], Array]
 """f(weights, x), with values of shape (examples, outputs)."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from ntklab.kernels.jax_tools import current_device
+from ntklab.autodiff.jax_tools import current_device
 
 CONVOLUTION = "conv_general_dilated"
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ntklab.kernels.convolutions import with_fast_convolutions
-from ntklab.kernels.programs import uses
+from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab.autodiff.jaxprs import uses
 
 
 def has_own_backward_pass(function: Callable[..., Any], *arguments: Any) -> bool:

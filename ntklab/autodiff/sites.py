@@ -14,8 +14,8 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import Float
 
-from ntklab.kernels.inputs import Inputs
-from ntklab.kernels.programs import PRODUCTS, called_by, cut_short, dependents, traced_open, uses
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jaxprs import PRODUCTS, called_by, cut_short, dependents, traced_open, uses
 
 
 class Sites(NamedTuple):

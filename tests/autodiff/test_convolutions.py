@@ -4,7 +4,7 @@ import pytest
 from helpers import normal
 from jax import lax
 
-from ntklab.kernels.convolutions import with_fast_convolutions
+from ntklab.autodiff.convolutions import with_fast_convolutions
 
 
 @pytest.mark.parametrize(

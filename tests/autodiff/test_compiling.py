@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import ntklab
+from ntklab.autodiff import compiling
 from ntklab.families import mlp
-from ntklab.kernels import compiling
 from ntklab.training import loop, seeds
 
 

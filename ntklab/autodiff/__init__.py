@@ -1,0 +1,1 @@
+"""A function f(params, x): its weights, its products with vectors, and its empirical kernel."""
