@@ -23,8 +23,8 @@ from .families.public import analytic_ntk as analytic_ntk
 from .families.public import apply as apply
 from .families.public import init as init
 from .families.public_kernel import empirical_ntk as empirical_ntk
-from .families.public_products import linearize as linearize
-from .families.public_products import ntk_operator as ntk_operator
+from .families.public_kernel import linearize as linearize
+from .families.public_kernel import ntk_operator as ntk_operator
 from .families.public_rescale import rescale as rescale
 from .kernels.regression import Regression as Regression
 from .kernels.regression import kernel_regression as kernel_regression

@@ -8,6 +8,7 @@ import inspect
 import pickle
 import reprlib
 import uuid
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from ntklab.checks import Refusal
 
 FROM_PYTHON = "<python>"  # stands in a stored reference where the file would
 USERS_CODE = "This was raised in your own code, or in what it called."
+# A worker gets new copies of the code with each group of cells, and ends with its run.
+_MADE_IN_WORKER: dict[uuid.UUID, dict[Any, Any]] = {}
 
 
 def check(key: str, value: Any, built_in: Collection[str]) -> Any:
@@ -72,19 +75,21 @@ class Code:
     """One of the user's functions, for the length of one call of ntklab.
 
     No two are equal, except for the copies that workers get. Networks and compiled programs are
-    cached by their `Code`, so a later call never gets what was traced for an earlier one. It could
-    be out of date, since a function's globals, closure and files can all change.
+    kept by their `Code`, and go with it. So a later call never gets what was traced for an earlier
+    one. That could be out of date, since a function's globals, closure and files can all change.
 
     Attributes:
         name: The reference, or `<python>:name`.
         loader: What loads a reference. Each worker loads it again.
         given: The object, if it came from Python.
+        made: What has been built from it, such as the network at each width.
     """
 
     name: str
     loader: "Loader" = field(repr=False)
     given: Any = field(default=None, repr=False)
     token: uuid.UUID = field(default_factory=uuid.uuid4, repr=False)
+    made: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Code) and other.token == self.token
@@ -102,13 +107,14 @@ class Code:
         if is_own:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return vars(self) | {"given": cloudpickle.dumps(self.given)}
+            return vars(self) | {"given": cloudpickle.dumps(self.given), "made": None}
         finally:
             if is_own:
                 cloudpickle.unregister_pickle_by_value(module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, given=pickle.loads(state["given"]))
+        made = _MADE_IN_WORKER.setdefault(state["token"], {})
+        vars(self).update(state, given=pickle.loads(state["given"]), made=made)
 
     def __hash__(self) -> int:
         return hash(self.token)
@@ -153,24 +159,27 @@ class Loader:
 
     def __init__(self) -> None:
         self.token = uuid.uuid4()
-        self.codes: dict[Any, Code] = {}
+        self.codes = weakref.WeakValueDictionary[Any, Code]()  # a loss must not keep a model alive
         self.files: dict[str, dict[str, Path]] = {}
         self.hashes: dict[Path, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"codes": {}}
+        return vars(self) | {"codes": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, codes=weakref.WeakValueDictionary())
 
     def load(self, value: Any) -> Any:
         """The `Code` of a reference or a function. A built-in name comes back as it is."""
         if isinstance(value, Code) or not is_code(value):
             return value
         key = value if isinstance(value, str) else id(value)
-        if key not in self.codes:
+        if (code := self.codes.get(key)) is None:
             code = Code(name_of(value), self, None if isinstance(value, str) else value)
             if not (callable(code.value) or hasattr(code.value, "update")):
                 raise Refusal(f"{code.name} must be a function, or an optax transformation")
             self.codes[key] = code
-        return self.codes[key]
+        return code
 
     def module(self, place: str) -> ModuleType:
         """The module of a file or of an importable name."""

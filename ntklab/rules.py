@@ -11,6 +11,7 @@ from typing import Any
 MOST_DRIFT = 0.2  # the kernel drift ‖K - K₀‖ / ‖K₀‖ up to which a network is lazy
 MOST_GAP = 0.1  # and the share of its function's change that the linear model may then miss
 AGREEMENT = 0.1  # two errors agree if they are within this share
+BLOW_UP = 1e6  # a network has diverged if its loss is so many times its first value
 
 
 def lazy_limits(tolerance: float | None = None) -> tuple[float, float]:

@@ -193,6 +193,12 @@ OF_SWEEPS = {
         "All parameters, flattened in the order of jax.tree.leaves",
         probe="weights",
     ),
+    "kernel_drift_se": Variable(
+        STEP, "Error of the drift", "Watch: its standard error over the examples, by the jackknife"
+    ),
+    "linearization_error_se": Variable(
+        STEP, "Error of the linearization error", "Watch: the same for `linearization_error`"
+    ),
     "initial_loss": Variable((), "Initial loss", "Watch: the mean loss at the initial weights"),
     "scaling_doubt": Variable(
         (), "Doubt", "Text: a mistake in a rescaled model that its program shows", shared=True

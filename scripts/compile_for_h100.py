@@ -20,8 +20,9 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ntklab
+from ntklab.autodiff.function import trained_part
 from ntklab.execution import memory
-from ntklab.families.network import sharding_of, trained_part
+from ntklab.families.network import sharding_of
 from ntklab.runs.devices import Hardware
 from ntklab.training import loop, measure
 from ntklab.training.autodiff import Autodiff, Linearized, Start
@@ -102,7 +103,7 @@ def peaks(setup):
     segment = Segment(whole(dtype="int32"), batches if setup.batch < y.shape[0] else None, None)
 
     measured = network, start, change, points, *setup.measured_rows()
-    probes = measure.measure.at["most"].lower(*measured).compile()
+    probes = measure.measure.jitted("most", network).lower(*measured).compile()
     hidden = zip(probes.out_info.hidden, probes.output_shardings.hidden, strict=True)
     first_hidden = on_each_card([whole(*a.shape).update(sharding=where) for a, where in hidden])
 
@@ -114,7 +115,9 @@ def peaks(setup):
 
     found = {}
     for name, learner in learners.items():
-        lowered = loop.advance.at["most"].lower(rule, learner, y, rates, state, segment)
+        lowered = loop.advance.jitted("most", learner).lower(
+            rule, learner, y, rates, state, segment
+        )
         found[name] = peak(lowered.compile(), state)
     return found | {"probes": peak(probes, change)}
 

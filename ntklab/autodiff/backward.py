@@ -20,16 +20,14 @@ from jax.extend import core
 from jaxtyping import Float
 
 from ntklab.autodiff import inputs
-from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block
-from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab.autodiff.blocks import WORKING_NUMBERS, map_in_blocks
 from ntklab.autodiff.factors import Factor, FactorShape, Lookup
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import replaced
+from ntklab.autodiff.jax_tools import replaced, vmapped
 from ntklab.autodiff.jaxprs import (
     PRODUCTS,
     REORDERING,
     called_by,
-    coarsest_epsilon,
     cut_short,
     dependents,
     opened,
@@ -174,9 +172,7 @@ class Backward:
         jaxpr = self.program.jaxpr
         self.producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
         self.differs_by_output = dependents(jaxpr, jaxpr.invars[-1:])
-        self.flops, self.activations = cost_of(forward.jaxpr)
-        self.epsilon = coarsest_epsilon(forward.jaxpr)
-        self.forward = forward.jaxpr
+        self.activations = cost_of(forward.jaxpr)[1]
 
     def _only_adds_zeros(self, eqn: core.JaxprEqn) -> bool:
         """Whether this sets an array among zeros, at one place for all examples.
@@ -263,7 +259,7 @@ class Backward:
         over the outputs. They are float32 or better, since sums of products overflow float16 and
         swamp bfloat16. The examples pass through f in parts, if their activations are too many.
         """
-        cuts, count = self.cuts(full), inputs.count(x)
+        cuts = self.cuts(full)
         run = cut_short(self.program, [variable for cut in cuts for variable in cut.variables])
 
         def of_output(one: Inputs, cotangent: Array) -> list[Factor]:
@@ -271,16 +267,11 @@ class Backward:
             values = map(_widened, run(*weights, *batch))
             return [cut.factor(values) for cut in cuts]
 
-        def of_part(part: Inputs) -> list[Factor]:
-            by_output = jax.vmap(of_output, (None, 0), [cut.kind(None, 1) for cut in cuts])  # type: ignore[arg-type]
-            return jax.vmap(by_output, (0, None))(part, jnp.eye(self.outputs, dtype=self.dtype))
+        def of_example(one: Inputs) -> list[Factor]:
+            by_output = vmapped(partial(of_output, one), jnp.eye(self.outputs, dtype=self.dtype))
+            return [type(each)(each.u[0], each.v.swapaxes(0, 1)) for each in by_output]
 
-        if (size := even_block(count, WORKING_NUMBERS // self.pass_numbers)) == count:
-            return of_part(x)
-        rows = np.arange(count + -count % size).reshape(-1, size) % count
-        x = jax.tree.map(jnp.asarray, x)
-        parts = with_fast_convolutions(lambda: lax.map(lambda r: of_part(inputs.take(x, r)), rows))
-        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], parts)
+        return map_in_blocks(partial(vmapped, of_example), x, WORKING_NUMBERS // self.pass_numbers)
 
 
 def _widened(value: Array) -> Array:

@@ -1,13 +1,17 @@
-"""Fill a kernel matrix block by block, so that the work on each block fits in memory."""
+"""Work on examples, or on a kernel's matrix, in blocks that fit in memory."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jax import lax
+from jaxtyping import Float, Int
 
 from ntklab.autodiff import inputs
+from ntklab.autodiff.convolutions import with_fast_convolutions
 from ntklab.autodiff.inputs import Inputs
 from ntklab.bar import Bar
 
@@ -65,6 +69,24 @@ def in_blocks(
                 if bar:
                     bar.advance()
     return kernel
+
+
+def rows_in_blocks(count: int, size: int) -> Int[np.ndarray, "blocks size"]:
+    """The rows 0 to `count` - 1, in blocks. The last block is filled up with rows 0, 1, …"""
+    return (np.arange(count + -count % size) % count).reshape(-1, size)
+
+
+def map_in_blocks(function: Callable[[Inputs], Any], x: Inputs, most: int) -> Any:
+    """Call a function of a batch on x, at `most` so many examples at a time, and join the results.
+
+    It is one loop of a traced program. The function gives arrays with a row for each example.
+    """
+    count = inputs.count(x)
+    if (size := even_block(count, most)) == count:
+        return function(x)
+    x, rows = jax.tree.map(jnp.asarray, x), rows_in_blocks(count, size)
+    parts = with_fast_convolutions(lambda: lax.map(lambda r: function(inputs.take(x, r)), rows))
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], parts)
 
 
 def even_block(count: int, most: int) -> int:

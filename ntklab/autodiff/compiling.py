@@ -5,7 +5,9 @@ A program is compiled with one of three efforts: "least" for a small one that ru
 "most" for all, the default sweep takes 16% longer on two cores, and a quarter more memory.
 """
 
+import weakref
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import jax
@@ -31,6 +33,29 @@ COMPILER_OPTIONS: dict[Effort, dict[str, Any] | None] = {
 FEW_NUMBERS = 1.5e6  # on this many array entries, unoptimized loops lose a few milliseconds a call
 
 
+class KeepsItsPrograms:
+    """Base class for a user's function that is a constant of compiled programs.
+
+    JAX caches a program, with its constants, as long as the function that was compiled exists. For
+    a function of ntklab that is for ever. So a `Program` that gets such an object compiles a copy
+    of its function, which belongs to that object, and JAX holds only a weak reference to the
+    object. When the object goes, its programs go, and any weights that they have captured.
+    """
+
+    def __init_subclass__(cls) -> None:
+        register = jax.tree_util.register_pytree_node
+        register(cls, lambda self: ((), weakref.ref(self)), lambda ref, _: ref())  # type: ignore[arg-type, return-value]
+
+    @cached_property
+    def compiled_functions(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        """Its own copy of each function that has been compiled for it."""
+        return {}
+
+
+def _keeps_programs(argument: Any) -> bool:
+    return isinstance(argument, KeepsItsPrograms)
+
+
 class Program:
     """`jax.jit(function, **options)`, at the effort that each call is worth.
 
@@ -42,15 +67,24 @@ class Program:
     def __init__(
         self, function: Callable[..., Any], effort: Callable[..., Effort], **options: Any
     ) -> None:
-        self.effort = effort
-        self.at: dict[Effort, Any] = {
-            name: jax.jit(function, compiler_options=chosen, **options)
-            for name, chosen in COMPILER_OPTIONS.items()
-        }
+        self.function, self.effort, self.options = function, effort, options
+
+    def jitted(self, effort: Effort, *arguments: Any) -> Any:
+        """The jitted function that serves these arguments at this effort."""
+        function, parts = self.function, jax.tree.leaves(arguments, _keeps_programs)
+        if owner := next(filter(_keeps_programs, parts), None):
+            function = owner.compiled_functions.setdefault(function, partial(function))
+        return jax.jit(function, compiler_options=COMPILER_OPTIONS[effort], **self.options)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         is_cpu = current_device().platform == "cpu"
-        return self.at[self.effort(*arguments, **named) if is_cpu else "most"](*arguments, **named)
+        effort = self.effort(*arguments, **named) if is_cpu else "most"
+        return self.jitted(effort, *arguments)(*arguments, **named)
+
+
+def thorough_jit(function: Callable[..., Any], **options: Any) -> Program:
+    """`jax.jit` with the "most" effort, for a program that may get a user's function."""
+    return Program(function, lambda *_, **__: "most", **options)
 
 
 def quick_jit(function: Callable[..., Any], **options: Any) -> Program:

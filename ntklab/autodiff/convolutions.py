@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from ntklab.autodiff.jax_tools import current_device
+from ntklab.autodiff.jaxprs import with_rewritten
 
 CONVOLUTION = "conv_general_dilated"
 
@@ -38,25 +39,8 @@ def _in_standard_order(eqn: core.JaxprEqn) -> core.JaxprEqn:
     return call.replace(invars=eqn.invars, outvars=eqn.outvars)
 
 
-def _rewritten(part: Any) -> Any:
-    """A program, or a parameter of one of its operations, with each convolution in that order."""
-    if isinstance(part, core.Jaxpr):
-        eqns = [
-            _in_standard_order(eqn)
-            if eqn.primitive.name == CONVOLUTION
-            else eqn.replace(params={name: _rewritten(v) for name, v in eqn.params.items()})
-            for eqn in part.eqns
-        ]
-        return part.replace(eqns=eqns)
-    if isinstance(part, core.ClosedJaxpr):
-        return core.ClosedJaxpr(_rewritten(part.jaxpr), part.consts)
-    return part
-
-
 def with_fast_convolutions(compute: Callable[[], Any]) -> Any:
     """The result of `compute()`, which is being traced. Call this outside any differentiation."""
     if current_device().platform != "cpu":
         return compute()
-    program, shapes = jax.make_jaxpr(lambda: compute(), return_shape=True)()
-    results = core.jaxpr_as_fun(_rewritten(program))()
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return with_rewritten(compute, CONVOLUTION, _in_standard_order)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from ntklab.autodiff import inputs
 from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block, in_blocks, mirrored
@@ -129,11 +129,6 @@ def kernel_of_factors(
     lower = [[between(one, two) for two in parts[: i + 1]] for i, one in enumerate(parts)]
     rows = [[*row, *(mirrored(b[i]) for b in lower[i + 1 :])] for i, row in enumerate(lower)]
     return jnp.concatenate([jnp.concatenate(row, axis=1) for row in rows])
-
-
-def random_signs(outputs: int, directions: int) -> Int[np.ndarray, "outputs directions"]:
-    """Columns of -1 and 1, along which to estimate a mean over outputs. They never change."""
-    return np.random.default_rng(0).choice([-1, 1], (outputs, directions))
 
 
 def _kernel_block(left: list[Factor], right: list[Factor], outputs: int, full: bool) -> Any:

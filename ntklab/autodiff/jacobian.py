@@ -1,4 +1,4 @@
-"""Products with a function's Jacobian J, and the kernel J Jᵀ that they give, column by column."""
+"""The product J v with the Jacobian of any function that JAX can differentiate in reverse mode."""
 
 import math
 from collections.abc import Callable
@@ -6,55 +6,59 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
 
-from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab import checks
+from ntklab.autodiff.jax_tools import placed_like
 from ntklab.autodiff.jaxprs import uses
 
+BY_ROWS = (
+    "The backward pass of this function's custom_vjp cannot itself be differentiated, as one with "
+    "a while_loop cannot. So each product with its Jacobian takes a backward pass for each output. "
+    "The result is exact, but it takes longer."
+)
 
-def has_own_backward_pass(function: Callable[..., Any], *arguments: Any) -> bool:
-    """Whether the function has a `jax.custom_vjp` in it, and so has no forward mode."""
-    program = jax.make_jaxpr(lambda *given: function(*given))(*arguments)
-    return uses(program.jaxpr, "custom_vjp_call")
+
+def unit_like(values: Array, index: Array) -> Array:
+    """Zeros like `values`, with a one at this flat index. It is 0 if the index lies outside."""
+    return placed_like(values, jnp.arange(values.size) == index)
+
+
+def _by_rows(value: Any, pull_back: Callable[[Any], Any], v: Any) -> Any:
+    """J v, with each entry as the inner product of v and one output's gradient."""
+    leaves, structure = jax.tree.flatten(value)
+    firsts = np.cumsum([0, *(math.prod(leaf.shape) for leaf in leaves)]).tolist()
+
+    @jax.checkpoint  # or the derivative in v would store the whole Jacobian
+    def entry(index: Array) -> Array:
+        units = [
+            unit_like(leaf, index - first) for leaf, first in zip(leaves, firsts, strict=False)
+        ]
+        (gradient,) = pull_back(jax.tree.unflatten(structure, units))
+        return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, gradient, v)))  # type: ignore[return-value]
+
+    parts = jnp.split(lax.map(entry, jnp.arange(firsts[-1])), firsts[1:-1])
+    shaped = [part.reshape(a.shape).astype(a.dtype) for part, a in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(structure, shaped)
 
 
 def linearized(function: Callable[[Any], Any], at: Any) -> tuple[Any, Callable[[Any], Any]]:
     """Like `jax.linearize`: the function's value, and the map v ↦ J v for its Jacobian there.
 
-    It serves a function with a `custom_vjp` too. J v is then the transpose of the backward pass.
+    A function with a `custom_vjp` has no forward mode. J v is then the transpose of its backward
+    pass; or, if JAX cannot transpose that, it is put together from the rows of J.
     """
-    if not has_own_backward_pass(function, at):
+    if not uses(jax.make_jaxpr(lambda given: function(given))(at).jaxpr, "custom_vjp_call"):
         return jax.linearize(function, at)
     value, pull_back = jax.vjp(function, at)
-    _, transposed = jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, value))
-    return value, lambda v: transposed((v,))[0]
 
+    def jvp(v: Any) -> Any:
+        try:
+            return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, value))[1]((v,))[0]
+        except Exception:  # each library has an error of its own; any other is raised again below
+            product = _by_rows(value, pull_back, v)
+            checks.warn(BY_ROWS)
+            return product
 
-def coupled_kernel(
-    left: Callable[[Any], Float[Array, "P C"]],
-    right: Callable[[Any], Float[Array, "Q C"]],
-    weights: Any,
-    full: bool = False,
-) -> Float[Array, "P Q"] | Float[Array, "P Q C C"]:
-    """J J′ᵀ, where J and J′ are the Jacobians of the functions `left` and `right` of the `weights`.
-
-    Each gives the outputs of a whole batch, so any output may depend on any example. A column of
-    the kernel is one backward and one forward pass, and no Jacobian is stored.
-
-    If `full`, the result is K[p, q, i, j] = ∇left[p, i] · ∇right[q, j]. Otherwise it is the sum of
-    K[p, q, i, i] over the outputs i.
-    """
-    _, push_forward = linearized(left, weights)
-    values, pull_back = jax.vjp(right, weights)
-    count, outputs = values.shape
-
-    def column(index: Array) -> Array:
-        unit = jax.nn.one_hot(index, math.prod(values.shape), dtype=values.dtype)
-        entries = push_forward(*pull_back(unit.reshape(values.shape)))
-        entries = entries.astype(jnp.promote_types(entries.dtype, jnp.float32))
-        return entries if full else entries[:, index % outputs]
-
-    columns = with_fast_convolutions(lambda: lax.map(column, jnp.arange(count * outputs)))
-    columns = columns.reshape(count, outputs, *columns.shape[1:])
-    return columns.transpose(2, 0, 3, 1) if full else columns.sum(axis=1).T
+    return value, jvp

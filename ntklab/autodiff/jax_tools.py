@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import field, fields
 from functools import cache, partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.config.placement import NO_CPU
 
@@ -18,6 +20,11 @@ enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x6
 _trace_state = (
     core if hasattr(core, "get_opaque_trace_state") else jax.core
 ).get_opaque_trace_state
+
+NO_VMAP = (
+    "jax.vmap cannot take this function ({}), so ntklab loops where it would batch. The result is "
+    "the same, but it takes longer."
+)
 
 AnyArray = jax.Array | np.ndarray
 Class = TypeVar("Class", bound=type)
@@ -72,8 +79,8 @@ def is_tracing() -> bool:
 
 
 def full_precision() -> AbstractContextManager[Any]:
-    """Run matrix products at the highest precision, unless the caller has chosen another."""
-    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+    """Run matrix products at the highest precision, whatever the user's default is."""
+    return jax.default_matmul_precision("highest")
 
 
 @contextmanager
@@ -85,7 +92,7 @@ def float64() -> Iterator[None]:
             device = jax.local_devices(backend="cpu")[0]
         except RuntimeError:
             raise Refusal(NO_CPU) from None
-    with enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+    with enable_x64(True), jax.default_device(device), full_precision():
         yield
 
 
@@ -138,6 +145,26 @@ def replaced(arrays: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) 
     return [next(remaining) if is_chosen else array for array, is_chosen in pairs]
 
 
+def times(array: Any, factor: float) -> Any:
+    """The product, or the same array if the factor is 1."""
+    return array if factor == 1 else array * factor
+
+
+def placed_like(array: jax.Array, values: jax.Array) -> jax.Array:
+    """The `values` in the shape and the dtype of `array`, and sharded like it on any mesh."""
+    return jax.numpy.zeros_like(array) + values.reshape(array.shape).astype(array.dtype)
+
+
+def vmapped(function: Callable[[Any], Any], stacked: Any) -> Any:
+    """`jax.vmap(function)(stacked)`; or a loop, if it has an operation that vmap lacks."""
+    try:
+        return jax.vmap(function)(stacked)
+    except Exception as error:  # any that has another cause is raised again by the loop
+        results = jax.lax.map(function, stacked)
+        checks.warn(NO_VMAP.format(str(error).partition("\n")[0][:200]))
+        return results
+
+
 def select_seed(stacked: Any, seed: int) -> Any:
     """One seed's part of a tree whose arrays have a leading axis of seeds."""
     return jax.tree.map(lambda leaf: leaf[seed], stacked)
@@ -149,8 +176,12 @@ def over_seeds(function: Callable[..., Any], *stacked: Any) -> Any:
     A single seed goes without vmap, which compiles worse.
     """
     leaves, structure = jax.tree.flatten(stacked)
-    axes = [0 if len(leaf) > 1 else None for leaf in leaves]
-    leaves = [leaf if len(leaf) > 1 else leaf[0] for leaf in leaves]
-    if 0 in axes:
-        return jax.vmap(lambda *flat: function(*jax.tree.unflatten(structure, flat)), axes)(*leaves)
-    return jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.unflatten(structure, leaves)))
+    differs = [len(leaf) > 1 for leaf in leaves]
+    shared = [leaf if len(leaf) > 1 else leaf[0] for leaf in leaves]
+
+    def of_seed(own: list[Any]) -> Any:
+        return function(*jax.tree.unflatten(structure, replaced(shared, differs, own)))
+
+    if any(differs):
+        return vmapped(of_seed, list(compress(leaves, differs)))
+    return jax.tree.map(lambda leaf: leaf[None], of_seed([]))

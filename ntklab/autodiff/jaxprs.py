@@ -1,4 +1,4 @@
-"""Small tools for reading the programs that JAX traces."""
+"""Small tools for reading and rewriting jaxprs, the programs that JAX traces."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -57,6 +57,31 @@ def cut_short(program: core.ClosedJaxpr, ends: list[Any]) -> Callable[..., list[
     debug_info = program.jaxpr.debug_info._replace(result_paths=None)
     shortened = program.jaxpr.replace(outvars=ends, debug_info=debug_info)
     return core.jaxpr_as_fun(core.ClosedJaxpr(shortened, program.consts))
+
+
+def with_rewritten(
+    compute: Callable[[], Any], primitive: str, rewrite: Callable[[core.JaxprEqn], core.JaxprEqn]
+) -> Any:
+    """The result of `compute()`, with each operation of this name rewritten, in loops too.
+
+    Call it while tracing, and outside any differentiation.
+    """
+
+    def rewritten(part: Any) -> Any:
+        if isinstance(part, core.Jaxpr):
+            eqns = [
+                rewrite(eqn)
+                if eqn.primitive.name == primitive
+                else eqn.replace(params={name: rewritten(v) for name, v in eqn.params.items()})
+                for eqn in part.eqns
+            ]
+            return part.replace(eqns=eqns)
+        if isinstance(part, core.ClosedJaxpr):
+            return core.ClosedJaxpr(rewritten(part.jaxpr), part.consts)
+        return tuple(map(rewritten, part)) if type(part) is tuple else part
+
+    program, shapes = jax.make_jaxpr(lambda: compute(), return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(rewritten(program))())
 
 
 def coarsest_epsilon(jaxpr: core.Jaxpr) -> float:

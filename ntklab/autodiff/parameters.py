@@ -1,19 +1,24 @@
-"""Which arrays of a user's parameters are weights. Training and `empirical_ntk` both ask this."""
+"""Which arrays of a user's parameters are weights, and which of those are differentiated.
+
+That follows from the tree, and from the names that the user gives. It never depends on the function
+that takes the tree, which may be wrapped in any way.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ntklab import checks
 from ntklab.checks import Refusal
 
-# The collections in which Flax linen keeps state beside its "params".
-LINEN_STATE = ("batch_stats", "cache", "constants", "intermediates", "losses", "perturbations")
+# The leaves that count as arrays. All others, such as plain Python numbers, are constants.
+ARRAY_TYPES = jax.Array | np.ndarray | np.inexact
 
 
 @dataclass(frozen=True)
@@ -21,24 +26,37 @@ class ParameterTree:
     """A user's tree of parameters, without its arrays.
 
     Attributes:
-        paths: The name of each array, such as `params/Dense_0/kernel`.
-        is_weight: For each array, whether it is differentiated and trained. Whole numbers, random
-            keys, running statistics and all in an NNX module but its `nnx.Param`s are not.
+        paths: The place of each array, such as `params/Dense_0/kernel`.
+        layers: For each array of weights, the name by which it is reported and selected, such as
+            `Dense_0/kernel`. It is None for any other array; see `split`.
         structure: The tree's structure, as `jax.tree.flatten` gives it.
         others: For each leaf, None if it is an array, and otherwise the leaf itself.
         graph: NNX's description of the tree, if it holds NNX's modules or variables.
     """
 
     paths: tuple[str, ...]
-    is_weight: tuple[bool, ...]
+    layers: tuple[int | str | None, ...]
     structure: Any
     others: tuple[Any, ...]
     graph: Any = None
 
-    def weight_names(self, weights_in: str | None) -> tuple[str, ...]:
-        """The name of each weight: its path, within the branch `weights_in` if there is one."""
-        paths = compress(self.paths, self.is_weight)
-        return tuple((path.partition("/")[2] if weights_in else path) or "params" for path in paths)
+    @property
+    def is_weight(self) -> tuple[bool, ...]:
+        """For each array, whether it holds weights."""
+        return tuple(layer is not None for layer in self.layers)
+
+    @property
+    def weight_layers(self) -> tuple[int | str, ...]:
+        """The names of the weights, each once."""
+        return tuple(dict.fromkeys(layer for layer in self.layers if layer is not None))
+
+    def selected(
+        self, patterns: Sequence[str] | None, key: str, readout: Sequence[int | str] = ()
+    ) -> tuple[bool, ...]:
+        """For each array, whether it is a weight that `chosen_layers` selects."""
+        layers = self.weight_layers
+        chosen = dict(zip(layers, chosen_layers(layers, readout, patterns, key), strict=True))
+        return tuple(chosen.get(layer, False) for layer in self.layers)  # type: ignore[arg-type]
 
     def joined(self, arrays: Sequence[Any]) -> Any:
         """The user's tree, with these arrays in it."""
@@ -47,11 +65,77 @@ class ParameterTree:
         tree = jax.tree.unflatten(self.structure, leaves)
         return tree if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, tree)
 
+    def arrays_like(self, params: Any, first: Sequence[Any]) -> list[Any]:
+        """The arrays of other parameters of this form. They must be shaped like the `first`."""
+        tree, arrays = split(params, "f")
+        before = list(zip(self.paths, map(np.shape, first), strict=True))
+        now = list(zip(tree.paths, map(np.shape, arrays), strict=True))
+        if sorted(now) != sorted(before):
+            raise Refusal(_difference(dict(before), dict(now)))
+        by_path = dict(zip(tree.paths, arrays, strict=True))
+        return arrays if now == before else [by_path[path] for path in self.paths]
 
-def is_linen(function: Any) -> bool:
-    """Whether this is a Flax linen module's method, such as `module.apply`, or a partial of one."""
-    module = getattr(getattr(function, "func", function), "__self__", None)
-    return "flax.linen" in sys.modules and isinstance(module, sys.modules["flax.linen"].Module)
+
+def _difference(before: dict[str, Any], now: dict[str, Any]) -> str:
+    """A message on how two trees differ, from the shapes of their arrays by name."""
+    parts = []
+    if missing := [path or "an array" for path in before if path not in now]:
+        parts.append(f"they lack {checks.listed(missing, 4)}")
+    if added := [path or "a bare array" for path in now if path not in before]:
+        parts.append(f"they have {checks.listed(added, 4)}, which is new")
+    for path in [path for path in now if before.get(path, now[path]) != now[path]][:2]:
+        parts.append(f"{path or 'the array'} has the shape {now[path]}, and had {before[path]}")
+    return (
+        f"these params differ from the initial ones: {'; '.join(parts)}. Pass the same tree each "
+        "time, and not the optimizer's state, or a copy for each device"
+    )
+
+
+def _matching(pattern: str, layers: Sequence[int | str]) -> list[int | str]:
+    """The layers that a pattern selects. Linen's "params/" may stand before either, or not."""
+
+    def matches(layer: str, pattern: str) -> bool:
+        return layer == pattern or fnmatchcase(layer, pattern) or layer.startswith(f"{pattern}/")
+
+    inner = pattern.removeprefix("params/")
+    exactly = [layer for layer in layers if matches(str(layer), pattern)]
+    return exactly or [n for n in layers if matches(str(n).removeprefix("params/"), inner)]
+
+
+def chosen_layers(
+    layers: Sequence[int | str],
+    readout: Sequence[int | str],
+    patterns: Sequence[str] | None,
+    key: str = "training.trainable",
+) -> tuple[bool, ...]:
+    """For each of the `layers`, whether one of the `patterns` selects it. None selects all.
+
+    A pattern is a name, a shell pattern, or the part of a name before a "/". The pattern "readout"
+    selects the layers in `readout`, unless a layer has that name. `key` is what a message calls the
+    patterns.
+    """
+    if patterns is None:
+        return (True,) * len(layers)
+    chosen: set[int | str] = set()
+    for pattern in patterns:
+        if not (named := _matching(pattern, layers) or (readout if pattern == "readout" else ())):
+            known = checks.listed(dict.fromkeys([*layers, "readout"] if readout else layers), 30)
+            raise Refusal(f"{key} names {pattern!r}, but this model's layers are {known}")
+        chosen.update(named)
+    return tuple(layer in chosen for layer in layers)
+
+
+def patterns_in(wrt: Any, params: Any) -> tuple[str, ...] | None:
+    """A user's `wrt` as patterns. A filter of NNX becomes the paths of the arrays it passes."""
+    if wrt is None:
+        return None
+    nnx, parts = sys.modules.get("flax.nnx"), [wrt] if callable(wrt) else wrt
+    if nnx and isinstance(parts, list | tuple) and (filters := list(filter(callable, parts))):
+        state = nnx.state(params, nnx.All(nnx.Param, filters)) or nnx.state(params, filters)
+        if not (paths := [path_text(path) for path, _ in jax.tree.leaves_with_path(state)]):
+            raise Refusal(f"wrt is the filter {wrt}, which passes no array of these params")
+        parts = [*(part for part in parts if not callable(part)), *paths]
+    return checks.each(checks.text)("wrt", checks.names("wrt", parts))
 
 
 def is_nnx(leaf: Any) -> bool:
@@ -61,10 +145,12 @@ def is_nnx(leaf: Any) -> bool:
 
 
 def _is_collections(node: Any) -> bool:
+    """Whether this has the form of linen's variables: a mapping, with another under "params"."""
     return isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
 
 
 def path_text(path: Any) -> str:
+    """A path in a tree as its keys, with slashes between them."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
@@ -80,9 +166,9 @@ def _are_weights(tree: Any, modules: Sequence[str]) -> list[bool]:
             is_param = isinstance(node, sys.modules["flax.nnx"].Param)
             are_weights += [is_param] * len(jax.tree.leaves(node))
         elif _is_collections(node):
-            for (collection, *_), _ in jax.tree.leaves_with_path(node):
-                name = jax.tree_util.keystr((collection,), simple=True)
-                are_weights.append(name not in LINEN_STATE)
+            for key, part in jax.tree.leaves_with_path(node, lambda part: part is not node):  # noqa: B023
+                is_other_collection = isinstance(part, Mapping) and path_text(key) != "params"
+                are_weights += [not is_other_collection] * len(jax.tree.leaves(part))
         else:  # a plain array in an NNX module, such as a mask, is a constant
             text = path_text(path)
             are_weights.append(not any(text.startswith(f"{m}/") or not m for m in modules))
@@ -90,37 +176,52 @@ def _are_weights(tree: Any, modules: Sequence[str]) -> list[bool]:
 
 
 def split(
-    tree: Any, name: str, weights_in: str | None, array_types: Any = jax.Array | np.ndarray
+    tree: Any,
+    name: str,
+    weights_in: str | None = None,
+    patterns: Sequence[str] | None = None,
+    array_types: Any = ARRAY_TYPES,
 ) -> tuple[ParameterTree, list[Any]]:
     """Take the arrays out of a tree of parameters.
+
+    Every array of floats holds weights, except where Flax keeps other things: in a mapping that
+    stands beside linen's "params", and in NNX's variables other than `nnx.Param`.
 
     Args:
         tree: Any tree. A weight that NNX modules share is taken out once.
         name: The model's name, for messages.
-        weights_in: The one branch of the tree that holds weights, such as a linen module's
-            "params"; None if any may.
-        array_types: The leaves that count as arrays. All others are constants.
+        weights_in: The one branch of the tree that may hold weights, if the user has said so.
+        patterns: The user's names for what is differentiated. One that selects no weight makes
+            weights of the other arrays of floats that it names.
+        array_types: The leaves that count as arrays.
 
     Returns:
         The tree without its arrays, and the arrays. `ParameterTree.joined` puts them back.
     """
     graph, nodes = None, jax.tree.leaves_with_path(tree, is_nnx)
+    prefix = f"{weights_in or 'params'}/" if weights_in or _is_collections(tree) else ""
     if modules := [path_text(path) for path, node in nodes if is_nnx(node)]:
         graph, tree = sys.modules["flax.nnx"].split(tree)
     leaves, structure = jax.tree.flatten_with_path(tree)
-    paths, is_weight, arrays, others = [], [], [], []
-    for (path, leaf), may_be_weight in zip(leaves, _are_weights(tree, modules), strict=True):
-        is_array = isinstance(leaf, array_types)
-        others.append(None if is_array else leaf)
-        if not is_array:
+    paths, arrays, others = [], list[Any](), []
+    floats, weights = dict[int, str](), dict[int, str]()
+    for (keys, leaf), is_usual in zip(leaves, _are_weights(tree, modules), strict=True):
+        others.append(None if isinstance(leaf, array_types) else leaf)
+        if not isinstance(leaf, array_types):
             continue
-        paths.append(path_text(path))
-        may_be_weight = may_be_weight and weights_in in (None, paths[-1].partition("/")[0])
-        if may_be_weight and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        path = path_text(keys)
+        may_be_weight = not weights_in or path.partition("/")[0] == weights_in
+        if may_be_weight and is_usual and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             raise Refusal(
-                f"{name} has complex weights ({paths[-1] or 'params'}), and ntklab differentiates "
+                f"{name} has complex weights ({path or 'params'}), and ntklab differentiates "
                 "only real ones; keep the real and imaginary parts as two real arrays"
             )
-        is_weight.append(may_be_weight and bool(jnp.issubdtype(leaf.dtype, jnp.floating)))
+        if may_be_weight and jnp.issubdtype(leaf.dtype, jnp.floating):
+            layer = path.removeprefix(prefix) if path != weights_in else ""
+            (weights if is_usual else floats)[len(arrays)] = layer or "params"
+        paths.append(path)
         arrays.append(leaf)
-    return ParameterTree(tuple(paths), tuple(is_weight), structure, tuple(others), graph), arrays
+    further = [p for p in patterns or () if not _matching(p, list(weights.values()))]
+    weights |= {i: n for i, n in floats.items() if any(_matching(p, [n]) for p in further)}
+    layers = tuple(map(weights.get, range(len(arrays))))
+    return ParameterTree(tuple(paths), layers, structure, tuple(others), graph), arrays

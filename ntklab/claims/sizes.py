@@ -15,7 +15,7 @@ from ntklab.claims.rates import best_rates
 from ntklab.claims.verdict import Answer, Size, Verdict
 from ntklab.notes import percent, setting_words
 from ntklab.results.networks import networks_of
-from ntklab.rules import is_lazy, lazy_limits
+from ntklab.rules import BLOW_UP, is_lazy, lazy_limits
 
 # One network's drift and gap, with how a sentence gives the value of each.
 WORDS = {
@@ -88,12 +88,54 @@ def _why_unclear(run: xr.Dataset) -> str | None:
             return f"{diverged} of {run.sizes['seed']} seeds diverged. Lower the rate."
         step = run.step.values[run.kernel_drift.isnull().any("seed").values][0]
         return (
-            f"The training diverged: at step {step} its weights, outputs or gradients are not "
-            "finite. Lower the rate."
+            f"The training diverged: at step {step} its loss has blown up, or its weights, outputs "
+            "or gradients are not finite. Lower the rate."
         )
     if not (run.weight_distance > 0).any() and not (run.output_change > 0).any():
         return "No change of the weights was measured. Measure again after some training."
     return None
+
+
+def _why_examples_decide(run: xr.Dataset, tolerance: float | None) -> str | None:
+    """For a watch: a sentence if, within two standard errors, it could be lazy or not."""
+    if "kernel_drift_se" not in run:
+        return None
+    drift, gap = (
+        (run[name] - 2 * run[f"{name}_se"], run[name] + 2 * run[f"{name}_se"]) for name in WORDS
+    )
+    if is_lazy(drift[0], gap[0], tolerance).all() == is_lazy(drift[1], gap[1], tolerance).all():
+        return None
+    return (
+        "Other examples could give the other verdict: these are too few to tell on which side of "
+        "the tolerances the network lies. Watch more examples."
+    )
+
+
+def _why_it_may_diverge(run: xr.Dataset) -> str | None:
+    """For a watch: a sentence if its numbers are finite, but seem to be on their way out.
+
+    A linear model is lazy even while it diverges. If it is stable, its outputs change at most as
+    the third power of the step, which takes both momentum and a warm-up.
+    """
+    if "initial_loss" in run:
+        first, last = run.initial_loss.item(), run.train_loss[0, -1].item()
+        if not last > 10 * first > 0:  # on a few examples, it can triple by chance
+            return None
+        return (
+            f"The training seems to have diverged: the loss on the watched examples has gone from "
+            f"{first:.3g} to {last:.3g}. Lower the rate; or, if you train on another loss, give "
+            "the watch that one."
+        )
+    if "train_loss" in run:  # a fine-tuning, whose divergence is known
+        return None
+    changes, steps = run.output_change[0].values, np.maximum(run.step.values, 1.0)
+    paces = (changes / steps**3)[changes > 0]
+    if not (changes[-1] > BLOW_UP or (paces[-1:] > 100 * paces).any()):
+        return None
+    return (
+        f"The training may have diverged: by step {run.step.values[-1]} the outputs have changed "
+        f"by {changes[-1]:.3g}. Lower the rate, or give the watch labels, whose loss would tell."
+    )
 
 
 def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
@@ -108,6 +150,8 @@ def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
     answer: Answer = "inconclusive"
     if why := _why_unclear(run):
         reasons = [why, *beyond]
+    elif why := (not leaving and _why_it_may_diverge(run)) or _why_examples_decide(run, tolerance):
+        reasons, step = [why], None
     elif 0 < leaving < run.sizes["seed"]:
         split = f"{leaving} of {run.sizes['seed']} seeds leave the tolerances, and the rest do not."
         reasons = [split, f"The first does so at step {step}."]

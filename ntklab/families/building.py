@@ -3,13 +3,14 @@
 import inspect
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ntklab import references
@@ -19,8 +20,12 @@ from ntklab.checks import Refusal
 from ntklab.families import flax_modules, stax_models
 from ntklab.model.custom import Model, Stateful, given_weights
 
+# Such as outputs, n_out, dout, num_classes or vocab_size; but not label_smoothing or output_scale.
 NAME_OF_OUTPUTS = re.compile(
-    r"(?<!drop)(?<!drop_)out|class|label|target|logit|vocab|^_", re.IGNORECASE
+    r"_.*|(n|nb|no|num|number_of|d|dim|size|features|channels|c)?_?"
+    r"(out|output|class|classe|categorie|label|target|logit|vocab|vocabulary)s?"
+    r"(_?(d|dim|dimension|size|feature|channel|unit|count|num|width|classe)s?)*",
+    re.IGNORECASE,
 )
 
 
@@ -34,7 +39,7 @@ class Functions(NamedTuple):
         apply: `apply(variables, x)` gives the outputs, in evaluation mode.
         train: `train(variables, x, key)` gives the outputs in training mode, and the variables
             with their new state. It is None for a model that cannot have such a mode.
-        weights_in: The name of the tree's one branch that holds weights, if there is such a branch.
+        weights_in: For a `Stateful`, the branch of the tree that may hold weights.
         kernel: For stax layers, neural-tangents' `kernel_fn`.
         is_pretrained: Whether `init` gives the user's own weights, whatever its arguments.
         own_apply: The model's `apply` as its library has it, if that is not `apply`.
@@ -47,6 +52,13 @@ class Functions(NamedTuple):
     kernel: Callable[..., Any] | None = None
     is_pretrained: bool = False
     own_apply: Callable[..., Any] | None = None
+
+    def split(
+        self, name: str, variables: Any, patterns: Sequence[str] | None = None
+    ) -> tuple[parameters.ParameterTree, list[Any]]:
+        """`parameters.split`. A NumPy scalar that `init` makes, such as √2, is a constant."""
+        types = parameters.ARRAY_TYPES if self.is_pretrained else Array | np.ndarray
+        return parameters.split(variables, name, self.weights_in, patterns, types)
 
 
 def _call_module(module: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -78,7 +90,7 @@ def _check_takes_outputs(name: str, function: Callable[..., Any]) -> None:
     for second in _parameters(function)[1:2]:
         is_doubtful = inspect.isclass(function) or second.default is not second.empty
         is_positional = second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
-        if is_doubtful and is_positional and not NAME_OF_OUTPUTS.search(second.name):
+        if is_doubtful and is_positional and not NAME_OF_OUTPUTS.fullmatch(second.name):
             raise Refusal(
                 f"{name} is called with (width, outputs), so its argument {second.name} would get "
                 "the number of outputs. Write a function build(width, outputs) that returns your "
@@ -114,12 +126,17 @@ def _of_stateful(name: str, model: Stateful) -> Functions:
     return Functions(init, apply, partial(run, training=True), "0", own_apply=model.apply)
 
 
-def call_build(model: Model, width: int, outputs: int) -> Functions:
-    """The functions of a model at this width, with so many outputs at each position."""
-    name, sizes = references.name_of(model.source), {"width": width, "outputs": outputs}
-    if model.like_mlp:
-        return functions_of(name, getattr(stax_models, name), sizes, like=model.like_mlp)
-    return functions_of(name, model.source.value, sizes, **deepcopy(model.options))  # type: ignore[union-attr]
+def builder_of(model: Model) -> Callable[..., Functions]:
+    """From (width, outputs at each position) to the functions of a model whose code is loaded."""
+    name, like = references.name_of(model.source), model.like_mlp
+    function = getattr(stax_models, name) if like else model.source.value  # type: ignore[union-attr]
+    options = {"like": like} if like else model.options
+
+    def build(width: int, outputs: int) -> Functions:
+        sizes = {"width": width, "outputs": outputs}
+        return functions_of(name, function, sizes, **deepcopy(options))
+
+    return build
 
 
 def functions_of(
@@ -137,12 +154,11 @@ def functions_of(
         built = build()
     if given := given_weights(built):
         f, params = given
-        weights_in = "params" if parameters.is_linen(f) else None
-        return Functions(lambda key, x: params, f, weights_in=weights_in, is_pretrained=True)
+        return Functions(lambda key, x: params, f, is_pretrained=True)
     if isinstance(built, Stateful):
         return _of_stateful(name, built)
-    if parameters.is_linen(getattr(built, "apply", None)):
-        return Functions(*flax_modules.of_linen(built), "params", own_apply=built.apply)
+    if flax_modules.is_linen(built):
+        return Functions(*flax_modules.of_linen(built), own_apply=built.apply)
     if parameters.is_nnx(built):
         raise Refusal(
             f"{name} returns an NNX module, so every seed would get the same weights; give it a "
@@ -161,4 +177,4 @@ def functions_of(
         # A new wrapper, so that no program that was compiled for an earlier call serves this one.
         wrapped = partial(kernel[0]) if kernel else None
         return Functions(lambda key, x: init(key, x.shape)[1], apply, kernel=wrapped)
-    return Functions(init, apply, weights_in="params" if parameters.is_linen(apply) else None)
+    return Functions(init, apply)

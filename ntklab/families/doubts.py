@@ -13,8 +13,8 @@ from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.jaxprs import PRODUCTS, REORDERING, cut_short, dependents
 from ntklab.autodiff.lookups import is_zeros
 from ntklab.autodiff.sites import Sites, sites_of
+from ntklab.autodiff.trials import varied_batch
 from ntklab.families.growth import Growth
-from ntklab.families.trials import varied_batch
 from ntklab.notes import Note, warning
 
 WIDER = 4  # the programs are compared at the base width, and at so many times that
@@ -134,7 +134,7 @@ def _on_readout(sites: Sites, readout: core.JaxprEqn, layer: str, weights: list[
     return []
 
 
-def doubts_on(growth: Growth, learns_features: bool, weights_in: str | None) -> list[Note]:
+def doubts_on(growth: Growth, learns_features: bool) -> list[Note]:
     """Warnings on what follows the readout; and for muP, on attention whose heads grow."""
     both = []
     for width in growth.base, WIDER * growth.base:
@@ -142,7 +142,7 @@ def doubts_on(growth: Growth, learns_features: bool, weights_in: str | None) -> 
         both.append(sites_of(apply, arrays, growth.x, tree.is_weight))
     narrow, wide = both
     numbers = [index for index, is_weight in enumerate(tree.is_weight) if is_weight]
-    names = dict(zip(numbers, tree.weight_names(weights_in), strict=True))
+    names = {index: str(tree.layers[index]) for index in numbers}
     notes = _on_attention(growth, narrow, wide, names) if learns_features else []
     sums, weights = {id(eqn) for eqn, _ in _wide_sums(narrow, wide)}, narrow.program.jaxpr.invars
     weight_of = {id(eqn): weight for eqn, weight in narrow.products}

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.families.public import analytic_nngp, analytic_ntk
-from ntklab.model.architecture import Architecture, check_model
+from ntklab.model.architecture import Architecture
 from ntklab.theory.gram import as_gram, eigenmodes
 
 
@@ -49,7 +49,7 @@ def ensemble(
     at the end of training the exact posterior of the Gaussian process.
 
     Args:
-        net: An MLP, or a Model of stax layers.
+        net: An MLP, or a network of stax layers, bare or as a Model.
         x: The training inputs X.
         y: Their labels, of shape (P,) or (P, outputs).
         x_test: The inputs x at which to predict.
@@ -66,7 +66,7 @@ def ensemble(
     array([0.01971])
     """
     checks.choice("kind", kind, ("ntk", "nngp"))
-    if check_model("net", net).scaling.learns_features:
+    if isinstance(net, Architecture) and net.scaling.learns_features:
         raise Refusal("mup networks learn features at any width, so no kernel gives their ensemble")
     train, test = checks.finite_array("x", x), checks.finite_array("x_test", x_test)
     cross = analytic_nngp(net, test, train, width=width)

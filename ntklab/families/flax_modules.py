@@ -4,6 +4,7 @@ Flax is imported only here, and only if the user's model is one of its modules.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -57,6 +58,11 @@ def _is_sown(collection: Any) -> bool:
     return any(type(part) is tuple for part in parts)
 
 
+def is_linen(built: Any) -> bool:
+    """Whether this is a linen module."""
+    return "flax.linen" in sys.modules and isinstance(built, sys.modules["flax.linen"].Module)
+
+
 def of_linen(module: Any) -> ThreeFunctions:
     """The functions of a linen module. Its variables are the whole dictionary of collections."""
     from flax import linen
@@ -83,13 +89,16 @@ def of_nnx(name: str, build: Callable[..., Any]) -> ThreeFunctions:
     """
     from flax import nnx
 
+    def layers_of(module: Any) -> list[Any]:
+        return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
+
     def init(key: Array, x: Inputs) -> Any:
         if not isinstance(module := build(rngs=nnx.Rngs(key)), nnx.Module):
             raise Refusal(
                 f"{name} takes `rngs`, so it must return an NNX module, not {type(module).__name__}"
             )
         # While this is traced, NNX takes a plain array for a part of the module's structure.
-        for layer in [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]:
+        for layer in layers_of(module):
             for attribute, value in dict(vars(layer)).items():
                 if isinstance(value, Array):
                     setattr(layer, attribute, nnx.data(value))
@@ -110,7 +119,11 @@ def of_nnx(name: str, build: Callable[..., Any]) -> ThreeFunctions:
         return call(module, x, jax.random.key(0), False)
 
     def train(module: Any, x: Inputs, key: Array) -> tuple[Array, Any]:
+        switches = [(layer, name) for layer in layers_of(module) for name in SWITCHES]
+        frozen = [(layer, name) for layer, name in switches if vars(layer).get(name) is True]
         module.train()
+        for layer, name in frozen:  # as in linen, what was built in evaluation mode stays so
+            setattr(layer, name, True)
         return call(module, x, key, True), module
 
     return init, apply, train

@@ -1,47 +1,33 @@
 """A network that is given as functions: a user's model, or a built-in one of stax layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
-from jaxtyping import Float
 
 from ntklab import references
-from ntklab.autodiff import parameters
-from ntklab.autodiff.backward import Backward
+from ntklab.autodiff import inputs, parameters, trials
 from ntklab.autodiff.compiling import brief_jit
-from ntklab.autodiff.factors import Factor, FactorShape, random_signs
+from ntklab.autodiff.function import DIRECTIONS, MOST_EXACT_OUTPUTS, Params
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import over_seeds
-from ntklab.autodiff.jaxprs import uses
 from ntklab.autodiff.sites import sites_of
+from ntklab.autodiff.traced import TracedFunction
 from ntklab.checks import Refusal
-from ntklab.families import stax_models, trials, vetting
+from ntklab.families import stax_models, vetting
 from ntklab.families.building import Functions
-from ntklab.families.network import (
-    Layout,
-    Leaf,
-    ModelState,
-    Network,
-    NetworkSpec,
-    Params,
-    chosen_layers,
-    sharding_of,
-)
+from ntklab.families.network import ModelState, Network, NetworkSpec, sharding_of
 from ntklab.families.training_mode import TrainingMode
 from ntklab.kernels.analytic import Limit, StaxLimit
 from ntklab.model.mlp import MLP
-
-# A kernel takes a backward pass for each output. So if a network with positions or with a training
-# mode has more outputs than the first number, it takes one for each of a few random directions.
-MOST_EXACT_OUTPUTS, DIRECTIONS = 128, 8
 
 
 def _with_readout_last(layers: Sequence[str], at_output: list[int]) -> list[int]:
@@ -57,8 +43,7 @@ def _with_readout_last(layers: Sequence[str], at_output: list[int]) -> list[int]
     return sorted(places, key=lambda place: place == at_output[-1] and not is_last)
 
 
-@jax.tree_util.register_static
-class FunctionNetwork(Network):
+class FunctionNetwork(TracedFunction, Network):
     """A network that is given by its functions `init` and `apply`.
 
     Its parameters are the arrays in the tree that `init` returns. Whatever else that tree holds is
@@ -71,101 +56,75 @@ class FunctionNetwork(Network):
         functions: The network.
         spec: Its sizes.
         like_mlp: For convnet and resnet, their depth, activation and scales.
+        gains: For a rescaled model, the gain of each array of weights, by its path.
     """
 
     def __init__(
-        self, name: str, functions: Functions, spec: NetworkSpec, like_mlp: MLP | None = None
+        self,
+        name: str,
+        functions: Functions,
+        spec: NetworkSpec,
+        like_mlp: MLP | None = None,
+        gains: Mapping[str, float] | None = None,
     ) -> None:
         self.name, self.functions, self.spec, self.like_mlp = name, functions, spec, like_mlp
         x, key = spec.batch(3), jax.eval_shape(jax.random.key, 0)
         with vetting.as_refusals(name, spec):
-            self._shapes = jax.eval_shape(self.init, key, x)
+            self._shapes = jax.eval_shape(lambda *given: self.init(*given), key, x)
             vetting.check_apply(name, functions.apply)
-            output = jax.eval_shape(self._apply, self.shapes, x)
-            vetting.check_output(name, output, 3, spec)
+            tree, arrays = self.tree, jax.tree.leaves(self.shapes)
+            super().__init__(
+                *(name, functions.apply, tree, arrays, x, tree.is_weight, spec.dtype),
+                gains=tuple(gains.get(path, 1.0) for path in tree.paths) if gains else (),
+            )
+            vetting.check_output(name, self.output, 3, spec)
             self._has_training_mode = self._differs_in_training(x, key)
-        outputs, is_costly = math.prod(output.shape[1:]), spec.positions or self._has_training_mode
-        self._directions = None
-        if is_costly and outputs > MOST_EXACT_OUTPUTS:
-            signs = random_signs(outputs, DIRECTIONS)
-            self._directions = (signs / DIRECTIONS**0.5).astype(spec.dtype)
-
-        weights = list(compress(self.tree.paths, self.tree.is_weight))
-        if not weights:
+        if not (layers := tuple(map(str, tree.weight_layers))):
             raise Refusal(f"{name} has nothing to train: its init gives no arrays of floats")
-        layers = self.tree.weight_names(functions.weights_in)
+        is_costly = spec.positions or self._has_training_mode
+        if is_costly and math.prod(self.output.shape[1:]) > MOST_EXACT_OUTPUTS:
+            self.directions = DIRECTIONS
+
         last_stax_layer = layers[-1].partition("/")[0] if functions.kernel else None
         readout = [layer for layer in layers if layer.partition("/")[0] == last_stax_layer]
-        arrays = jax.tree.leaves(self.shapes)
-        at_output = sites_of(self.apply, arrays, x, self.tree.is_weight).at_output
-        at_output = [weights.index(self.tree.paths[index]) for index in at_output]
+        self.trained = tree.selected(spec.trainable, "training.trainable", readout)
+        self._trains_only_readout = set(compress(tree.layers, self.trained)) == set(readout)
+        sites = sites_of(self.apply, arrays, x, tree.is_weight)
+        at_output = [layers.index(tree.layers[index]) for index in sites.at_output]
         order = _with_readout_last(layers, at_output)
-        layers, weights = tuple(layers[i] for i in order), [weights[i] for i in order]
-        trained = chosen_layers(layers, readout, spec.trainable)
-        squares, leaves = stax_models.square_matrices(weights) if like_mlp else [], []
-        for path, array in zip(self.tree.paths, arrays, strict=True):
-            layer = weights.index(path) if path in weights else None
-            is_trained = layer is not None and trained[layer]
-            leaves.append(Leaf(array.shape, layer, is_trained, path in squares))
-        moving = [leaf.trained for leaf in leaves]
-        self.backward = traced = Backward(self.compared, arrays, x, moving)
-        self.layout = Layout(
-            *(spec.width, spec.input_shape, outputs, layers, tuple(leaves)),
-            *(traced.flops, traced.activations, traced.epsilon),
-            positions=output.shape[1:-1],
-            directions=0 if self._directions is None else DIRECTIONS,
-            has_own_backward_pass=uses(traced.forward, "custom_vjp_call"),
-            has_convolutions=uses(traced.forward, "conv_general_dilated"),
-            has_batch_stats=any(path.startswith("batch_stats/") for path in self.tree.paths),
-            output_layers=tuple(map(order.index, at_output)),
+        layout = self._layout(tuple(layers[place] for place in order))
+        squares = stax_models.square_matrices(list(layout.layers)) if like_mlp else []  # type: ignore[arg-type]
+        pairs = zip(layout.leaves, tree.layers, strict=True)
+        leaves = tuple(leaf._replace(square=layer in squares) for leaf, layer in pairs)
+        self.layout, self.output_layers = (
+            replace(layout, leaves=leaves),
+            tuple(map(order.index, at_output)),
         )
-        self._trains_only_readout = set(compress(layers, trained)) == set(readout)
-        self._trains_all = all(trained)
+        if any(path.startswith("params/") for path in tree.paths):
+            tops = [path.partition("/")[0] for path in tree.paths]
+            self.other_collections = sorted(set(tops) - set(compress(tops, tree.is_weight)))
+        self.takes_images = len(spec.input_shape) > 1
+        self.backward  # noqa: B018  # it is traced now, in the dtype and at the precision of `spec`
 
     @property
     def shapes(self) -> Params:
         return self._shapes
 
     def _split(self, variables: Any) -> tuple[parameters.ParameterTree, list[Any]]:
-        return parameters.split(variables, self.name, self.functions.weights_in)
+        return self.functions.split(self.name, variables, self.spec.trainable)
 
     def init(self, key: Array, x: Inputs) -> Params:
         """One seed's w₀, with any initial state, by the user's `init`."""
         with references.users_code(), jax.numpy_rank_promotion("allow"):
             given = self.functions.init(key, x)
         self.tree, arrays = self._split(given)
-        cast = map(self._cast, arrays)
-        leaves = [next(cast) if other is None else None for other in self.tree.others]
+        remaining = map(self._cast, arrays)
+        leaves = [next(remaining) if other is None else None for other in self.tree.others]
         return jax.tree.unflatten(self.tree.structure, leaves)
 
     def _cast(self, array: Any) -> Array:
         is_float = jnp.issubdtype((array := jnp.asarray(array)).dtype, jnp.floating)
         return jnp.asarray(array, self.spec.dtype if is_float else array.dtype)  # no weak type
-
-    def as_given(self, params: Params) -> Any:
-        return self.tree.joined(jax.tree.leaves(params))
-
-    def _apply(self, params: Params, x: Inputs) -> Any:
-        with references.users_code(), jax.numpy_rank_promotion("allow"):
-            return self.functions.apply(self.as_given(params), x)
-
-    def _flat(self, outputs: Array) -> Float[Array, "P outputs"]:
-        return outputs.reshape(len(outputs), -1).astype(self.spec.dtype)
-
-    def apply(self, params: Params, x: Inputs) -> Float[Array, "P outputs"]:
-        return self._flat(self._apply(params, x))
-
-    def projected(self, outputs: Float[Array, "P outputs"]) -> Float[Array, "P _directions"]:
-        """The outputs whose kernels are summed: all of them, or `Layout.directions` mixtures.
-
-        A mixture is v · f / √d, for each of d vectors v of random signs. Its kernel's expectation
-        is 1 / d of the sum over the outputs.
-        """
-        return outputs if self._directions is None else outputs @ self._directions
-
-    def compared(self, params: Params, x: Inputs) -> Float[Array, "P _directions"]:
-        """The `projected` outputs."""
-        return self.projected(self.apply(params, x))
 
     def state_of(self, params: Params) -> ModelState:
         """The arrays of `params` that are no weights."""
@@ -176,12 +135,14 @@ class FunctionNetwork(Network):
         """The outputs in training mode, under this random key, and the model's new state."""
         with references.users_code(), jax.numpy_rank_promotion("allow"):
             outputs, variables = self.functions.train(self.as_given(params), x, key)  # type: ignore[misc]
-        vetting.check_same_outputs(self.name, outputs, jax.eval_shape(self._apply, params, x))
+        vetting.check_same_outputs(
+            self.name, outputs, jax.eval_shape(lambda: self.shaped(params, x))
+        )
         tree, arrays = self._split(variables)
         before = dict(zip(self.tree.paths, jax.tree.leaves(params), strict=True))
         vetting.check_same_state(self.name, before, dict(zip(tree.paths, arrays, strict=True)))
         pairs = zip(self.state_of(arrays), self.state_of(params), strict=True)
-        return self._flat(outputs), [jnp.asarray(new, old.dtype) for new, old in pairs]
+        return self.flattened(outputs), [jnp.asarray(new, old.dtype) for new, old in pairs]
 
     def _differs_in_training(self, x: Inputs, key: Any) -> bool:
         """Whether training mode is another program than evaluation, which changes no state."""
@@ -209,25 +170,36 @@ class FunctionNetwork(Network):
         brief = brief_jit(lambda *_: 3 * len(keys) * self.layout.count(), out_shardings=shardings)
         return brief(FunctionNetwork._init_each)(self, jax.random.wrap_key_data(data), x)
 
-    def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
-        return self.backward.factors(jax.tree.leaves(params), x, full)
-
-    def factor_shapes(self, full: bool) -> list[FactorShape]:
-        return [cut.shape for cut in self.backward.cuts(full)]
-
     def check(self, x: Inputs, other: Network | None) -> None:
         if self.like_mlp:  # a built-in convnet or resnet needs no check
             return
         if other and other.layout.count() == self.layout.count():
+            wider = cast(FunctionNetwork, other.evaluation).spec.width
             raise Refusal(
                 f"the width changes nothing in {self.name}: it has {self.layout.count()} "
-                f"parameters at widths {self.layout.width} and {other.layout.width}; use build's "
-                "argument `width`"
+                f"parameters at widths {self.spec.width} and {wider}; use build's argument `width`"
             )
         weights = self.trial_weights(x)
         if not self.spec.form:
-            trials.check_casts_only_whole_numbers(self.name, self.apply, weights, x)
-        trials.check_examples_independent(self.name, self.apply, weights, x)
+            vetting.check_casts_only_whole_numbers(self.name, self.apply, weights, x)
+        if self.tree.graph:  # only NNX's modules can change when they are called
+            changed = brief_jit()(FunctionNetwork._rewritten_by_a_call)(self, weights, x)
+            vetting.check_keeps_its_weights(self.name, [n for n in changed if changed[n]])
+        if message := trials.why_coupled(self.name, self.apply, weights, x):
+            raise Refusal(message)
+
+    def _rewritten_by_a_call(self, params: Params, x: Inputs) -> dict[Any, Array]:
+        """For each layer, whether the model changes it in the tree with which it is called."""
+        given, train = self.as_given(params), self.functions.train
+        before = self._split(given)[1]
+        with jax.numpy_rank_promotion("allow"):
+            _ = train(given, x, jax.random.key(0)) if train else self.f(given, x)
+        arrays = zip(self.tree.layers, before, self._split(given)[1], strict=False)
+        return {layer: (abs(new - old) > 0).any() for layer, old, new in arrays if layer}
+
+    def check_inputs(self, x: Inputs, params: Params = None) -> None:
+        few = inputs.first(x, 1)
+        trials.check_lookups(self, lambda: self.trial_weights(few) if params is None else params, x)
 
     def trial_weights(self, x: Inputs) -> list[Any]:
         """The arrays of one network's initial parameters, on which it can be tried."""
@@ -241,16 +213,16 @@ class FunctionNetwork(Network):
         if kernel is None:
             self.why_no_limit = "only a network of stax layers has an analytic kernel"
             return None
-        if self.layout.positions or not self.layout.input_shape:
+        if self.layout.positions or not self.spec.input_shape:
             self.why_no_limit = "stax's kernel serves one array of inputs, and one row of outputs"
             return None
         is_nngp = False
         if mlp and mlp.scaling.unit_weights:
             kernel, is_nngp = stax_models.kernel_of(self.name, mlp), self._trains_only_readout
-        if not (self._trains_all or is_nngp):
+        if not (self.trained == self.tree.is_weight or is_nngp):
             self.why_no_limit = "stax gives the kernel of all layers, and some are frozen"
             return None
-        limit, x = StaxLimit(kernel, is_nngp), np.zeros((2, *self.layout.input_shape))
+        limit, x = StaxLimit(kernel, is_nngp), np.zeros((2, *self.spec.input_shape))
         try:
             if jax.eval_shape(limit.between, x, x).shape == (2, 2):
                 return limit

@@ -22,9 +22,9 @@ from ntklab.autodiff import parameters
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_key, replaced
+from ntklab.autodiff.trials import varied_batch
 from ntklab.checks import Refusal, listed
 from ntklab.families.building import Functions
-from ntklab.families.trials import varied_batch
 
 SAMPLE = 2000  # an array's initial size is measured on at least so many numbers
 UNEVEN = 0.25  # an axis may grow unevenly by this share, as one does that is rounded
@@ -123,7 +123,7 @@ class Growth:
         """The tree and the arrays that the model's own `init` gives."""
         with references.users_code(), jax.numpy_rank_promotion("allow"):
             variables = functions.init(key, jax.tree.map(jnp.asarray, self.x))
-        return parameters.split(variables, self.name, functions.weights_in)
+        return functions.split(self.name, variables)
 
     def traced(
         self, width: int

@@ -15,8 +15,10 @@ from jaxtyping import Float, Int
 
 from ntklab.autodiff.compiling import quick_jit
 from ntklab.autodiff.factors import Factor, FactorShape
+from ntklab.autodiff.function import Layout, Leaf
 from ntklab.autodiff.jax_tools import AnyArray, jit_argument, static
-from ntklab.families.network import Layout, Leaf, Network, NetworkSpec, chosen_layers, sharding_of
+from ntklab.autodiff.parameters import chosen_layers
+from ntklab.families.network import Network, NetworkSpec, sharding_of
 from ntklab.kernels.mlp_limit import MLPLimit
 from ntklab.model.activations import ACTIVATIONS
 from ntklab.model.mlp import MLP, layer_scales
@@ -123,7 +125,7 @@ class MLPNetwork(Network):
             leaves.append(Leaf((layer.fan_out,), index, trained[index]))
         flops = sum(2 * layer.size for layer in layers)
         units = sum(layer.fan_out for layer in layers)
-        layout = Layout(spec.width, (dim,), spec.outputs, numbers, tuple(leaves), flops, units)
+        layout = Layout(spec.outputs, numbers, tuple(leaves), flops, units)
         gains = np.array([(layer.a, layer.c) for layer in layers])
         spreads = np.array([(layer.w_start, layer.b_start) for layer in layers])
         return cls(gains, spreads, MLPLimit.of(net, spec.width, trained), net.activation, layout)

@@ -12,17 +12,18 @@ from jax import Array
 from jax.sharding import Mesh
 
 from ntklab.autodiff.compiling import quick_jit
+from ntklab.autodiff.function import Params
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_key
 from ntklab.families.function import FunctionNetwork
-from ntklab.families.network import Params, sharding_of
+from ntklab.families.network import Network, sharding_of
 
 
-def _repeated(params: Params, seeds: int) -> Params:
+def _repeated(network: Network, params: Params, seeds: int) -> Params:
+    """The parameters for so many seeds. The `network` keeps this program."""
     return jax.tree.map(lambda array: jnp.broadcast_to(array, (seeds, *array.shape)), params)
 
 
-@jax.tree_util.register_static
 class PretrainedNetwork(FunctionNetwork):
     """The network of a `Pretrained`. Its weights never become constants of a compiled program."""
 
@@ -38,7 +39,8 @@ class PretrainedNetwork(FunctionNetwork):
         """The given weights, once for each key."""
         shardings = mesh and jax.tree.map(lambda leaf: sharding_of(leaf.shape, mesh), self.shapes)
         params = jax.device_get(self.init(keys[0], x))  # wherever the user had placed them
-        return quick_jit(_repeated, static_argnums=1, out_shardings=shardings)(params, len(keys))
+        repeated = quick_jit(_repeated, static_argnums=2, out_shardings=shardings)
+        return repeated(self, params, len(keys))
 
     @cached_property
     def weights_hash(self) -> str:

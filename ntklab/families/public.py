@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,14 +12,23 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from ntklab import checks
+from ntklab import checks, references
 from ntklab.autodiff.jax_tools import full_precision, is_traced, is_tracing
 from ntklab.checks import Refusal
+from ntklab.families.building import builder_of
 from ntklab.families.mlp import Layer, Layers, MLPNetwork, as_layers
 from ntklab.families.network import NetworkSpec
 from ntklab.families.registry import network_of
+from ntklab.kernels.analytic import Limit, StaxLimit
 from ntklab.model.architecture import Architecture, check_model, kernel_width
+from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP
+
+NO_LIMIT = (
+    "this model has no infinite-width kernel: only an MLP or a network of stax layers has one. For "
+    "its own kernel at given weights, call empirical_ntk(model, params, x); kernel_regression "
+    "takes that, and with k_self gives a variance too"
+)
 
 
 def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
@@ -43,6 +53,11 @@ def init(net: MLP, key: Array, input_dim: int, width: int) -> Layers:
 def is_an_mlp(net: Any) -> bool:
     """Whether the network that a public function is given is an MLP, and not a function."""
     return isinstance(net, MLP)
+
+
+def is_stax(net: Any) -> bool:
+    """Whether this is a bare network of stax layers: its functions init, apply and kernel."""
+    return isinstance(net, tuple) and len(net) == 3 and all(map(callable, net))
 
 
 def mlp_with(
@@ -106,12 +121,33 @@ def kernel_inputs(x1: Any, x2: Any, flat: bool, name: str = "x1") -> tuple[Any, 
     return rows, columns
 
 
-def _analytic(net: Architecture, kind: str, x1: Any, x2: Any, width: int | None, block: int) -> Any:
-    rows, columns = kernel_inputs(x1, x2, flat=not check_model("net", net).traits.takes_images)
+def _limit_of(
+    net: Any, kind: str, shape: tuple[int, ...], width: int | None
+) -> tuple[Limit, float]:
+    """A model's kernels at infinite width, for inputs of this shape; and the factor on them."""
+    if is_stax(net):
+        return StaxLimit(partial(net[2])), 1.0
+    net = net.loaded(references.Loader())
+    if (
+        isinstance(net, Model)
+        and not builder_of(net)(width or net.traits.default_widths[0], 1).kernel
+    ):
+        raise Refusal(NO_LIMIT)
     width = kernel_width(net, width, kind)
-    network = network_of(net, NetworkSpec(width, rows.shape[1:], 1))
+    network = network_of(net, NetworkSpec(width, shape, 1))
     if (limit := network.limit) is None:
         raise Refusal(f"this model has no infinite-width kernel: {network.why_no_limit}")
+    return limit, width ** (2 * net.scaling.output_power)
+
+
+def _analytic(net: Any, kind: str, x1: Any, x2: Any, width: int | None, block: int) -> Any:
+    if callable(net):
+        raise Refusal(NO_LIMIT)
+    takes_images = is_stax(net) or check_model("net", net).traits.takes_images
+    rows, columns = kernel_inputs(x1, x2, flat=not takes_images)
+    limit, factor = _limit_of(
+        net, kind, rows.shape[1:], checks.optional(checks.whole)("width", width)
+    )
     kernel: Any
     if is_traced(rows, columns):
         rows, columns = jnp.asarray(rows, float), jnp.asarray(columns, float)
@@ -122,7 +158,7 @@ def _analytic(net: Architecture, kind: str, x1: Any, x2: Any, width: int | None,
         rows = rows.astype(float, copy=False)
         columns = rows if x2 is None else columns.astype(float, copy=False)
         kernel = limit.matrix(rows, columns, kind, checks.whole("block_size", block))
-    kernel *= width ** (2 * net.scaling.output_power)
+    kernel *= factor
     return kernel
 
 
@@ -141,8 +177,8 @@ def analytic_ntk(
     of those on opposite sides.
 
     Args:
-        net: An MLP, or a Model of stax layers. Its outputs are independent in the limit, and
-            share this kernel.
+        net: An MLP, or a network of stax layers, bare or as a Model. Its outputs are independent in
+            the limit, and share this kernel.
         x1: The inputs x, of shape (P1, dim), or images for a Model.
         x2: The inputs x'; by default `x1`.
         width: Asks for the kernel that `empirical_ntk` scatters about at this width. The "standard"

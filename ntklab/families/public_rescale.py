@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +13,14 @@ import optax
 from jax import Array
 
 from ntklab import checks, references
-from ntklab.autodiff import inputs, parameters
+from ntklab.autodiff import gains, inputs, parameters, trials
 from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import full_precision, is_tracing, times
 from ntklab.checks import Refusal
-from ntklab.families import vetting
 from ntklab.families.building import Functions, functions_of
 from ntklab.families.doubts import doubts_on
+from ntklab.families.given import tree_inputs
 from ntklab.families.growth import Growth, Rescaling
-from ntklab.families.public_kernel import tree_inputs
-from ntklab.families.rescaled import times
 from ntklab.model.parameterizations import RESCALED_OUTPUT
 
 TRIAL_STEPS = 130  # enough to get past a rate of zero, and an accumulation of gradients
@@ -55,27 +53,33 @@ class Rescaled(NamedTuple):
     wrap: Callable[[optax.GradientTransformation], optax.GradientTransformation]
 
 
-@dataclass(frozen=True, eq=False)
-class _Apply:
-    """`Rescaled.apply`. A `Watch` reads `kernel_gain`, to weight the kernel by the scaled rates."""
+def _paths_by_name(rescaling: Rescaling, weights_in: str | None) -> dict[str, str]:
+    """The path of each weight, by its path in a tree of the weights alone or of NNX's values."""
+    paths = dict[str, str]()
+    for path in rescaling.roles:
+        for name in path, path.removeprefix(f"{weights_in or 'params'}/"):
+            paths |= {name: path, name.removesuffix("/value"): path}
+    return paths
 
-    functions: Functions
-    rescaling: Rescaling
-    __name__ = "rescaled"
 
-    def __call__(self, params: Any, *arguments: Any, **keywords: Any) -> Any:
+def _rescaled_apply(functions: Functions, rescaling: Rescaling) -> Callable[..., Any]:
+    """`Rescaled.apply`. It marks the weights with their gains, by which a `Watch` weights them."""
+    paths = _paths_by_name(rescaling, functions.weights_in)
+
+    def rescaled(params: Any, *arguments: Any, **keywords: Any) -> Any:
+        if is_tracing():
+            tree, arrays = parameters.split(params, "apply")
+            for name, array in zip(tree.paths, arrays, strict=True):
+                if name in paths:
+                    gains.mark(array, rescaling.gain(paths[name]) / rescaling.output)
         is_plain = len(arguments) == 1 and not keywords and not parameters.is_nnx(params)
-        apply = self.functions.apply if is_plain else self.functions.own_apply
-        result = (apply or self.functions.apply)(params, *arguments, **keywords)
+        apply = functions.apply if is_plain else functions.own_apply
+        result = (apply or functions.apply)(params, *arguments, **keywords)
         if isinstance(result, tuple):
-            return times(result[0], self.rescaling.output), *result[1:]
-        return times(result, self.rescaling.output)
+            return times(result[0], rescaling.output), *result[1:]
+        return times(result, rescaling.output)
 
-    def kernel_gain(self, path: str) -> float:
-        """The root of the factor on an array's rate under SGD."""
-        return (
-            self.rescaling.gain(path) / self.rescaling.output if path in self.rescaling.roles else 1
-        )
+    return rescaled
 
 
 def _check_is_entrywise(optimizer: Any, params: Any) -> None:
@@ -134,10 +138,7 @@ def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
     if not isinstance(optimizer, optax.GradientTransformation):  # such as MultiSteps
         optimizer = optax.GradientTransformation(optimizer.init, optimizer.update)
     is_checked = _is_checked(optimizer, [np.zeros((1, 1))] * 2)
-    inner, by_name = optax.with_extra_args_support(optimizer), dict[str, str]()
-    for path in rescaling.roles:  # the tree may be the weights alone, or NNX's plain values
-        for name in path, path.removeprefix(f"{weights_in}/"):
-            by_name |= {name: path, name.removesuffix("/value"): path}
+    inner, by_name = optax.with_extra_args_support(optimizer), _paths_by_name(rescaling, weights_in)
 
     def scaled(tree: Any, factor_of: Callable[[str], float]) -> Any:
         pairs, structure = jax.tree.flatten_with_path(tree)
@@ -221,16 +222,16 @@ def rescale(
         )
 
     x = jax.tree.map(jnp.asarray, inputs.first(tree_inputs(x, name="x")[0], 2))
-    with vetting.as_refusals(name):
+    with trials.as_refusals(name), full_precision():
         growth = Growth(name, functions_at, x, base)
         functions, rescaling = functions_at(width), growth.at(width, a)
-        for doubt in doubts_on(growth, to == "mup", functions.weights_in):
+        for doubt in doubts_on(growth, to == "mup"):
             checks.warn(doubt.text)
 
     def init(key: Array, x: Inputs = x) -> Any:
-        tree, arrays = parameters.split(functions.init(key, x), name, functions.weights_in)
+        tree, arrays = functions.split(name, functions.init(key, x))
         factors = [rescaling.resizing.get(path, 1) for path in tree.paths]
         return tree.joined(list(map(times, arrays, factors)))
 
     wrap = partial(_wrap, rescaling, functions.weights_in)
-    return Rescaled(init, _Apply(functions, rescaling), wrap)
+    return Rescaled(init, _rescaled_apply(functions, rescaling), wrap)

@@ -1,11 +1,13 @@
 """Build the network that a description stands for. Each family registers its own builder."""
 
-from functools import lru_cache, singledispatch
+from functools import singledispatch
+
+import jax
 
 from ntklab import references
 from ntklab.autodiff.jax_tools import enable_x64
 from ntklab.checks import Refusal
-from ntklab.families.building import call_build
+from ntklab.families.building import builder_of
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import Network, NetworkSpec
@@ -29,11 +31,26 @@ build_network.register(MLP, MLPNetwork.of)
 
 @build_network.register
 def _of_model(model: Model, spec: NetworkSpec) -> Network:
-    if model.rescale:
-        return RescaledNetwork(model, spec)
-    functions = call_build(model, spec.width, spec.outputs)
-    family = PretrainedNetwork if functions.is_pretrained else FunctionNetwork
-    return family(references.name_of(model.source), functions, spec, model.like_mlp)
+    """A user's model gets images in their shape; or flat, if only that gives the right outputs."""
+
+    def built(spec: NetworkSpec) -> Network:
+        if model.rescale:
+            return RescaledNetwork(model, spec)
+        functions = builder_of(model)(spec.width, spec.outputs)
+        family = PretrainedNetwork if functions.is_pretrained else FunctionNetwork
+        return family(references.name_of(model.source), functions, spec, model.like_mlp)
+
+    try:
+        return built(spec)
+    except Exception as error:
+        if not spec.features or model.like_mlp:
+            raise
+        try:
+            return built(spec._replace(input_shape=(spec.features,)))
+        except Exception as on_flat:
+            if str(on_flat) != str(error):
+                error.add_note(f"That was for images. Given them flat, it said: {on_flat}")
+            raise error from None
 
 
 def _check_is_plain(model: Architecture, spec: NetworkSpec) -> None:
@@ -63,10 +80,5 @@ def network_of(model: Architecture, spec: NetworkSpec) -> Network:
         )
     if spec.form and not model.traits.takes_any_input:
         _check_is_plain(model, spec)
-    return _cached_network(model.loaded(references.Loader()), spec)
-
-
-@lru_cache(maxsize=256)
-def _cached_network(model: Architecture, spec: NetworkSpec) -> Network:
-    with enable_x64(spec.dtype == "float64"):
-        return build_network(model, spec)
+    with enable_x64(spec.dtype == "float64"), jax.default_matmul_precision(spec.precision):
+        return model.loaded(references.Loader()).kept(build_network, spec)

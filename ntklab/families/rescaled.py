@@ -6,38 +6,34 @@ u weights each array by that rate. So the twins and the theory need no change.
 """
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property, partial
+from itertools import compress
 
 import jax
 from jax import Array
 
 from ntklab import references
+from ntklab.autodiff.function import Params
 from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.jax_tools import times
+from ntklab.checks import Refusal, listed
 from ntklab.families import vetting
-from ntklab.families.building import call_build
+from ntklab.families.building import builder_of
 from ntklab.families.doubts import doubts_on
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.growth import Growth
-from ntklab.families.network import NetworkSpec, Params
+from ntklab.families.network import NetworkSpec
 from ntklab.model.custom import Model
 from ntklab.notes import Note
 
 
-@lru_cache(maxsize=64)
 def _growth_of(model: Model, spec: NetworkSpec) -> Growth:
     """How a loaded model grows from the base width `spec.width`. It serves all widths."""
-    name = references.name_of(model.source)
+    name, build = references.name_of(model.source), builder_of(model)
     with vetting.as_refusals(name, spec):
-        return Growth(name, lambda w: call_build(model, w, spec.outputs), spec.batch(2), spec.width)
+        return Growth(name, partial(build, outputs=spec.outputs), spec.batch(2), spec.width)
 
 
-def times(array: Array, factor: float) -> Array:
-    """The product, or the same array if the factor is 1."""
-    return array if factor == 1 else array * factor
-
-
-@jax.tree_util.register_static
 class RescaledNetwork(FunctionNetwork):
     """The network of a `Model` that has `rescale`."""
 
@@ -45,32 +41,28 @@ class RescaledNetwork(FunctionNetwork):
 
     def __init__(self, model: Model, spec: NetworkSpec) -> None:
         at_base = spec._replace(width=model.base_width, trainable=None)
-        self.growth, self.scaling = _growth_of(model, at_base), model.scaling
+        self.growth, self.scaling = model.kept(_growth_of, at_base), model.scaling
         with vetting.as_refusals(self.growth.name, spec):
             self.rescaling = rescaling = self.growth.at(spec.width, -self.scaling.output_power)
-        super().__init__(self.growth.name, self.growth.functions_at(spec.width), spec)
-        leaves = list(self.layout.leaves)
-        for index, path in enumerate(self.tree.paths):
-            if path in rescaling.roles:
-                gain = rescaling.gain(path)
-                leaves[index] = leaves[index]._replace(
-                    gain=gain, rate=rescaling.update(path) / gain
-                )
-        self.layout = replace(self.layout, leaves=tuple(leaves))
-
-    def _gains(self) -> list[float]:
-        roles = self.rescaling.roles
-        return [self.rescaling.gain(path) if path in roles else 1 for path in self.tree.paths]
+        gains = {path: rescaling.gain(path) for path in rescaling.roles}
+        super().__init__(self.growth.name, self.growth.functions_at(spec.width), spec, gains=gains)
+        if others := set(compress(self.tree.paths, self.tree.is_weight)) - set(gains):
+            raise Refusal(
+                f"model.rescale scales only a model's parameters, and training.trainable names "
+                f"{listed(sorted(others), 4)}; make those parameters too"
+            )
+        leaves = tuple(
+            leaf._replace(rate=rescaling.update(path) / leaf.gain) if path in gains else leaf
+            for leaf, path in zip(self.layout.leaves, self.tree.paths, strict=True)
+        )
+        self.layout = replace(self.layout, leaves=leaves)
 
     def init(self, key: Array, x: Inputs) -> Params:
         arrays, structure = jax.tree.flatten(super().init(key, x))
-        sizes = [self.rescaling.resizing.get(path, 1) for path in self.tree.paths]
-        factors = [size / gain for size, gain in zip(sizes, self._gains(), strict=True)]
+        sizes, gain = self.rescaling.resizing, self.rescaling.gain
+        factors = [sizes[path] / gain(path) if path in sizes else 1 for path in self.tree.paths]
         return jax.tree.unflatten(structure, list(map(times, arrays, factors)))
-
-    def as_given(self, params: Params) -> Any:
-        return super().as_given(list(map(times, jax.tree.leaves(params), self._gains())))
 
     @cached_property
     def doubts(self) -> list[Note]:  # type: ignore[override]
-        return doubts_on(self.growth, self.scaling.learns_features, self.functions.weights_in)
+        return doubts_on(self.growth, self.scaling.learns_features)

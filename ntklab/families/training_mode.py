@@ -6,6 +6,7 @@ linear twin, everything but the weights is held fixed: the batches, the key, and
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,13 +15,14 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from ntklab.autodiff import inputs
+from ntklab.autodiff import inputs, trials
 from ntklab.autodiff.factors import Factor, FactorShape
+from ntklab.autodiff.function import Layout, Params
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import replaced
+from ntklab.autodiff.jax_tools import jit_argument, replaced, static
 from ntklab.checks import Refusal
-from ntklab.families import trials, vetting
-from ntklab.families.network import Layout, ModelState, Network, Params
+from ntklab.families import vetting
+from ntklab.families.network import ModelState, Network
 
 if TYPE_CHECKING:
     from ntklab.families.function import FunctionNetwork
@@ -31,7 +33,7 @@ def _batches(first: int, end: int, size: int) -> Int[np.ndarray, "batches size"]
     return (np.arange(first, end + (first - end) % size) % end).reshape(-1, size)
 
 
-@jax.tree_util.register_static
+@jit_argument
 @dataclass(frozen=True)
 class TrainingMode(Network):
     """The training mode of a network. Its `apply` is that on one batch, under one fixed key.
@@ -43,10 +45,10 @@ class TrainingMode(Network):
     """
 
     network: "FunctionNetwork"
-    batch: int
-    examples: int
+    batch: int = static()
+    examples: int = static()
 
-    has_modes, limit = True, None
+    has_modes, is_coupled, limit = True, True, None
     why_no_limit = "only a network of stax layers, without a training mode, has an analytic kernel"
 
     @property
@@ -81,7 +83,7 @@ class TrainingMode(Network):
     def apply(self, params: Params, x: Inputs) -> Float[Array, "B outputs"]:
         return self.network.step(params, x, jax.random.key(0))[0]
 
-    def at_points(self, function: Callable[[Inputs], Array], points: Inputs) -> Array:
+    def at_points(self, compute: Callable[[Inputs], Any], points: Inputs) -> Any:
         """Call a function of a batch on the fixed batches, and give its value at each point.
 
         The first P `points` are the training set, which is cut into batches of B in its own order.
@@ -92,16 +94,16 @@ class TrainingMode(Network):
         size = min(self.batch, train)
         of_train, of_others = _batches(0, train, size), _batches(train, count, size)
         if len(of_train) + len(of_others) == 1:
-            return function(points)
-        values = lax.map(function, inputs.take(points, np.concatenate([of_train, of_others])))
+            return compute(points)
+        values = lax.map(compute, inputs.take(points, np.concatenate([of_train, of_others])))
         places = np.r_[0:train, of_train.size : of_train.size + count - train]
-        return values.reshape(-1, *values.shape[2:])[places]
+        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[places], values)
 
     def block_size(self, examples: int) -> int:
         return self.batch
 
     def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
-        """None: an example has no gradient of its own. `autodiff.jacobian` gives the kernel."""
+        """None: an example has no gradient of its own. It `is_coupled`."""
         return []
 
     def factor_shapes(self, full: bool) -> list[FactorShape]:
@@ -111,8 +113,11 @@ class TrainingMode(Network):
         network = self.network
         network.check(x, other)
         with vetting.as_refusals(network.name, network.spec):
-            jax.eval_shape(self.apply, self.shapes, network.spec.batch(max(self.batch, 2)))
-        if self.batch == 1 and trials.mixes_examples(self.apply, network.trial_weights(x), x):
+            jax.eval_shape(partial(self.apply), self.shapes, network.spec.batch(max(self.batch, 2)))
+        if self.batch > 1:
+            return
+        why = trials.why_coupled(network.name, self.apply, network.trial_weights(x), x)
+        if why == trials.MIXES_EXAMPLES.format(network.name):
             raise Refusal(
                 f"{network.name} uses statistics of its batch, as BatchNorm does, and a batch of "
                 "one example has none; raise training.batch_size to 2 or more"

@@ -6,54 +6,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+from jaxtyping import Float
 
-from ntklab.checks import Refusal
+from ntklab.autodiff import trials
+from ntklab.autodiff.jaxprs import REORDERING, cut_short, traced_open
+from ntklab.checks import Refusal, listed
 from ntklab.families.network import NetworkSpec
 
-# The refusals. Each takes the model's name.
-FOR_TRAINING = (
-    "To train such a model, return a Flax module or a ntklab.Stateful, and {} in its evaluation "
-    "mode"
-)
-MIXES_EXAMPLES = (
-    "{} mixes the examples of a batch, as batch statistics do, so it is not a function of one "
-    "input. For the kernel of a whole batch, pass coupled=True. "
-) + FOR_TRAINING.format("use running averages")
-NEEDS_KEY = (
-    "{} needs a random key to be applied, as dropout does, so it is not one fixed function. For a "
-    "kernel, switch that off, or fix the key and pass coupled=True. "
-) + FOR_TRAINING.format("draw nothing")
-DRAWS_MASKS = (
-    "{} draws random numbers by an example's place in the batch, as dropout does even with a fixed "
-    "key, so it is not a function of one input. For the kernel of a whole batch, pass "
-    "coupled=True. "
-) + FOR_TRAINING.format("draw nothing")
 AS_IS = "pass as_is=True to the Task, or set data.as_is for arrays or an NPZ file"
-# What Flax, Equinox and stax raise if they get no random key, or no state for batch statistics.
-LIBRARY_ERRORS = {
-    r"InvalidRngError|requires (a key|apply_fun to be called with a PRNG)|rngs? arg": NEEDS_KEY,
-    r"ModifyScopeVariableError|BatchNorm.*missing.*state": MIXES_EXAMPLES,
-}
+# Operations that only pick or move the entries of their first operand, and those that round them.
+MOVING = {*REORDERING - {"reduce_sum"}, "slice", "dynamic_slice", "gather", "split", "unstack"}
+ROUNDING = {"round", "floor", "ceil"}
 # What JAX and Flax raise if they get floats for indices.
 NEEDS_WHOLE_NUMBERS = r"(?i)(index|indices|input type).*\binteger"
 
 
 @contextmanager
-def as_refusals(name: str, spec: NetworkSpec | None = None) -> Iterator[None]:
-    """Turn a library's complaint about dropout, batch statistics or tokens into a refusal.
-
-    `spec` describes the inputs of a network that is to be trained.
-    """
+def as_refusals(name: str, spec: NetworkSpec) -> Iterator[None]:
+    """`trials.as_refusals`, for a network whose tokens this `spec` may have made floats."""
     try:
-        yield
+        with trials.as_refusals(name):
+            yield
     except Refusal:
         raise
     except Exception as error:
-        for pattern, message in LIBRARY_ERRORS.items():
-            if re.search(pattern, f"{type(error).__name__}: {error}"):
-                raise Refusal(message.format(name)) from error
-        if spec and not spec.form and re.search(NEEDS_WHOLE_NUMBERS, str(error)):
+        if not spec.form and re.search(NEEDS_WHOLE_NUMBERS, str(error)):
             raise Refusal(
                 f"{name} seems to need whole numbers, such as tokens, and its inputs were made "
                 f"floats; {AS_IS}. It said: {error}"
@@ -67,16 +49,33 @@ def check_apply(name: str, apply: Callable[..., Any]) -> None:
         inspect.signature(apply).bind("params", "x")
     except TypeError as error:
         if re.search("key|rng", str(error).rpartition(":")[2]):
-            raise Refusal(NEEDS_KEY.format(name)) from None
+            raise Refusal(trials.NEEDS_KEY.format(name)) from None
         raise Refusal(f"{name}'s apply cannot be called with (params, x): {error}") from None
 
 
-def check_real(name: str, output: Any) -> None:
-    """Refuse outputs that are not real floats."""
-    if not jnp.issubdtype(output.dtype, jnp.floating):
+def check_casts_only_whole_numbers(
+    name: str, f: Callable[[Any, Array], Array], weights: list[Array], x: Float[Any, "P ..."]
+) -> None:
+    """Refuse a model that casts inputs to whole numbers, if they are not, as after scaling."""
+    program = traced_open(f, weights, x)
+    origins, cast = {program.jaxpr.invars[-1]: program.jaxpr.invars[-1]}, []
+    for eqn in program.jaxpr.eqns:
+        given, operation = eqn.invars[0] if eqn.invars else None, eqn.primitive.name
+        if not (isinstance(given, core.Var) and given in origins):
+            continue
+        is_cast = operation == "convert_element_type"
+        if is_cast and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.integer):  # type: ignore[attr-defined]
+            cast.append(origins[given])
+        elif is_cast or operation in ROUNDING:
+            origins[eqn.outvars[0]] = origins[given]
+        elif operation in MOVING:
+            origins |= {variable: variable for variable in eqn.outvars}
+    if cast and any(
+        np.any(values % 1) for values in jax.jit(cut_short(program, cast))(*weights, x)
+    ):
         raise Refusal(
-            f"{name} gives outputs of type {output.dtype}, and ntklab differentiates only real "
-            "floats; if they are complex, give the real and imaginary parts as two outputs"
+            f"{name} casts its inputs to whole numbers, but they are not whole, perhaps because "
+            f"ntklab has standardized them, so different tokens would become one; {AS_IS}"
         )
 
 
@@ -107,7 +106,18 @@ def check_output(name: str, output: Any, examples: int, spec: NetworkSpec) -> No
             f"{name} must give outputs of shape ({axes}), here {needed}, but it gives "
             f"{_shape_words(output)}; {remedy}"
         )
-    check_real(name, output)
+    trials.check_real(name, output)
+
+
+def check_keeps_its_weights(name: str, changed: list[str]) -> None:
+    """Refuse a model if a call has `changed` any of its layers."""
+    if changed:
+        raise Refusal(
+            f"{name} rewrites its own weights when it is called, as nnx.WeightNorm and "
+            f"nnx.SpectralNorm do: {listed(changed, 4)}. Then training is no descent on one "
+            "function. Normalize a copy of the weights and do not store it, as linen's layers of "
+            "those names do; or watch your own loop"
+        )
 
 
 def check_same_outputs(name: str, in_training: Any, in_evaluation: Any) -> None:

@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block, in_blocks
+from ntklab.autodiff.compiling import KeepsItsPrograms, thorough_jit
 from ntklab.autodiff.jax_tools import float64
 from ntklab.autodiff.jaxprs import largest_array
 from ntklab.checks import Refusal
@@ -78,14 +79,13 @@ def _block_size(count: int, most: int) -> int:
     return max(min(-(-size // unit) * unit, most), 1)
 
 
-@partial(jax.jit, static_argnames="kind")
+@partial(thorough_jit, static_argnames="kind")
 def _between(limit: Limit, x1: Array, x2: Array, kind: str) -> Array:
     return limit.between(x1, x2, kind)
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
-class StaxLimit(Limit):
+class StaxLimit(Limit, KeepsItsPrograms):
     """The limit of any network of stax layers."""
 
     kernel_fn: Callable[..., Any]
@@ -104,4 +104,6 @@ class StaxLimit(Limit):
         With pooling, that array has an entry for each pair of pixels.
         """
         pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
-        return 2 * largest_array(_between.trace(self, pair, pair, "ntk").jaxpr.jaxpr)
+        return 2 * largest_array(
+            _between.jitted("most", self).trace(self, pair, pair, kind="ntk").jaxpr.jaxpr
+        )

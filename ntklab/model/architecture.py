@@ -6,14 +6,17 @@ to. It reads the model's `traits` and `scaling`, and `families.registry` builds 
 
 import reprlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ntklab import checks, references
 from ntklab.checks import Refusal
 from ntklab.model.parameterizations import AS_WRITTEN, Parameterization
 
 WIDTHS = (32, 64, 128, 256, 512, 1024)
+Made = TypeVar("Made")
 
 
 class Traits(NamedTuple):
@@ -97,9 +100,18 @@ class Architecture(ABC):
         """This description with the user's code loaded. A built-in model has none to load."""
         return self
 
+    def kept(self, make: Callable[[Any, Any], Made], spec: Hashable) -> Made:
+        """`make(self, spec)`, computed once. A user's model keeps it only as long as its code."""
+        return _of_built_in(make, self, spec)  # type: ignore[no-any-return]
+
     def record(self) -> dict[str, Any]:
         """The [model] section of a config file that describes it."""
         return {"source": self.source, "options": asdict(self)}
+
+
+@lru_cache(maxsize=256)
+def _of_built_in(make: Callable[[Any, Any], Any], model: Architecture, spec: Hashable) -> Any:
+    return make(model, spec)
 
 
 def check_model(name: str, value: Any) -> Architecture:

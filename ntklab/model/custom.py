@@ -1,13 +1,13 @@
 """The description of any other network: a user's own, or a built-in one made of stax layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from ntklab import checks, references
 from ntklab.checks import Refusal, key
-from ntklab.model.architecture import Architecture, Traits
+from ntklab.model.architecture import Architecture, Made, Traits
 from ntklab.model.mlp import MLP
 from ntklab.model.parameterizations import AS_WRITTEN, RESCALED_OUTPUT, Parameterization, rescaled
 
@@ -67,8 +67,9 @@ class Model(Architecture):
     - a `Pretrained`, which starts from given weights;
     - a network of `ntklab.stax` layers, which brings its infinite-width kernel with it.
 
-    Images come as (examples, height, width, channels), and other data as (examples, features). In a
-    task with `as_is`, the inputs come unchanged, and the outputs may have axes of positions.
+    Images come as (examples, height, width, channels), or flat if the model takes only that. Other
+    data come as (examples, features). In a task with `as_is`, the inputs come unchanged, and the
+    outputs may have axes of positions.
 
     Attributes:
         source: The function `build`, its name as "file.py:build" or "package.module:build", or
@@ -153,6 +154,12 @@ class Model(Architecture):
 
     def loaded(self, loader: references.Loader) -> "Model":
         return Model(loader.load(self.source), self.options, self.rescale, self.base_width)
+
+    def kept(self, make: Callable[[Any, Any], Made], spec: Hashable) -> Made:
+        if not isinstance(self.source, references.Code):
+            return super().kept(make, spec)
+        made, key = self.source.made, (make, repr(self.record()), spec)
+        return made[key] if key in made else made.setdefault(key, make(self, spec))  # type: ignore[no-any-return]
 
     def record(self) -> dict[str, Any]:
         keys = self.options if self.like_mlp else {"options": self.options}

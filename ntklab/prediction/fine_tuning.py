@@ -10,6 +10,8 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Int
 
+from ntklab.autodiff import products
+from ntklab.autodiff.kernel import tangent_kernel
 from ntklab.data.population import ORDER, Population
 from ntklab.data.task import random_stream
 from ntklab.notes import note
@@ -21,7 +23,6 @@ from ntklab.prediction.forecaster import Forecast, Forecaster
 from ntklab.prediction.learner import KernelLearner
 from ntklab.prediction.simulation import TEST_ERROR, Drawn, Draws, draw_until, scores_of
 from ntklab.prediction.stepping import KernelDescent
-from ntklab.training import measure
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, MOST_SIMULATED_ROWS, Plan
 from ntklab.training.setup import Setup, numerics
 
@@ -78,10 +79,10 @@ class FineTuningForecaster(Forecaster):
         start, count = self._descent.learner.first_start, setup.examples
         points, rows = setup.first_points(setup.point_count), count * setup.outputs
         with numerics(setup.training):
-            tangent = measure.tangent_kernel(setup.network, start, None, full=True)
+            tangent = tangent_kernel(setup.network, start, None, full=True)
             tangent = replace(tangent, shows_progress=True)
             kernel = tangent.matrix(points, setup.first_points(count)).reshape(-1, rows)
-            (first,) = np.asarray(measure.outputs(setup.network, start, None, points), float)
+            (first,) = np.asarray(products.outputs(setup.network, start, None, points), float)
         return Trial(kernel[:rows], kernel[rows:], setup.y, setup.y_test, first, setup.has_classes)
 
     def _drawn(self, samples: int, draw: int, steps: np.ndarray) -> Drawn:

@@ -13,15 +13,15 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ntklab.autodiff import inputs
+from ntklab.autodiff import inputs, products
+from ntklab.autodiff.function import Params
+from ntklab.autodiff.kernel import in_chunks, tangent_kernel
 from ntklab.data.population import INITIAL_FUNCTION, Population
 from ntklab.data.task import random_stream
-from ntklab.families.network import Params
 from ntklab.kernels.analytic import Limit
 from ntklab.prediction import fits
 from ntklab.prediction.fits import Fit, Trial
 from ntklab.prediction.simulation import Drawn, Draws
-from ntklab.training import measure
 from ntklab.training.plan import COMPARED, MOST_SIMULATED, MOST_SIMULATED_ROWS, Plan
 from ntklab.training.seeds import initial_weights
 from ntklab.training.setup import Setup, numerics
@@ -134,7 +134,7 @@ class KernelLearner:
         setup, network, count = self.setup, self.setup.network, len(x)
         x, dtype = setup.network_inputs(x), np.float64 if exact else setup.training.dtype
         with numerics(setup.training):
-            tangent = measure.tangent_kernel(network, start, None, full, BLOCK)
+            tangent = tangent_kernel(network, start, None, full, BLOCK)
             tangent = replace(tangent, dtype=dtype)
             if count <= tangent.most_rows:  # one block, whose rows hold the columns' factors too
                 factors = tangent.factors_at(x)
@@ -145,7 +145,7 @@ class KernelLearner:
                 (kernel,) = tangent.matrix(x, others, 4 * BLOCK, dtype)
             if setup.training.center:
                 return kernel, np.zeros((count, setup.sizes.outputs))
-            (first,) = measure.in_chunks(partial(measure.outputs, network, start, None), BLOCK, x)
+            (first,) = in_chunks(partial(products.outputs, network, start, None), BLOCK, x)
         return kernel, setup.scale * first.astype(float)
 
     def analytic(

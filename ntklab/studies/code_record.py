@@ -18,11 +18,12 @@ import numpy as np
 
 import ntklab
 from ntklab import references
+from ntklab.autodiff.function import trained_part
 from ntklab.checks import Refusal
 from ntklab.config import Training
 from ntklab.config.stored import first_format
 from ntklab.families.function import FunctionNetwork
-from ntklab.families.network import Network, trained_part
+from ntklab.families.network import Network
 from ntklab.families.pretrained import PretrainedNetwork
 from ntklab.references import FROM_PYTHON, Code
 from ntklab.training.loop import Hyperparameters, UpdateRule

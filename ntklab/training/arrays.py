@@ -9,7 +9,7 @@ import numpy as np
 
 from ntklab import references
 from ntklab.autodiff.blocks import WORKING_NUMBERS
-from ntklab.families.network import split_axis
+from ntklab.families.network import count_on_each, split_axis
 from ntklab.training.limit import SHRINK_FACTORS
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
 
@@ -48,12 +48,14 @@ def _padded_numbers(plan: Plan) -> int:
     do not divide. A step pads one at a time, or two in a spread linear twin; a measurement, two.
     """
     leaves, devices = plan.network.layout.leaves, plan.devices
-    leaf = max(leaves, key=lambda leaf: leaf.count_on_each(devices))
-    rows = leaf.count_on_each(devices) // max(leaf.shape[-1:], default=1)
+    leaf = max(leaves, key=lambda leaf: count_on_each(leaf.shape, devices))
+    rows = count_on_each(leaf.shape, devices) // max(leaf.shape[-1:], default=1)
     few = FEW_ROWS / plan.width
     in_step = (_learners(plan) if devices > 1 else 1) if 1 < plan.batch <= few else 0
     in_measurement = 2 if 1 < (max(plan.measured_rows()) or plan.point_count) <= few else 0
-    return leaf.count_on_each(devices) * max(in_step, in_measurement) if rows % UNPADDED else 0
+    return (
+        count_on_each(leaf.shape, devices) * max(in_step, in_measurement) if rows % UNPADDED else 0
+    )
 
 
 def _of_weights(plan: Plan) -> Allocation:
@@ -63,7 +65,7 @@ def _of_weights(plan: Plan) -> Allocation:
     # The state holds w - w₀ and the optimizer's copies. Beside it and w₀, a step holds one more
     # copy: first w, and then the gradient in its place. A TPU's compiler keeps those two apart.
     copies = _learners(plan) * (1 + optimizer + (training.momentum > 0))
-    counts = [leaf.count_on_each(plan.devices) for leaf in layout.leaves]
+    counts = [count_on_each(leaf.shape, plan.devices) for leaf in layout.leaves]
     trained = sum(count for count, leaf in zip(counts, layout.leaves, strict=True) if leaf.trained)
     held = (
         2 * plan.held_steps * plan.batch * plan.width * sum(each.square for each in layout.leaves)
@@ -95,7 +97,9 @@ def _of_training_mode(plan: Plan) -> Allocation:
     The column holds a gradient, and for each point the activations and their derivatives.
     """
     layout, probes = plan.network.layout, set(plan.training.probes)
-    state = sum(leaf.count_on_each(plan.devices) for leaf in layout.leaves if leaf.layer is None)
+    state = sum(
+        count_on_each(leaf.shape, plan.devices) for leaf in layout.leaves if leaf.layer is None
+    )
     points = plan.examples if probes & {"spectrum", "alignment"} else plan.compared_count
     numbers = 4 * state + layout.count(trained_only=True) / plan.devices
     numbers += 6 * (points + plan.batch) * layout.activations

@@ -11,10 +11,10 @@ from jaxtyping import Float
 
 from ntklab.autodiff import inputs
 from ntklab.autodiff.convolutions import with_fast_convolutions
+from ntklab.autodiff.function import Params, add_change
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jacobian import linearized
 from ntklab.autodiff.jax_tools import jit_argument
-from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
+from ntklab.families.network import Network
 from ntklab.training.loop import BatchRows, Change, Learner, Problem, State
 
 
@@ -64,12 +64,7 @@ class Linearized(Autodiff):
     """
 
     def f(self, change: Change, x: Inputs) -> Float[Array, "B C"]:
-        start = self.per_seed.params
-
-        def output(weights: Change) -> Array:
-            return self.network.apply(with_trained(start, weights), x)
-
-        return linearized(output, trained_part(self.network.layout, start))[1](change)
+        return self.network.jvp(self.per_seed.params, x, change)[1]
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
         values = self.network.at_points(lambda x: self.f(change, x), self.points)

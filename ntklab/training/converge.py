@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.autodiff import products
+from ntklab.autodiff.linearity import Linearization
 from ntklab.data.task import squared_error
-from ntklab.training import measure, products, rounding
+from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
 from ntklab.training.routine import Record, StateSaver, train_seeds
@@ -63,11 +65,11 @@ def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
     """End a descent, and return the model's test predictions. Unlike `Fitted`, copy no weights."""
     setup, network, start = descent.setup, descent.setup.network, descent.start
     x = setup.network_inputs(setup.task.x_test)
-    values = np.array(measure.outputs(network, start, descent.change, x), float)
+    values = np.array(products.outputs(network, start, descent.change, x), float)
     descent.end()
     if setup.training.center:
         zero = measure.zero_change(network, start)
-        values -= np.asarray(measure.outputs(network, start, zero, x))
+        values -= np.asarray(products.outputs(network, start, zero, x))
     return setup.scale * values[0]
 
 
@@ -92,8 +94,7 @@ def train_to_convergence(
     with numerics(training):
         start = descent.start
         drift = measure.kernel_drift(setup.network, start, start, descent.change, x, DRIFT_POINTS)
-        levels = [rounding.rounding_level(setup, np.asarray(descent.first.output)[0]) / setup.scale]
-        (missed,) = products.linearization_errors(setup.network, start, descent.change, x, levels)
+        (missed,) = Linearization(setup.network, start, x).against(descent.change)[1].errors
         prediction = _last_prediction(descent)
         converged = _has_converged(setup, tolerance, record)
         diverged = has_diverged(setup, losses, peak)

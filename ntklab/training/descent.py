@@ -11,11 +11,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from ntklab.autodiff import products
 from ntklab.autodiff.compiling import quick_jit
+from ntklab.autodiff.function import Params, trained_part
 from ntklab.autodiff.jax_tools import current_device, float64
-from ntklab.families.network import Params, sharding_of, trained_part
-from ntklab.kernels.regression import top_eigenvalue
-from ntklab.training import loop, measure, products, rounding, twins
+from ntklab.autodiff.kernel import kernel_on, tangent_kernel
+from ntklab.autodiff.linearity import Linearization
+from ntklab.families.network import sharding_of
+from ntklab.theory.lanczos import top_eigenvalue
+from ntklab.training import loop, measure, twins
 from ntklab.training.autodiff import Autodiff, Start
 from ntklab.training.clock import CAPACITY, Clock
 from ntklab.training.limit import SHRINK_FACTORS, Curvature, TaskLimit
@@ -104,9 +108,7 @@ class Descent:
 
     def kernel(self, change: Change, count: int) -> Float[np.ndarray, "seeds count count"]:
         """The empirical NTK on the first `count` points, averaged over the outputs."""
-        return measure.kernel_on(
-            self.setup.network, self.start, change, self.setup.first_points(count)
-        )
+        return kernel_on(self.setup.network, self.start, change, self.setup.first_points(count))
 
     def compared_kernel(self, now: Measurement, change: Change) -> Float[np.ndarray, "seeds n n"]:
         """The kernel on which the drift is measured: from the factors in `now`, if it has any."""
@@ -116,23 +118,17 @@ class Descent:
         return self.kernel(change, count)
 
     @cached_property
-    def _levels(self) -> list[float]:
-        setup, x = self.setup, self.setup.first_points(self.setup.compared_count)
-        return products.rounding_levels(setup.network, self.start, x, rounding.epsilon(setup))
-
-    def linearization_errors(self, change: Change) -> list[float]:
-        """Each seed's at w₀ + change, on the examples at which the kernel's drift is measured."""
+    def linearization(self) -> Linearization:
+        """The networks' expansion at w₀, on the examples at which the drift is measured."""
         x = self.setup.first_points(self.setup.compared_count)
-        return products.linearization_errors(
-            self.setup.network, self.start, change, x, self._levels
-        )
+        return Linearization(self.setup.network, self.start, x)
 
     def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
         """The linear twin's kernel: the full initial NTK, from every point to the training set."""
         setup, sizes = self.setup, (self.setup.point_count, self.setup.examples)
         if setup.measured_rows(len(self.seeds))[1] == setup.point_count:
             return measure.kernel_from(self.first.factors, *sizes, 1)[:, :, None, :, None]
-        tangent = measure.tangent_kernel(setup.network, self.start, zero, full=True)
+        tangent = tangent_kernel(setup.network, self.start, zero, full=True)
         return tangent.matrix(*map(setup.first_points, sizes))
 
     def _curvature(self, seed: int, tangent: np.ndarray | None, zero: Change) -> Curvature | None:
@@ -153,8 +149,11 @@ class Descent:
             if tangent is not None:
                 return np.ravel(tangent[seed, : setup.examples].reshape(-1, v.size) @ v)
             v = v.reshape(setup.y.shape).astype(self.dtype)
-            return np.ravel(products.kernel_times(self.autodiff, zero, seed, v)).astype(float)
+            return np.ravel(products.kernel_times(setup.network, self.start, seed, x, v)).astype(
+                float
+            )
 
+        x = setup.first_points(setup.examples)
         if (compared := self.first_kernel) is None:
             compared = self.kernel(zero, setup.compared_count)
         tolerance = 1e-12 if tangent is not None else float(np.finfo(self.dtype).eps) ** 0.5

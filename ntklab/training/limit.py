@@ -12,9 +12,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block
+from ntklab.autodiff.compiling import thorough_jit
 from ntklab.autodiff.jax_tools import current_device, float64, jit_argument
 from ntklab.kernels.analytic import Limit
-from ntklab.kernels.regression import top_eigenvalue
+from ntklab.theory.lanczos import top_eigenvalue
 from ntklab.training.loop import BatchRows
 
 # Beyond MOST_EXACT examples, the default step of minibatches estimates λ_max from SAMPLED examples.
@@ -66,7 +67,7 @@ class StreamedKernel:
         return total.reshape(-1, r.shape[2])
 
 
-@jax.jit
+@thorough_jit
 def _times_training_set(kernel: StreamedKernel, v: Float[Array, "P 1"]) -> Float[Array, "P 1"]:
     return kernel.times(slice(len(v)), v)[: len(v)]
 

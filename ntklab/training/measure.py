@@ -1,10 +1,9 @@
-"""Compiled measurements of networks: their outputs, hidden layers and tangent kernels.
+"""Compiled measurements of networks: their outputs, hidden layers and gradients.
 
 The weights are given as `start`, which is w₀, and `change`, which is w - w₀ or None for no change.
 Both have a leading axis of seeds, and so do the results.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,14 +14,15 @@ from jax import Array
 from jaxtyping import Float
 
 from ntklab.autodiff import inputs
-from ntklab.autodiff.compiling import brief_jit, numbers_in, quick_jit
-from ntklab.autodiff.factors import Factor, TangentKernel, mean_kernel, most_rows
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.factors import Factor, mean_kernel
+from ntklab.autodiff.function import Params, add_change, trained_part
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jacobian import coupled_kernel
 from ntklab.autodiff.jax_tools import by_seed, over_seeds
+from ntklab.autodiff.kernel import tangent_kernel
+from ntklab.autodiff.products import numbers_of_pass
 from ntklab.autodiff.sites import sites_of, squared_changes
-from ntklab.families.network import Network, Params, add_change, trained_part, with_trained
-from ntklab.families.training_mode import TrainingMode
+from ntklab.families.network import Network
 from ntklab.training.loop import Change
 
 
@@ -52,14 +52,6 @@ def _squares_by_layer(network: Network, tree: Any, trained_only: bool) -> Float[
     return jnp.array(totals)
 
 
-def numbers_of_pass(
-    network: Network, start: Params, change: Change, x: Inputs, *_: Any, **__: Any
-) -> float:
-    """How many weights and activations a pass over x works on. It sets `brief_jit`'s effort."""
-    layout = network.layout
-    return numbers_in(start) * (1 + inputs.count(x) * layout.activations / layout.count())
-
-
 @brief_jit(numbers_of_pass, static_argnames=("rows", "factor_rows"))
 def measure(
     network: Network, start: Params, change: Change, points: Inputs, rows: int, factor_rows: int
@@ -81,18 +73,6 @@ def measure(
             _squares_by_layer(network, change, trained_only=True),
             _squares_by_layer(network, start, trained_only=False),
         )
-
-    return over_seeds(of_seed, start, change)
-
-
-@brief_jit(numbers_of_pass)
-def outputs(
-    network: Network, start: Params, change: Change, x: Inputs
-) -> Float[Array, "seeds N C"]:
-    """The outputs f(x; w) of each seed, neither centred nor scaled."""
-
-    def of_seed(start: Params, change: Change) -> Array:
-        return network.at_points(partial(network.apply, add_change(start, change)), x)
 
     return over_seeds(of_seed, start, change)
 
@@ -129,69 +109,6 @@ def zero_change(network: Network, start: Params) -> Change:
         return jax.device_put(np.zeros(w.shape, w.dtype), w.sharding if is_spread else None)
 
     return jax.tree.map(zeros, trained_part(network.layout, start))
-
-
-def in_chunks(function: Callable[[Inputs], Any], chunk: int, x: Inputs) -> Any:
-    """Call a function on x in batches of exactly `chunk` examples, and join the results.
-
-    So one compiled program serves any number of examples. The function gives a tree of arrays with
-    the axes (seeds, examples, ...).
-    """
-    count = inputs.count(x)
-    parts = [jax.device_get(function(inputs.block(x, i, chunk))) for i in range(0, count, chunk)]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1)[:, :count], *parts)
-
-
-def _factors(network: Network, start: Params, change: Change, x: Inputs, full: bool) -> Any:
-    return over_seeds(lambda *both: network.factors(add_change(*both), x, full), start, change)
-
-
-_factors_of_block = brief_jit(numbers_of_pass, static_argnames="full")(_factors)
-_factors_of_chunk = quick_jit(_factors, static_argnames="full")  # it is called hundreds of times
-
-
-def tangent_kernel(
-    network: Network, start: Params, change: Change, full: bool, chunk: int | None = None
-) -> TangentKernel:
-    """The empirical NTK of each seed: for each pair of outputs if `full`, or else their mean.
-
-    With `chunk`, gradients are taken `in_chunks` of that size. That suits kernels of many sizes.
-    """
-    outputs, seeds = network.layout.outputs, len(jax.tree.leaves(start)[0])
-    full = full and outputs > 1
-    shapes = network.factor_shapes(full)
-    program = _factors_of_chunk if chunk else _factors_of_block
-    factors_at = partial(program, network, start, change, full=full)
-    if chunk:
-        factors_at = partial(in_chunks, factors_at, min(chunk, most_rows(shapes, full)))
-    # No small differences are taken of a `full` kernel, so the network's dtype will do for it.
-    return TangentKernel(factors_at, shapes, outputs, full, None if full else np.float64, seeds)
-
-
-@quick_jit
-def _kernel_in_training_mode(
-    network: TrainingMode, start: Params, change: Change, x: Inputs
-) -> Float[Array, "seeds N N"]:
-    def of_seed(start: Params, change: Change) -> Array:
-        params = add_change(start, change)
-
-        def outputs(weights: Change) -> Array:
-            values = network.at_points(partial(network.apply, with_trained(params, weights)), x)
-            return network.network.projected(values)
-
-        summed = coupled_kernel(outputs, outputs, trained_part(network.layout, params))
-        return (summed + summed.T) / (2 * network.layout.outputs)
-
-    return over_seeds(of_seed, start, change)
-
-
-def kernel_on(
-    network: Network, start: Params, change: Change, x: Inputs
-) -> Float[np.ndarray, "seeds N N"]:
-    """The empirical NTK of each seed on the first training inputs x, averaged over the outputs."""
-    if network.has_modes:
-        return np.asarray(_kernel_in_training_mode(network, start, change, x), float)
-    return tangent_kernel(network, start, change, full=False).matrix(x, x)[:, :, 0, :, 0]
 
 
 def kernel_drift(

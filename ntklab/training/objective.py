@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.jax_tools import jit_argument, static
 from ntklab.checks import Refusal
 from ntklab.data.task import TaskSizes
 from ntklab.model.losses import Loss
@@ -118,6 +119,22 @@ class Objective:
         y = self._by_position(y)
         are_shares = y.shape[-1] > 1 and y.min() >= 0 and np.allclose(y.sum(axis=-1), 1)
         return bool(are_shares or self.class_shape is not None)
+
+
+@jit_argument
+@dataclass(frozen=True)
+class Costs:
+    """Each example's cost over α², for the model α (f - offset); see `autodiff.products`."""
+
+    y: Float[Any, "P C"]
+    offset: Float[Any, "P C"]
+    scale: Any
+    """α."""
+    objective: Objective = static()
+
+    def __call__(self, f: Float[Any, "B C"], rows: Any) -> Float[Any, " B"]:
+        losses = self.objective.per_example(self.scale * (f - self.offset[rows]), self.y[rows])
+        return self.objective.loss.share * losses / self.scale**2
 
 
 def check_users_loss(objective: Objective, y: Float[np.ndarray, "P C"]) -> None:

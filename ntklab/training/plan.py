@@ -70,7 +70,9 @@ class Plan:
             shape = getattr(sizes.form.empty, "shape", (0,))[1:]
         outputs, *more = NeededOutputs.of(sizes, training.loss_function)
         settings = training.trainable, training.dtype, sizes.form
+        features = sizes.dim if len(shape) > 1 and not sizes.form else 0
         spec = NetworkSpec(self.width, shape, outputs, *settings, *more)  # type: ignore[arg-type]
+        spec = spec._replace(features=features, precision=training.precision)
         return network_of(self.model, spec).in_training(self.batch, self.examples)
 
     @cached_property

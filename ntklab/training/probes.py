@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -11,15 +11,26 @@ from jaxtyping import Float
 from ntklab import checks, references, variables
 from ntklab.autodiff.jax_tools import is_key
 from ntklab.checks import Refusal
-from ntklab.kernels.regression import top_eigenvalue
-from ntklab.training import products
 from ntklab.training.measure import relative_distance
 from ntklab.training.snapshot import Moment, Snapshot
 
-Probe = Callable[[Moment, int], dict[str, Any]]
+Probe = Callable[[Any, int], dict[str, Any]]
 """A function that gives named arrays for one moment, and for the seed with this index."""
 
 EIGENVALUES = 32  # how many of the largest eigenvalues the probe `spectrum` keeps
+
+
+class Probed(Protocol):
+    """What the optional probes need of a `Moment`. A watch has the same, for its one network."""
+
+    @property
+    def kernel(self) -> Float[np.ndarray, "seeds P P"]: ...
+    @property
+    def y(self) -> Float[np.ndarray, "P C"]: ...
+    @property
+    def predictions(self) -> dict[str, Float[np.ndarray, "seeds T C"]]: ...
+    def sharpness(self, seed: int) -> float: ...
+    def snapshot(self, seed: int) -> Snapshot: ...
 
 
 def variable_prefix(predictor: str) -> str:
@@ -80,40 +91,23 @@ def movement(moment: Moment, seed: int) -> dict[str, Any]:
         results["feature_change"] = np.sqrt(change[-1] / first[-1])
         return results | {"preactivation_change": np.sqrt([*change, output])}
     change = moment.site_change[seed]
-    change[list(moment.setup.network.layout.output_layers)] = output
+    change[list(moment.setup.network.evaluation.output_layers)] = output
     return results | {"preactivation_change": np.sqrt(change)}
 
 
-def sharpness(moment: Moment, seed: int) -> dict[str, Any]:
-    """The top eigenvalue of the cost's Hessian, over α². Under sgd it includes the decay."""
-    descent, training = moment.descent, moment.setup.training
-    y, size = descent.runners["network"].y, moment.setup.network.layout.count(trained_only=True)
-
-    def times(v: np.ndarray) -> np.ndarray:
-        arguments = descent.autodiff, descent.change, seed, y, v.astype(descent.dtype)
-        return np.asarray(products.hessian_times(*arguments, moment.setup.objective), float)
-
-    decay = training.decay if training.is_sgd else 0.0
-    if not np.isfinite(times(np.ones(size)).sum() ** 2):
-        return {"sharpness": np.nan}
-    # The derivative of a surrogate gradient, such as a spiking neuron's, need not be symmetric.
-    is_symmetric = not moment.setup.network.layout.has_own_backward_pass
-    return {"sharpness": top_eigenvalue(times, size, 1e-4, is_symmetric) + decay}
+def sharpness(moment: Probed, seed: int) -> dict[str, Any]:
+    """The top eigenvalue of the cost's Hessian."""
+    return {"sharpness": moment.sharpness(seed)}
 
 
-def spectrum_of(kernel: Float[np.ndarray, "P P"]) -> dict[str, Any]:
-    """A kernel's leading eigenvalues."""
-    is_finite = np.isfinite(kernel).all()
+def spectrum(moment: Probed, seed: int) -> dict[str, Any]:
+    """The leading eigenvalues of the empirical NTK on the training set."""
+    is_finite = np.isfinite(kernel := moment.kernel[seed]).all()
     values = np.linalg.eigvalsh(kernel) if is_finite else np.full(len(kernel), np.nan)
     return {"kernel_eigenvalue": values[::-1][:EIGENVALUES]}
 
 
-def spectrum(moment: Moment, seed: int) -> dict[str, Any]:
-    """The leading eigenvalues of the empirical NTK on the training set."""
-    return spectrum_of(moment.kernel[seed])
-
-
-def alignment_of(kernel: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"]) -> dict[str, Any]:
+def alignment(moment: Probed, seed: int) -> dict[str, Any]:
     """⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖; and the same for H K H and H y, where H takes off the examples' mean.
 
     A kernel's mean can dominate the first, which may then fall while the second rises (Cortes,
@@ -124,6 +118,7 @@ def alignment_of(kernel: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"]) 
         overlap = y.T @ y if y.shape[1] < len(y) else y @ y.T  # either has the norm of yyᵀ
         return np.sum(y * (kernel @ y)) / np.linalg.norm(kernel) / np.linalg.norm(overlap)
 
+    kernel, y = moment.kernel[seed], moment.y
     centred = kernel - kernel.mean(axis=0)
     centred -= centred.mean(axis=1, keepdims=True)
     return {
@@ -132,30 +127,18 @@ def alignment_of(kernel: Float[np.ndarray, "P P"], y: Float[np.ndarray, "P C"]) 
     }
 
 
-def alignment(moment: Moment, seed: int) -> dict[str, Any]:
-    """The alignment of the empirical NTK with the labels, on the training set."""
-    return alignment_of(moment.kernel[seed], moment.setup.y)
-
-
-def predictions(moment: Moment, seed: int) -> dict[str, Any]:
+def predictions(moment: Probed, seed: int) -> dict[str, Any]:
     """The values of the network and of its twins at the test inputs."""
-    size = moment.setup.examples
     return {
-        f"{variable_prefix(name)}prediction": f[seed, size:].copy()
-        for name, f in moment.evaluated.items()
+        f"{variable_prefix(n)}prediction": f[seed].copy() for n, f in moment.predictions.items()
     }
 
 
-def weights_of(params: Any) -> dict[str, Any]:
-    """All arrays of the parameters, flattened into one vector."""
-    leaves = jax.tree.leaves(params)
+def weights(moment: Probed, seed: int) -> dict[str, Any]:
+    """All arrays of the network's parameters, flattened into one vector."""
+    leaves = jax.tree.leaves(moment.snapshot(seed).params)
     arrays = [np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape") and not is_key(leaf)]
     return {"weights": np.concatenate(arrays)}
-
-
-def weights(moment: Moment, seed: int) -> dict[str, Any]:
-    """The network's parameters as one vector."""
-    return weights_of(Snapshot(moment, seed).params)
 
 
 def _call_users_probe(code: references.Code, snapshot: Snapshot) -> dict[str, np.ndarray]:
@@ -174,14 +157,14 @@ def _call_users_probe(code: references.Code, snapshot: Snapshot) -> dict[str, np
     return {key: value.astype(float) for key, value in results.items()}
 
 
-def users_probes(
-    codes: Sequence[references.Code], axes: Collection[str], snapshot: Callable[[], Snapshot]
+def _users_probes(
+    codes: Sequence[references.Code], axes: Collection[str], moment: Probed, seed: int
 ) -> dict[str, Any]:
     """What all the user's probes give. A name that would hide another, or be hidden, is refused.
 
-    Each probe gets its own `snapshot()`. `axes` are further names that no variable may take.
+    Each probe gets a snapshot of its own. `axes` are further names that no variable may take.
     """
-    results = [(code, _call_users_probe(code, snapshot())) for code in codes]
+    results = [(code, _call_users_probe(code, moment.snapshot(seed))) for code in codes]
     keys = [str(key) for _, result in results for key in result]
     for code, result in results:
         for key in result:
@@ -199,8 +182,8 @@ def users_probes(
 OPTIONAL_PROBES = {p.__name__: p for p in (sharpness, spectrum, alignment, predictions, weights)}
 
 
-def probes_of(asked: Sequence[Any], axes: Collection[str] = ()) -> list[Probe]:
-    """The probes that every sweep has, and those that `training.probes` asks for.
+def asked_probes(asked: Sequence[Any], axes: Collection[str] = ()) -> list[Probe]:
+    """The probes that `training.probes` asks for. They take anything that is `Probed`.
 
     Args:
         asked: Built-in names, and the user's loaded code.
@@ -208,9 +191,9 @@ def probes_of(asked: Sequence[Any], axes: Collection[str] = ()) -> list[Probe]:
     """
     unique = list(dict.fromkeys(asked))
     built_in = [OPTIONAL_PROBES[probe] for probe in unique if not references.is_code(probe)]
-    codes = list(filter(references.is_code, unique))
+    return [*built_in, partial(_users_probes, list(filter(references.is_code, unique)), axes)]
 
-    def users(moment: Moment, seed: int) -> dict[str, Any]:
-        return users_probes(codes, axes, partial(Snapshot, moment, seed))
 
-    return [scores, movement, *built_in, users]
+def probes_of(asked: Sequence[Any], axes: Collection[str] = ()) -> list[Probe]:
+    """The probes that every sweep has, and the `asked_probes`."""
+    return [scores, movement, *asked_probes(asked, axes)]

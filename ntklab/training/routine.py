@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.autodiff.function import Params
 from ntklab.checks import Refusal
-from ntklab.families.network import Params
 from ntklab.training.descent import Descent
 from ntklab.training.measure import relative_distance
 from ntklab.training.probes import Probe

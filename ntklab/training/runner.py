@@ -60,7 +60,7 @@ class Runner:
 
     def advance(self, segment: Segment) -> Float[Array, "seeds capacity"]:
         """Start on a segment, and return its losses without waiting for them."""
-        program = loop.advance.at["most"] if self.is_long else loop.advance
+        program = loop.advance.jitted("most", self.learner) if self.is_long else loop.advance
         with self.precision():
             self.state, losses, self.values = program(
                 self.update_rule, self.learner, self.y, self.hyperparameters, self.state, segment

@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.function import Params
 from ntklab.autodiff.jax_tools import current_device
-from ntklab.families.network import Params
 from ntklab.training.setup import Setup
 
 STEP_KEYS = 1  # folded into a cell's key, for the random keys of its steps

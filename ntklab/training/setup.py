@@ -90,7 +90,7 @@ class Setup(Plan):
 
     def shaped(self, x: Any) -> Inputs:
         """Inputs like the task's, with floats in float64, and in the shape that the model takes."""
-        return self.task.shaped(x, self.model.traits.takes_images)
+        return self.task.shaped(x, self.network.evaluation.takes_images)
 
     def network_inputs(self, x: Any) -> Inputs:
         """Inputs like the task's, in the shape and the dtype that the network takes."""
@@ -130,7 +130,7 @@ class Setup(Plan):
 
     def check_images(self) -> None:
         """Refuse images whose channels seem to come first, if the model uses their shape."""
-        image = self.task.image
+        image = self.task.image if self.network.evaluation.takes_images else None
         if image and image.may_be_channels_first and self.model.traits.uses_image_shape:
             raise Refusal(
                 f"the examples have the shape {image.shape}, which looks channels-first, and a "
@@ -192,6 +192,7 @@ class Setup(Plan):
             self._check_can_be_rescaled()
         other = replace(self, width=widest).network if widest and widest != self.width else None
         with numerics(training):  # as in training, which then reuses the compiled `start`
+            self.network.evaluation.check_inputs(self.first_points(self.point_count))
             self.network.check(self.first_points(self.compared_count), other)
             step_factors(training, 0, min(training.steps, 100))
             if self.objective.loss.is_users:

@@ -100,12 +100,18 @@ def setup_notes(setup: Setup) -> Iterator[Note]:
             "{batch} and under one fixed random key."
         )
         yield note("training_mode", wording, batch=setup.batch)
-    elif network.layout.has_batch_stats and not network.is_pretrained:
+    elif "batch_stats" in network.other_collections and not network.is_pretrained:
         wording = (
             "The model is trained in evaluation mode, as it is written, so its running statistics "
             "never change. To train as usual, give its __call__ a keyword train, and pass that on."
         )
         yield note("evaluation_mode", wording)
+    if held := [name for name in network.other_collections if name != "batch_stats"]:
+        wording = (
+            'What stands beside "params" is not trained: {names}. If it holds weights, name it in '
+            "training.trainable."
+        )
+        yield note("other_collections", wording, names=checks.listed(held, 4))
     if setup.is_compared and (directions := setup.network.layout.directions):
         yield directions_note(setup.outputs, directions)
     if setup.is_compared and not (network.has_preactivations or network.is_pretrained):

@@ -10,25 +10,30 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from ntklab.autodiff import products
 from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.function import Params, add_change
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import select_seed
+from ntklab.autodiff.products import numbers_of_pass
 from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.data.task import Task
-from ntklab.families.network import Network, Params, add_change
+from ntklab.families.network import Network
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change, Running
+from ntklab.training.objective import Costs
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.stateful import twin_in_evaluation
 
-# Each is one compiled program, where JAX would otherwise compile one for every array.
-_one_seed = brief_jit()(lambda stacked, seed: jax.tree.map(lambda leaf: leaf[seed][None], stacked))
-_weights = brief_jit()(lambda start, change: select_seed(add_change(start, change), 0))
+# Each is one compiled program, where JAX would otherwise compile one for every array. The network,
+# which is their first argument, keeps them.
+_one_seed = brief_jit()(lambda _, stacked, seed: jax.tree.map(lambda a: a[seed][None], stacked))
+_weights = brief_jit()(lambda _, start, change: select_seed(add_change(start, change), 0))
 
 
-@brief_jit(measure.numbers_of_pass)
+@brief_jit(numbers_of_pass)
 def _hidden(network: Network, start: Params, change: Change, x: Inputs) -> list[jax.Array]:
     return network.preactivations(select_seed(add_change(start, change), 0), x)[:-1]
 
@@ -45,17 +50,16 @@ class Fitted:
     @classmethod
     def of(cls, descent: Descent, seed: int) -> "Fitted":
         """A copy of the descent's network with this index, as it is now."""
-        with numerics(descent.setup.training):
-            return cls(
-                descent.setup, *_one_seed((descent.start, descent.change, descent.running), seed)
-            )
+        setup, stacked = descent.setup, (descent.start, descent.change, descent.running)
+        with numerics(setup.training):
+            return cls(setup, *_one_seed(setup.network, stacked, seed))
 
     def params(self, initial: bool = False) -> Any:
         """w, or the `initial` w₀, as the model's own functions take them."""
         with numerics(self.setup.training):
             network = self.setup.network
             now = network.with_state(self.start, self.running.own), self.change
-            return network.as_given(_weights(self.start, None) if initial else _weights(*now))
+            return network.as_given(_weights(network, *((self.start, None) if initial else now)))
 
     def values(self, x: Inputs) -> Float[np.ndarray, "seeds T C"]:
         """`predict` on inputs in the network's own form, for every seed that this holds."""
@@ -63,7 +67,7 @@ class Fitted:
 
         def outputs(state: Any, change: Change) -> np.ndarray:
             start = network.with_state(self.start, state)
-            return np.asarray(measure.outputs(network.evaluation, start, change, x), float)
+            return np.asarray(products.outputs(network.evaluation, start, change, x), float)
 
         with numerics(setup.training):
             values = outputs(self.running.own, self.change)
@@ -74,7 +78,11 @@ class Fitted:
 
     def predict(self, x: Any) -> Float[np.ndarray, "T *positions C"]:
         """α (f(x; w) - s f(x; w₀)), where α is `setup.scale`, and s is `setup.subtracted`."""
-        (values,) = self.values(self.setup.network_inputs(x))
+        with numerics(self.setup.training):
+            self.setup.network.evaluation.check_inputs(
+                x := self.setup.network_inputs(x), self.start
+            )
+        (values,) = self.values(x)
         return values.reshape(-1, *self.setup.network.layout.output_shape)
 
     def features(self, x: ArrayLike) -> list[Float[np.ndarray, "T _width"]]:
@@ -163,9 +171,9 @@ class Moment:
         return self.descent.compared_kernel(self.measurement, self.descent.change)
 
     @cached_property
-    def linearization_error(self) -> list[float]:
+    def linearization_error(self) -> Float[np.ndarray, " seeds"]:
         """Each seed's, on the examples at which the kernel's drift is measured."""
-        return self.descent.linearization_errors(self.descent.change)
+        return self.descent.linearization.against(self.descent.change)[1].errors
 
     @cached_property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]:
@@ -173,6 +181,29 @@ class Moment:
         if self.setup.is_compared and self.setup.examples == self.setup.compared_count:
             return self.compared_kernel
         return self.descent.kernel(self.descent.change, self.setup.examples)
+
+    @property
+    def y(self) -> Float[np.ndarray, "P C"]:
+        """The training labels."""
+        return self.setup.y
+
+    @property
+    def predictions(self) -> dict[str, Float[np.ndarray, "seeds T C"]]:
+        """The part of `evaluated` that is for the test inputs."""
+        return {name: f[:, self.setup.examples :] for name, f in self.evaluated.items()}
+
+    def sharpness(self, seed: int) -> float:
+        """The top eigenvalue of the cost's Hessian, over α². Under sgd it includes the decay."""
+        setup, descent, count = self.setup, self.descent, self.setup.examples
+        y, offset = descent.runners["network"].y, descent.offset[seed, :count]
+        costs = Costs(y, offset, descent.autodiff.scale, setup.objective)
+        at = descent.start, descent.change, seed, setup.first_points(count)
+        top = products.sharpness(setup.network, *at, costs, count)
+        return top + (setup.training.decay if setup.training.is_sgd else 0.0)
+
+    def snapshot(self, seed: int) -> "Snapshot":
+        """What a user's probe is given."""
+        return Snapshot(self, seed)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

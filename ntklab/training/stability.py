@@ -10,10 +10,10 @@ from fractions import Fraction
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.autodiff.kernel import tangent_kernel
 from ntklab.model.losses import SQUARED
 from ntklab.notes import Note, warning
 from ntklab.theory.dynamics import Dynamics
-from ntklab.training import measure
 from ntklab.training.history import ends_too_high
 from ntklab.training.kernel_descent import descend_on, work_of
 from ntklab.training.limit import Curvature, curvature_of
@@ -41,7 +41,7 @@ def _kernel(setup: Setup, count: int) -> Float[np.ndarray, "count count"]:
         return setup.limit.limit.matrix(setup.limit.x[:count])
     with numerics(setup.training):
         start = initial_weights(setup, [(0, setup.width, 0)])
-        tangent = measure.tangent_kernel(setup.network, start, None, False, setup.compared_count)
+        tangent = tangent_kernel(setup.network, start, None, False, setup.compared_count)
         x = setup.first_points(count)
         return tangent.matrix(x, x, setup.compared_count, float)[0, :, 0, :, 0]
 

@@ -16,10 +16,11 @@ from jaxtyping import Float
 
 from ntklab.autodiff import inputs
 from ntklab.autodiff.compiling import brief_jit, quick_jit
+from ntklab.autodiff.function import Params, add_change, trained_part, with_trained
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jacobian import linearized
 from ntklab.autodiff.jax_tools import jit_argument, over_seeds, static
-from ntklab.families.network import ModelState, Params, add_change, trained_part, with_trained
+from ntklab.families.network import ModelState
 from ntklab.families.training_mode import TrainingMode
 from ntklab.training.autodiff import Autodiff, Linearized
 from ntklab.training.loop import BatchRows, Change, Running, State

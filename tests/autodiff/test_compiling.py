@@ -47,7 +47,7 @@ def test_every_effort_trains_to_the_same_numbers(monkeypatch, batch):
 
         def call(program, *arguments, **named):
             used.add(program)
-            return program.at[effort](*arguments, **named)
+            return program.jitted(effort, *arguments)(*arguments, **named)
 
         monkeypatch.setattr(compiling.Program, "__call__", call)
         history = ntklab.train(net, task, 23, training).history

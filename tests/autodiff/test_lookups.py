@@ -109,5 +109,5 @@ def test_a_huge_table_takes_no_memory():
     shapes = {"table": jax.ShapeDtypeStruct((10**6, 64), "f"), "readout": np.ones((64, 1), "f")}
     kernel = jax.jit(lambda w: ntklab.empirical_ntk(indexed, w, TOKENS))
     with pytest.MonkeyPatch.context() as patch:  # the trial would draw a table of that size
-        patch.setattr("ntklab.families.trials.check_examples_independent", lambda *_: None)
+        patch.setattr("ntklab.autodiff.trials.why_coupled", lambda *_: None)
         assert kernel.lower(shapes).compile().memory_analysis().temp_size_in_bytes < 1e6

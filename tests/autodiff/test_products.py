@@ -62,7 +62,7 @@ def test_wrt_names_the_layers_of_an_mlp(x64):
 
 @pytest.mark.parametrize("function", [f, mixing])
 def test_scipy_solves_with_the_operator(x64, monkeypatch, function):
-    monkeypatch.setattr("ntklab.families.public_products.WORKING_NUMBERS", 130)  # blocks of three
+    monkeypatch.setattr("ntklab.autodiff.function.WORKING_NUMBERS", 130)  # blocks of three
     params = jax.tree.map(np.copy, PARAMS)
     operator, expected = ntklab.ntk_operator(function, params, X), matrix(function)
     params["head"]["kernel"] *= 2  # the operator has its own copy

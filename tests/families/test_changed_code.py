@@ -66,7 +66,7 @@ def test_each_instance_of_an_imported_class_gets_its_own_kernel(imported):
 
 def test_no_two_registered_classes_have_equal_structures():
     structures = {}
-    for package in "families", "kernels", "training":
+    for package in "autodiff", "families", "kernels", "training":
         folder = importlib.import_module(f"ntklab.{package}").__path__
         for module in pkgutil.iter_modules(folder, f"ntklab.{package}."):
             for cls in vars(importlib.import_module(module.name)).values():
