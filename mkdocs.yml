@@ -64,6 +64,7 @@ nav:
       - docs/own-data.md
       - docs/models.md
       - docs/fine-tuning.md
+      - docs/influence.md
       - docs/mup.md
       - docs/population.md
       - docs/lecture.md

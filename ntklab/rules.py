@@ -12,6 +12,9 @@ MOST_DRIFT = 0.2  # the kernel drift ‖K - K₀‖ / ‖K₀‖ up to which a n
 MOST_GAP = 0.1  # and the share of its function's change that the linear model may then miss
 AGREEMENT = 0.1  # two errors agree if they are within this share
 BLOW_UP = 1e6  # a network has diverged if its loss is so many times its first value
+MOST_DIVERGED = 0.1  # a mean is given if at most this share diverged, and is over the rest
+# A law in the width takes so many seeds, at widths that span this factor.
+FEWEST_SEEDS, LEAST_SPAN = 3, 4
 
 
 def lazy_limits(tolerance: float | None = None) -> tuple[float, float]:

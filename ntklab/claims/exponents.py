@@ -13,7 +13,6 @@ import xarray as xr
 from ntklab.checks import Refusal
 from ntklab.claims.catalogue import Expectation, expectations, is_constant
 from ntklab.claims.preconditions import (
-    FEWEST_SEEDS,
     NOT_COMPARED,
     are_one_network,
     diverged_twins,
@@ -23,10 +22,19 @@ from ntklab.claims.rates import best_rates
 from ntklab.claims.regimes import Largest, at_largest
 from ntklab.claims.verdict import TOLERANCE, Answer, Claim, Status, Verdict
 from ntklab.results.coordinates import coordinate_notes
-from ntklab.results.datasets import axis_of, config_of, final, grid_dims, slices, trimmed
+from ntklab.results.datasets import (
+    axis_of,
+    config_of,
+    final,
+    grid_dims,
+    is_compared,
+    slices,
+    trimmed,
+)
 from ntklab.results.fit import PowerLaw, fit_power_law
 from ntklab.results.formats import format_notes
 from ntklab.results.rounding import is_rounding
+from ntklab.rules import FEWEST_SEEDS
 from ntklab.variables import DRIFTS
 
 # A drift is lazy if its exponent against the width or the scale is below this. It is halfway
@@ -155,7 +163,7 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
     config, blocked, largest = config_of(run), failed_preconditions(run), at_largest(run)
     twins_sentence, twins_diverge_last = diverged_twins(run)
     claims, answer = _claims(run, bool(blocked) or twins_diverge_last), cast(Answer, "inconclusive")
-    if "kernel_drift" not in run:
+    if not is_compared(run):
         features = [c for c in claims if c.name == "feature_change" and not blocked]
         laws = [f"Of what was measured, {_law_in_words(c, axis_of(run))}." for c in features]
         reasons = [NOT_COMPARED, *blocked, *laws]
@@ -198,7 +206,7 @@ def judge_by_exponents(run: xr.Dataset, tolerance: float | None) -> Verdict:
     rates = best_rates(run)
     opening, notes = f"Of the grid's {len(parts)} settings: {tally}.", map(str, format_notes(run))
     reasons = [opening, *(each.statement for each in rates), *notes]
-    if uncompared := [(at, part) for at, part in slices(run) if "kernel_drift" not in part]:
+    if uncompared := [(at, part) for at, part in slices(run) if not is_compared(part)]:
         layers = [each.at(at) for at, part in uncompared for each in coordinate_notes(part)]
         reasons += [*map(str, layers), NOT_COMPARED]  # its table has nothing else to show
     answer = parts[0].verdict if len(counts) == 1 else "inconclusive"

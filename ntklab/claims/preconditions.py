@@ -6,10 +6,11 @@ from ntklab.claims.catalogue import is_constant
 from ntklab.results import rounding
 from ntklab.results.datasets import axis_of, final, places_of
 from ntklab.results.divergence import why_diverged
+from ntklab.rules import FEWEST_SEEDS, LEAST_SPAN
 from ntklab.variables import DRIFTS, GAPS
 
 # A size is a width or an output scale. The span is the largest size divided by the smallest.
-FEWEST_SEEDS, FEWEST_SIZES, LEAST_SPAN = 3, 3, 4
+FEWEST_SIZES = 3
 HARDLY_TRAINED = 0.9  # a network hardly trained if more than this share of its first loss is left
 NOT_COMPARED = (
     "Laziness cannot be judged: with training.compare = false the run has no twins and no kernels, "

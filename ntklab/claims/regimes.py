@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from ntklab.notes import percent
-from ntklab.results.datasets import axis_of, by_setting, final, moments
+from ntklab.results.datasets import axis_of, by_setting, final, is_compared, moments
 from ntklab.results.rounding import is_rounding
 from ntklab.rules import MOST_DRIFT, MOST_GAP, is_lazy
 
@@ -64,7 +64,7 @@ def at_largest(run: xr.Dataset) -> Largest | None:
         value = float(moments(values.isel({axis: -1}).values)[0])
         return value if np.isfinite(value) else None
 
-    if "kernel_drift" not in run or (drift := mean(final(run, "kernel_drift"))) is None:
+    if not is_compared(run) or (drift := mean(final(run, "kernel_drift"))) is None:
         return None
     gap = mean(final(run, "linear_gap")) if "linear_gap" in run else None
     share = mean(relative_gap(run))

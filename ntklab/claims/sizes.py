@@ -14,6 +14,7 @@ from ntklab.claims.preconditions import NOT_COMPARED
 from ntklab.claims.rates import best_rates
 from ntklab.claims.verdict import Answer, Size, Verdict
 from ntklab.notes import percent, setting_words
+from ntklab.results.datasets import is_compared
 from ntklab.results.networks import networks_of
 from ntklab.rules import BLOW_UP, is_lazy, lazy_limits
 
@@ -140,7 +141,7 @@ def _why_it_may_diverge(run: xr.Dataset) -> str | None:
 
 def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
     """The verdict on one network, whose variables are by seed and step."""
-    if "kernel_drift" not in run:
+    if not is_compared(run):
         return Verdict("inconclusive", (NOT_COMPARED, *_how_far_it_trained(run)), ())
     sizes = tuple(_size(run[name], most) for name, most in tolerances_for(tolerance).items())
     leaves = ~is_lazy(run.kernel_drift.fillna(0), run.linearization_error.fillna(0), tolerance)

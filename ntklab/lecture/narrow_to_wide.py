@@ -27,8 +27,8 @@ from ntklab.lecture.tools import run_once
 from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.results.datasets import final, mean_and_spread
-from ntklab.results.extrapolation import FEWEST_SEEDS, extrapolate
-from ntklab.rules import errors_agree
+from ntklab.results.extrapolation import extrapolate
+from ntklab.rules import FEWEST_SEEDS, errors_agree
 
 DATA = Data(dim=12, train=96, test=512)
 # Each regime's title, with its parameterization and its output scale.

@@ -21,7 +21,15 @@ from ntklab.plots import losses, style, sweep
 from ntklab.plots.extrapolate import extrapolation
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import Run, all_settings, axis_of, grid_dims, median_interval, opened
+from ntklab.results.datasets import (
+    Run,
+    all_settings,
+    axis_of,
+    grid_dims,
+    is_compared,
+    median_interval,
+    opened,
+)
 from ntklab.results.extrapolation import mup_limit
 from ntklab.rules import MOST_DRIFT, MOST_GAP
 from ntklab.variables import label_of
@@ -156,7 +164,7 @@ def sweep_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     if grid_dims(run):
         names = "train_loss", "test_error"
         across = {f"{name}_across_grid": partial(across_grid, name=name) for name in names}
-        return {"regime_map": regime_map, **across} if "kernel_drift" in run else {**across}
+        return {"regime_map": regime_map, **across} if is_compared(run) else {**across}
     functions: list[Any] = [sweep.scaling, losses.loss, sweep.weight_movement]
     if any(name in run for name in sweep.IN_TIME):
         functions.append(sweep.over_time)

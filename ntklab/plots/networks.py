@@ -19,7 +19,7 @@ from ntklab.plots.grid import across_grid
 from ntklab.plots.layout import Ax, Labelled, figure_of, panels
 from ntklab.plots.sweep import axis_label, check_is_compared
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import Run, grid_dims, opened
+from ntklab.results.datasets import Run, grid_dims, is_compared, opened
 from ntklab.results.networks import networks_of
 from ntklab.variables import VARIABLES, label_of
 
@@ -37,7 +37,7 @@ def _labelled(run: Run) -> tuple[xr.Dataset, Labelled, str]:
         note += f"Only {MOST_NETWORKS} of {len(networks)} settings are shown. "
     if any(part.diverged.any() for _, part in networks):
         note += "A network that diverged has no line from there on. "
-    if any("kernel_drift" in part and (part.kernel_drift == 0).all() for _, part in networks):
+    if any(is_compared(part) and (part.kernel_drift == 0).all() for _, part in networks):
         note += "A change that is exactly zero has no line. "
     return run, networks[:MOST_NETWORKS], note
 
@@ -148,7 +148,7 @@ def layers(run: Run, ax: Ax = None) -> Figure:
 
 def network_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw a watch or a fine-tuning, by the name of their file."""
-    plots: dict[str, Any] = {"laziness": laziness} if "kernel_drift" in run else {}
+    plots: dict[str, Any] = {"laziness": laziness} if is_compared(run) else {}
     plots["progress"] = progress
     if grid_dims(run):
         names = "train_loss", "test_error"

@@ -25,6 +25,7 @@ from ntklab.results.datasets import (
     config_of,
     final,
     grid_dims,
+    is_compared,
     moments,
     opened,
     trimmed,
@@ -54,7 +55,7 @@ def one_sweep(run: Run) -> xr.Dataset:
 
 def check_is_compared(run: xr.Dataset) -> None:
     """Refuse a run that lacks the twins and the kernels, for a plot that shows them."""
-    if "kernel_drift" not in run:
+    if not is_compared(run):
         raise Refusal(
             "this plot needs the twins and the kernels, which training.compare = false leaves "
             "out; sweep without it, in a new folder"

@@ -15,6 +15,7 @@ from ntklab.prediction.forecaster import Forecast
 from ntklab.prediction.pilots import DRIFT, OF_TWIN, OWN, Pilots
 from ntklab.prediction.simulation import (
     PRECISE,
+    SHARE_OF_EXCESS,
     TEST_ERROR,
     TRAIN_LOSS,
     Estimate,
@@ -27,7 +28,6 @@ from ntklab.results.width_law import change_of_regime, fit_width_law, widened_fo
 from ntklab.theory.descent import RESOLUTION
 
 FEWEST_CHEAP = 6  # draws, if they are cheap
-SHARE_OF_EXCESS = 1 / 6  # a ratio far from 1 needs a standard error of only this share of that
 
 
 def _ratio_of(taken: Taken) -> Estimate:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ntklab.prediction.simulation import (
     PRECISE,
+    SHARE_OF_EXCESS,
     TEST_ERROR,
     Draws,
     Estimate,
@@ -24,9 +25,6 @@ from ntklab.prediction.simulation import (
     slope_between,
 )
 
-# The ratio's standard error is brought down to this share of its distance from 1, but no further
-# than `finest` in `simulate_beside`.
-SHARE_OF_EXCESS = 1 / 6
 FEWEST_NETWORKS = 6
 # The widths n, and how far from the limit's their test error may be, as a share of that. With them
 # the short sweeps of the benchmark take a sixth less time.

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ntklab.rules import AGREEMENT, errors_agree
+from ntklab.rules import AGREEMENT, MOST_DIVERGED, errors_agree
 
 # Standard errors, as shares of the mean. The simulation of a kernel aims at PRECISE, and gives no
 # test error whose standard error exceeds USABLE.
 PRECISE, USABLE = 0.025, 0.10
+SHARE_OF_EXCESS = 1 / 6  # a ratio far from 1 needs a standard error of only this share of that
 BUDGET = 6e10  # operations for one such simulation: about a second
 MOST_DRAWS = 400
-MOST_DIVERGED = 0.1  # the share of training sets that may diverge, and be left out as in a sweep
 # A score that is over so many times its reference's does not vary with it in proportion.
 LARGEST_SLOPE = 2.0
 TEST_ERROR, TRAIN_LOSS, ACCURACY = range(3)  # the scores of a training, along an axis "score"

@@ -11,9 +11,10 @@ import xarray as xr
 from ntklab.notes import Note, note
 from ntklab.results.datasets import axis_of, config_of, final
 from ntklab.results.fit import PowerLaw, fit_power_law
+from ntklab.rules import LEAST_SPAN
 
 TOLERANCE = 0.2  # how far a layer's exponent may lie from what is expected
-LEAST_SPAN = 4  # the least ratio of the largest width to the smallest
+
 UNEVEN_RATES = 1.3  # steps that differ by more than this factor can account for a failure
 
 FADES = (

@@ -52,6 +52,11 @@ def config_of(run: xr.Dataset) -> Any:
     return _parsed(kind_name(run), run.attrs["config"], fixed)
 
 
+def is_compared(run: xr.Dataset) -> bool:
+    """Whether the run has twins and kernels, which `training.compare = false` leaves out."""
+    return "kernel_drift" in run
+
+
 def grid_dims(run: xr.Dataset) -> list[str]:
     """The dimensions of the run's grid, apart from those of which one value is selected."""
     return list(map(grid.dimension, config_of(run).grid)) if _whole_grid(run) else []

@@ -31,12 +31,11 @@ from ntklab.results.width_law import (
     why_no_limit,
     widened_for_few,
 )
+from ntklab.rules import FEWEST_SEEDS, LEAST_SPAN, MOST_DIVERGED
 
 SCORES = ("test_error", "train_loss", "test_accuracy", "train_accuracy")
 # The law is fitted to the widest FITTED widths, or to more if those span less than LEAST_SPAN.
-FITTED, LEAST_SPAN = 4, 4
-FEWEST_SEEDS = 3
-MOST_LOST = 0.1  # the share of a width's networks that may have diverged
+FITTED = 4
 
 TOO_FEW = (
     f"it takes three widths that span a factor of {LEAST_SPAN}, each with at least {FEWEST_SEEDS} "
@@ -56,7 +55,7 @@ def _width(name: str, value: Any) -> float:
 def fitted_widths(run: xr.Dataset) -> np.ndarray | None:
     """The widths of one setting that the law is fitted to; None if there are too few."""
     kept = (run.finished & ~run.diverged).sum("seed")
-    is_whole = (kept >= FEWEST_SEEDS) & (kept >= (1 - MOST_LOST) * run.finished.sum("seed"))
+    is_whole = (kept >= FEWEST_SEEDS) & (kept >= (1 - MOST_DIVERGED) * run.finished.sum("seed"))
     widths = run.width.values[is_whole.values]
     if len(widths) < 3 or widths[-1] < LEAST_SPAN * widths[0]:
         return None

@@ -12,6 +12,7 @@ from ntklab.results.datasets import (
     ROUNDED_ERROR,
     Run,
     axis_of,
+    is_compared,
     mean_and_error,
     moments,
     opened,
@@ -28,7 +29,7 @@ def summarize_curve(run: xr.Dataset) -> pd.DataFrame:
     if "width_theory_error" in run:
         columns["width_theory_error"] = run.width_theory_error
         columns["ratio_to_width_theory"] = resolved / run.width_theory_error.where(lambda e: e > 0)
-    if "kernel_drift" in run:
+    if is_compared(run):
         columns["kernel_drift"] = mean_and_error(run.kernel_drift)[0]
     if "test_accuracy" in run:
         columns["test_accuracy"] = mean_and_error(run.test_accuracy)[0]

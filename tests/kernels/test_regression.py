@@ -1,7 +1,11 @@
+import pickle
+
 import jax
 import numpy as np
 import pytest
 from helpers import normal
+from hypothesis import given
+from hypothesis import strategies as st
 from model.by_stax import stax_network
 
 import ntklab
@@ -102,3 +106,86 @@ def test_a_float32_kernel_with_a_small_ridge_is_as_good_as_a_plain_solve(activat
     )
     prediction = ntklab.kernel_regression(kernel.astype("f"), y, kernel, ridge=1e-3).prediction
     assert abs(prediction - exact).max() <= 1.01 * abs(plain - exact).max()
+
+
+def kernel_of(left, right, is_full):
+    """From features of shape (examples, outputs, weights). Unless full, of the first output."""
+    kernel = np.einsum("pin,qjn->pqij", left, right)
+    return kernel if is_full else kernel[:, :, 0, 0]
+
+
+def in_weight_space(features, y, at, ridge, is_full):
+    """The prediction and its variance, for weights from N(0, 1) and noise of variance `ridge`."""
+    features, at = (each if is_full else each[:, :1] for each in (features, at))
+    rows, size = features.reshape(-1, features.shape[2]), features.shape[2]
+    if ridge:
+        covariance = np.linalg.inv(rows.T @ rows / ridge + np.eye(size))
+        solution = np.linalg.pinv(np.r_[rows, ridge**0.5 * np.eye(size)])[:, : len(rows)]
+    else:
+        solution = np.linalg.pinv(rows)
+        covariance = np.eye(size) - solution @ rows
+    prediction = (at @ solution @ y.reshape(len(rows), -1)).reshape(len(at), -1)
+    variance = np.einsum("tin,nm,tim->ti", at, covariance, at)
+    return prediction, np.broadcast_to(variance, prediction.shape)
+
+
+@given(
+    st.integers(0, 10**6),
+    st.integers(1, 3),
+    st.sampled_from([0, 0.01, 3]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_variance_and_the_influences_equal_weight_space_and_refits(
+    seed, outputs, ridge, is_full, by_cholesky
+):
+    features, at = normal(6, outputs, 30, seed=seed), normal(4, outputs, 30, seed=seed + 1)
+    y, k_self = normal(6, outputs, seed=seed), np.einsum("tt...->t...", kernel_of(at, at, is_full))
+    k_train, k_test = kernel_of(features, features, is_full), kernel_of(at, features, is_full)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(regression, "CHOLESKY_FROM", 0 if by_cholesky else 1000)
+        found = ntklab.kernel_regression(k_train, y, k_test, ridge, k_self=k_self)
+    prediction, variance = in_weight_space(features, y, at, ridge, is_full)
+    others = [np.arange(6) != i for i in range(6)]
+    without = [in_weight_space(features[o], y[o], at, ridge, is_full)[0] for o in others]
+    k_test *= 0  # the influences are computed later, and from copies
+    y *= 0
+    np.testing.assert_allclose(found.prediction, prediction, 1e-8, 1e-10)
+    np.testing.assert_allclose(found.variance, variance, 1e-8)
+    influence = prediction[:, None] - np.stack(without, axis=1)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(found)).influence, influence, 1e-8, 1e-10)
+
+
+@pytest.mark.parametrize("is_full", [True, False])
+def test_with_repeated_examples_the_variance_is_right_and_the_influence_needs_a_ridge(is_full):
+    features, at, y = normal(4, 2, 30)[[0, 1, 2, 3, 3]], normal(3, 2, 30, seed=1), normal(5, 2)
+    problem = kernel_of(features, features, is_full), y, kernel_of(at, features, is_full)
+    k_self = np.einsum("tt...->t...", kernel_of(at, at, is_full))
+    with pytest.warns(ntklab.NTKLabWarning, match="singular"):
+        found = ntklab.kernel_regression(*problem, k_self=k_self)
+    expected = in_weight_space(features, y, at, 0, is_full)
+    np.testing.assert_allclose([found.prediction, found.variance], expected, 1e-8)
+    with pytest.raises(ntklab.Refusal, match=r"singular .* ridge"):
+        print(found.influence)
+    whole, without = (in_weight_space(features[:n], y[:n], at, 0.1, is_full)[0] for n in (5, 4))
+    influence = ntklab.kernel_regression(*problem, 0.1).influence
+    np.testing.assert_allclose(influence[:, 4], whole - without, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        ({"k_self": np.eye(2)}, r"in the shape \(2, 2, 2\)"),
+        ({"k_self": np.zeros((2, 2, 2))}, "not of the same kernel"),
+        ({"k_test": np.ones((2, 3))}, r"k_test must have the shape \(examples, examples, 2, 2\)"),
+        ({"k_test": np.ones((2, 4, 2, 2))}, r"k_test must have shape \(test points, 3\)"),
+        ({"y": np.ones((3, 3))}, "y has 3"),
+    ],
+)
+def test_kernels_that_do_not_belong_together_are_refused(changed, words):
+    features = normal(3, 2, 9)
+    kernel = kernel_of(features, features, True)
+    with pytest.raises(ntklab.Refusal, match=words):
+        ntklab.kernel_regression(
+            **{"k_train": kernel, "y": normal(3, 2), "k_test": kernel[:2]} | changed
+        )
