@@ -68,13 +68,17 @@ class Program:
         self, function: Callable[..., Any], effort: Callable[..., Effort], **options: Any
     ) -> None:
         self.function, self.effort, self.options = function, effort, options
+        self._jitted = weakref.WeakKeyDictionary[Any, dict[Effort, Any]]()
 
     def jitted(self, effort: Effort, *arguments: Any) -> Any:
         """The jitted function that serves these arguments at this effort."""
-        function, parts = self.function, jax.tree.leaves(arguments, _keeps_programs)
-        if owner := next(filter(_keeps_programs, parts), None):
-            function = owner.compiled_functions.setdefault(function, partial(function))
-        return jax.jit(function, compiler_options=COMPILER_OPTIONS[effort], **self.options)
+        owner = next(filter(_keeps_programs, jax.tree.leaves(arguments, _keeps_programs)), None)
+        if effort not in (jitted := self._jitted.setdefault(owner or self, {})):
+            function, options = self.function, COMPILER_OPTIONS[effort]
+            if owner:
+                function = owner.compiled_functions.setdefault(function, partial(function))
+            jitted[effort] = jax.jit(function, compiler_options=options, **self.options)
+        return jitted[effort]
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         is_cpu = current_device().platform == "cpu"

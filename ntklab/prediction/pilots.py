@@ -74,6 +74,10 @@ class Pilots:
         """Whether every draw is the same, so that one will do."""
         return is_repeatable(self.plan, self.population, self.samples)
 
+    def forget(self) -> None:
+        """Drop the draws. They refer to these pilots, and so would keep the model in memory."""
+        self._known.clear()
+
     def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
         if key not in self._known:
             self._known[key] = make()

@@ -245,5 +245,7 @@ class Prediction:
             numbers = numbers.assign(variables)
         notes = found.notes(has_width=not self.is_fine_tuning)
         notes += [f"The linear twin has no forecast: {why}." for why in [self.why_no_twin] if why]
+        for pilots in self._pilots.values():
+            pilots.forget()
         self.forecasters, self._pilots = {}, {}  # to free their kernels
         return Predicted(numbers, notes, answer)
