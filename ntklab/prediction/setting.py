@@ -107,7 +107,12 @@ class Prediction:
 
         left_out = None if config.training.compare else "training.compare is false"
         self.why_no_twin, cache = left_out or why_no_forecast(plan), dict[Any, Any]()
-        with_twin = [] if self.why_no_twin else self.widths
+        # A rescaled model has a limit, but no analytic kernel to forecast its twin there.
+        with_twin = (
+            []
+            if self.why_no_twin
+            else [w for w in self.widths if plan.network.limit or w < math.inf]
+        )
         self.forecasters = {width: self._forecaster(width, cache) for width in with_twin}
         last = min((each.last_step for each in self.forecasters.values()), default=training.steps)
         self.steps = _steps(training.checkpoint_steps(), last)

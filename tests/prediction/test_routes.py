@@ -120,6 +120,14 @@ def test_a_users_rescaled_model_is_predicted_from_pilots(options, training):
 
 
 @slow
+def test_a_model_under_ntk_scaling_has_a_twin_at_its_width_and_none_at_infinity():
+    model, training = Model(residual, {}, "ntk", 8), Training(10, None, 0.002, checkpoints=1)
+    end = ntklab.predict(SweepConfig(widths=(16,), model=model, training=training)).sel(step=10)
+    assert end.linear_test_error.notnull().values.ravel().tolist() == [True, False]
+    assert end.test_error.sel(width=16).notnull().all()
+
+
+@slow
 @pytest.mark.filterwarnings("ignore::ntklab.NTKLabWarning")
 def test_batch_statistics_and_tokens_are_predicted():
     training = Training(30, 8, 0.01, checkpoints=2)
