@@ -12,11 +12,14 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
+from ntklab import checks
 from ntklab.autodiff.jaxprs import called_by
 
 MARK = "ntklab gain "
-# After these operations an array is still the same weights.
-COPYING = ("convert_element_type", "copy", "device_put", "sharding_constraint", "reshard", "name")
+NOT_WEIGHTED = (
+    "f reshapes or combines the weights before it gives them to a rescaled model, so the kernel "
+    "cannot weight all of them by their rates. Watch a function of the model's own parameters."
+)
 
 
 def mark(array: Array, gain: float) -> None:
@@ -24,22 +27,44 @@ def mark(array: Array, gain: float) -> None:
     checkpoint_name(array, f"{MARK}{gain!r}")
 
 
-def _marks(jaxpr: core.Jaxpr, arguments: list[int | None]) -> dict[int, float]:
-    """The gains in a jaxpr. `arguments` has the number of the array that each of its own is."""
-    numbers: dict[Any, int | None] = dict(zip(jaxpr.invars[::-1], arguments[::-1], strict=False))
-    gains = {}
+def _follow(
+    jaxpr: core.Jaxpr, arguments: list[set[int]], marks: list[tuple[float, int, set[int]]]
+) -> list[set[int]]:
+    """From the arrays that a jaxpr's `arguments` are computed from, to those that its results are.
+
+    Each mark on the way is added to `marks`, with its gain, its size and such a set of arrays.
+    """
+    # A called jaxpr gets the last operands, as the body of a loop does.
+    sources: dict[Any, set[int]] = dict(zip(jaxpr.invars[::-1], arguments[::-1], strict=False))
+
+    def of(variables: Any) -> list[set[int]]:
+        return [sources.get(v, set()) if isinstance(v, core.Var) else set() for v in variables]
+
     for eqn in jaxpr.eqns:
-        given = [numbers.get(v) if isinstance(v, core.Var) else None for v in eqn.invars]
-        if eqn.primitive.name in COPYING and given[0] is not None:
-            numbers[eqn.outvars[0]] = given[0]
-            if (name := eqn.params.get("name", "")).startswith(MARK):
-                gains[given[0]] = float(name.removeprefix(MARK))
-        for inner in called_by(eqn):  # it gets the last operands, as a loop's body does
-            gains |= _marks(inner, given)
-    return gains
+        given = of(eqn.invars)
+        results = [set[int]().union(*given)] * len(eqn.outvars)
+        if eqn.primitive.name == "name" and (name := eqn.params["name"]).startswith(MARK):
+            marks.append((float(name.removeprefix(MARK)), eqn.invars[0].aval.size, given[0]))  # type: ignore[attr-defined]
+        for inner in called_by(eqn):
+            results = _follow(inner, given, marks)
+        sources |= zip(eqn.outvars, results, strict=False)
+    return of(jaxpr.outvars)
 
 
 def gains_in(jaxpr: core.Jaxpr, count: int) -> tuple[float, ...]:
-    """The gain of each of a jaxpr's first `count` arguments; or () if none is marked."""
-    gains = _marks(jaxpr, [*range(count), *[None] * (len(jaxpr.invars) - count)])
-    return tuple(gains.get(n, 1.0) for n in range(count)) if set(gains.values()) - {1} else ()
+    """The gain of each of a jaxpr's first `count` arguments; or () if they are all 1.
+
+    An array has the gain of a marked one of its size that is computed from it, as by a cast or a
+    mask.
+    """
+    gains, marks = [1.0] * count, list[tuple[float, int, set[int]]]()
+    _follow(
+        jaxpr, [{number} if number < count else set() for number in range(len(jaxpr.invars))], marks
+    )
+    for gain, size, sources in marks:
+        alike = [number for number in sources if jaxpr.invars[number].aval.size == size]  # type: ignore[attr-defined]
+        if sources and not alike and gain != 1:
+            checks.warn(NOT_WEIGHTED)
+        for number in alike:
+            gains[number] = gain
+    return () if set(gains) == {1} else tuple(gains)

@@ -131,10 +131,12 @@ def patterns_in(wrt: Any, params: Any) -> tuple[str, ...] | None:
         return None
     nnx, parts = sys.modules.get("flax.nnx"), [wrt] if callable(wrt) else wrt
     if nnx and isinstance(parts, list | tuple) and (filters := list(filter(callable, parts))):
-        state = nnx.state(params, nnx.All(nnx.Param, filters)) or nnx.state(params, filters)
-        if not (paths := [path_text(path) for path, _ in jax.tree.leaves_with_path(state)]):
-            raise Refusal(f"wrt is the filter {wrt}, which passes no array of these params")
-        parts = [*(part for part in parts if not callable(part)), *paths]
+        parts = [part for part in parts if not callable(part)]
+        for each in filters:
+            state = nnx.state(params, nnx.All(nnx.Param, each)) or nnx.state(params, each)
+            if not (leaves := jax.tree.leaves_with_path(state)):
+                raise Refusal(f"wrt has the filter {each}, which passes no array of these params")
+            parts += [path_text(path) for path, _ in leaves]
     return checks.each(checks.text)("wrt", checks.names("wrt", parts))
 
 

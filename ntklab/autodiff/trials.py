@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend import core
 from jaxtyping import Bool, Shaped
 
-from ntklab.autodiff import inputs
+from ntklab.autodiff import inputs, parameters
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.function import Function, Params
 from ntklab.autodiff.inputs import Inputs
@@ -22,7 +22,7 @@ from ntklab.autodiff.jax_tools import is_key, is_traced
 from ntklab.autodiff.jaxprs import coarsest_epsilon, uses, with_rewritten
 from ntklab.autodiff.products import numbers_of_pass
 from ntklab.autodiff.traced import TracedFunction
-from ntklab.checks import Refusal
+from ntklab.checks import Refusal, listed
 
 TRIAL_BATCH = 8  # a function is tried on so many examples
 # In one program and at one place in the batch, an example's outputs repeat to the last bit. Unless
@@ -216,31 +216,58 @@ def _in_mode(mode: lax.GatherScatterMode, lookup: core.JaxprEqn) -> core.JaxprEq
     return lookup.replace(params=p | {"mode": mode, "fill_value": np.nan})
 
 
-@brief_jit(numbers_of_pass, static_argnames="mode")
-def _is_finite(
-    function: Function, params: Params, _: None, x: Inputs, mode: lax.GatherScatterMode
+@brief_jit(numbers_of_pass)
+def _depends_on_clamping(
+    function: Function, params: Params, _: None, x: Inputs
 ) -> Bool[Array, "seeds P"]:
+    """For each example, whether its outputs change if a row beyond a table is NaN."""
+
     def compute() -> Array:
         return function.for_each_seed(
             lambda params: function.at_points(partial(function.apply, params), x), params
         )
 
-    return jnp.isfinite(with_rewritten(compute, "gather", partial(_in_mode, mode))).all(axis=2)  # type: ignore[no-any-return]
+    modes = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
+    clamped, filled = (with_rewritten(compute, "gather", partial(_in_mode, mode)) for mode in modes)
+    is_finite = jnp.isfinite(clamped)
+    allowed = function.layout.epsilon**0.5 * jnp.max(abs(clamped), where=is_finite, initial=0)
+    return (is_finite & ~(abs(filled - clamped) <= allowed)).any(axis=2)  # type: ignore[no-any-return]
 
 
 def check_lookups(function: TracedFunction, params: Callable[[], Params], x: Inputs) -> None:
     """Refuse inputs that the function looks up beyond a table's end. JAX would take the last row.
 
-    The function is run with NaN for each such row. `params()` gives parameters for that.
+    `params()` gives parameters on which to try that.
     """
     if not uses(function.forward.jaxpr, "gather"):
         return
-    is_finite, modes = partial(_is_finite, function, params(), None, x), lax.GatherScatterMode
-    if (filled := np.asarray(is_finite(mode=modes.FILL_OR_DROP))).all():
-        return
-    if count := np.sum((np.asarray(is_finite(mode=modes.CLIP)) & ~filled).any(axis=0)):
+    is_beyond = np.asarray(_depends_on_clamping(function, params(), None, x)).any(axis=0)
+    if count := is_beyond.sum():
         raise Refusal(
             f"{function.name} looks up a row beyond the end of a table, for {count} of these "
-            f"{filled.shape[1]} examples, so different tokens would become one. Give the table a "
+            f"{is_beyond.size} examples, so different tokens would become one. Give the table a "
             'row for each token, or correct the tokens; if it is meant, use jnp.take(mode="clip")'
+        )
+
+
+def check_keeps_its_weights(
+    function: TracedFunction, params: Params, x: Inputs, call: Callable[..., Any] | None = None
+) -> None:
+    """Refuse an NNX model that changes its weights in `call(model, x)`, which by default is f."""
+
+    @brief_jit()
+    def is_changed(params: Params, x: Inputs) -> dict[str, Array]:
+        before = parameters.split(given := function.as_given(params), function.name)[1]
+        with jax.numpy_rank_promotion("allow"):
+            (call or function.f)(given, x)
+        after = parameters.split(given, function.name)[1]
+        arrays = zip(function.tree.layers, before, after, strict=False)
+        return {str(layer): (abs(new - old) > 0).any() for layer, old, new in arrays if layer}
+
+    changes = is_changed(params, x) if function.tree.graph else {}
+    if changed := [layer for layer in changes if changes[layer]]:
+        raise Refusal(
+            f"{function.name} rewrites its own weights when it is called, as nnx.WeightNorm and "
+            f"nnx.SpectralNorm do: {listed(changed, 4)}. Then they move without any descent. "
+            "Normalize a copy that is not stored, as linen's layers of those names do"
         )

@@ -92,7 +92,12 @@ def _why_unclear(run: xr.Dataset) -> str | None:
             f"The training diverged: at step {step} its loss has blown up, or its weights, outputs "
             "or gradients are not finite. Lower the rate."
         )
-    if not (run.weight_distance > 0).any() and not (run.output_change > 0).any():
+    if not (run.weight_distance > 0).any():
+        if (run.output_change > 0).any():
+            return (
+                "Only arrays that do not count as weights have changed, such as those beside "
+                '"params". If they train, name them in wrt.'
+            )
         return "No change of the weights was measured. Measure again after some training."
     return None
 

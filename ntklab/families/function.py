@@ -182,20 +182,11 @@ class FunctionNetwork(TracedFunction, Network):
         weights = self.trial_weights(x)
         if not self.spec.form:
             vetting.check_casts_only_whole_numbers(self.name, self.apply, weights, x)
-        if self.tree.graph:  # only NNX's modules can change when they are called
-            changed = brief_jit()(FunctionNetwork._rewritten_by_a_call)(self, weights, x)
-            vetting.check_keeps_its_weights(self.name, [n for n in changed if changed[n]])
+        train = self.functions.train
+        call = (lambda model, x: train(model, x, jax.random.key(0))) if train else None
+        trials.check_keeps_its_weights(self, weights, x, call)
         if message := trials.why_coupled(self.name, self.apply, weights, x):
             raise Refusal(message)
-
-    def _rewritten_by_a_call(self, params: Params, x: Inputs) -> dict[Any, Array]:
-        """For each layer, whether the model changes it in the tree with which it is called."""
-        given, train = self.as_given(params), self.functions.train
-        before = self._split(given)[1]
-        with jax.numpy_rank_promotion("allow"):
-            _ = train(given, x, jax.random.key(0)) if train else self.f(given, x)
-        arrays = zip(self.tree.layers, before, self._split(given)[1], strict=False)
-        return {layer: (abs(new - old) > 0).any() for layer, old, new in arrays if layer}
 
     def check_inputs(self, x: Inputs, params: Params = None) -> None:
         few = inputs.first(x, 1)

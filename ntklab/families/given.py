@@ -24,7 +24,9 @@ from ntklab.autodiff.traced import TracedFunction
 from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.families.building import Functions, builder_of
+from ntklab.families.growth import Growth
 from ntklab.families.public import apply, is_an_mlp, is_stax, kernel_inputs
+from ntklab.families.rescaled import mark_gains
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
 
@@ -91,18 +93,29 @@ def _of_model(model: Model, params: Any, x: Inputs) -> tuple[Callable[..., Any],
         return functions.is_pretrained or found == [shapes(params)]
 
     sizes = sorted({1, *(size for shape in shapes(params) for size in shape)})
-    for width, outputs in product(reversed(sizes), sizes):
+    others = {round(size * k) for size in sizes for k in (1 / 8, 1 / 4, 1 / 3, 1 / 2, 2, 4, 8)}
+    for width, outputs in product([*sizes[::-1], *sorted(others - {0, *sizes})[::-1]], sizes):
         with suppress(Exception), jax.numpy_rank_promotion("allow"):  # it need not take any width
             if gives_params(functions := build(width, outputs)):
                 break
     else:
         raise Refusal(
-            "this Model gives no parameters like these, on such inputs, at any width that is one "
-            "of their sizes. Pass those of `train`, with inputs in the shape that the model takes; "
-            "or pass a function f(params, x)"
+            "this Model gives no parameters like these, on such inputs, at any width that their "
+            "sizes suggest. Give the inputs in the shape that the model takes; or, in its place, "
+            "pass its function f(params, x)"
         )
-    factor = model.scaling.output_factor(width)
-    return lambda params, x: times(functions.apply(params, x), factor), functions.weights_in
+    if not model.rescale:
+        factor = model.scaling.output_factor(width)
+        return lambda params, x: times(functions.apply(params, x), factor), functions.weights_in
+    with jax.core.eval_context():
+        growth = Growth("the model", partial(build, outputs=outputs), x, model.base_width)
+        rescaling = growth.at(width, -model.scaling.output_power)
+
+    def rescaled(params: Any, x: Inputs) -> Array:
+        mark_gains(rescaling, functions.weights_in, params)
+        return times(functions.apply(params, x), rescaling.output)  # type: ignore[no-any-return]
+
+    return rescaled, functions.weights_in
 
 
 def split_model(

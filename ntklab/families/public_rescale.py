@@ -13,14 +13,15 @@ import optax
 from jax import Array
 
 from ntklab import checks, references
-from ntklab.autodiff import gains, inputs, parameters, trials
+from ntklab.autodiff import inputs, parameters, trials
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import full_precision, is_tracing, times
+from ntklab.autodiff.jax_tools import full_precision, times
 from ntklab.checks import Refusal
 from ntklab.families.building import Functions, functions_of
 from ntklab.families.doubts import doubts_on
 from ntklab.families.given import tree_inputs
 from ntklab.families.growth import Growth, Rescaling
+from ntklab.families.rescaled import mark_gains, paths_by_name
 from ntklab.model.parameterizations import RESCALED_OUTPUT
 
 TRIAL_STEPS = 130  # enough to get past a rate of zero, and an accumulation of gradients
@@ -53,25 +54,11 @@ class Rescaled(NamedTuple):
     wrap: Callable[[optax.GradientTransformation], optax.GradientTransformation]
 
 
-def _paths_by_name(rescaling: Rescaling, weights_in: str | None) -> dict[str, str]:
-    """The path of each weight, by its path in a tree of the weights alone or of NNX's values."""
-    paths = dict[str, str]()
-    for path in rescaling.roles:
-        for name in path, path.removeprefix(f"{weights_in or 'params'}/"):
-            paths |= {name: path, name.removesuffix("/value"): path}
-    return paths
-
-
 def _rescaled_apply(functions: Functions, rescaling: Rescaling) -> Callable[..., Any]:
     """`Rescaled.apply`. It marks the weights with their gains, by which a `Watch` weights them."""
-    paths = _paths_by_name(rescaling, functions.weights_in)
 
     def rescaled(params: Any, *arguments: Any, **keywords: Any) -> Any:
-        if is_tracing():
-            tree, arrays = parameters.split(params, "apply")
-            for name, array in zip(tree.paths, arrays, strict=True):
-                if name in paths:
-                    gains.mark(array, rescaling.gain(paths[name]) / rescaling.output)
+        mark_gains(rescaling, functions.weights_in, params)
         is_plain = len(arguments) == 1 and not keywords and not parameters.is_nnx(params)
         apply = functions.apply if is_plain else functions.own_apply
         result = (apply or functions.apply)(params, *arguments, **keywords)
@@ -138,7 +125,7 @@ def _wrap(rescaling: Rescaling, weights_in: str | None, optimizer: Any) -> Any:
     if not isinstance(optimizer, optax.GradientTransformation):  # such as MultiSteps
         optimizer = optax.GradientTransformation(optimizer.init, optimizer.update)
     is_checked = _is_checked(optimizer, [np.zeros((1, 1))] * 2)
-    inner, by_name = optax.with_extra_args_support(optimizer), _paths_by_name(rescaling, weights_in)
+    inner, by_name = optax.with_extra_args_support(optimizer), paths_by_name(rescaling, weights_in)
 
     def scaled(tree: Any, factor_of: Callable[[str], float]) -> Any:
         pairs, structure = jax.tree.flatten_with_path(tree)

@@ -8,20 +8,23 @@ u weights each array by that rate. So the twins and the theory need no change.
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
+from typing import Any
 
 import jax
 from jax import Array
 
 from ntklab import references
+from ntklab.autodiff import parameters
 from ntklab.autodiff.function import Params
+from ntklab.autodiff.gains import mark
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import times
+from ntklab.autodiff.jax_tools import is_tracing, times
 from ntklab.checks import Refusal, listed
 from ntklab.families import vetting
 from ntklab.families.building import builder_of
 from ntklab.families.doubts import doubts_on
 from ntklab.families.function import FunctionNetwork
-from ntklab.families.growth import Growth
+from ntklab.families.growth import Growth, Rescaling
 from ntklab.families.network import NetworkSpec
 from ntklab.model.custom import Model
 from ntklab.notes import Note
@@ -32,6 +35,24 @@ def _growth_of(model: Model, spec: NetworkSpec) -> Growth:
     name, build = references.name_of(model.source), builder_of(model)
     with vetting.as_refusals(name, spec):
         return Growth(name, partial(build, outputs=spec.outputs), spec.batch(2), spec.width)
+
+
+def paths_by_name(rescaling: Rescaling, weights_in: str | None) -> dict[str, str]:
+    """The path of each weight, by its path in a tree of the weights alone or of NNX's values."""
+    paths = dict[str, str]()
+    for path in rescaling.roles:
+        for name in path, path.removeprefix(f"{weights_in or 'params'}/"):
+            paths |= {name: path, name.removesuffix("/value"): path}
+    return paths
+
+
+def mark_gains(rescaling: Rescaling, weights_in: str | None, params: Any) -> None:
+    """Mark each of the user's weights with its gain, if the function that takes them is traced."""
+    if is_tracing():
+        paths, (tree, arrays) = paths_by_name(rescaling, weights_in), parameters.split(params, "f")
+        for name, array in zip(tree.paths, arrays, strict=True):
+            if name in paths:
+                mark(array, rescaling.gain(paths[name]) / rescaling.output)
 
 
 class RescaledNetwork(FunctionNetwork):

@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from ntklab.autodiff import trials
 from ntklab.autodiff.jaxprs import REORDERING, cut_short, traced_open
-from ntklab.checks import Refusal, listed
+from ntklab.checks import Refusal
 from ntklab.families.network import NetworkSpec
 
 AS_IS = "pass as_is=True to the Task, or set data.as_is for arrays or an NPZ file"
@@ -107,17 +107,6 @@ def check_output(name: str, output: Any, examples: int, spec: NetworkSpec) -> No
             f"{_shape_words(output)}; {remedy}"
         )
     trials.check_real(name, output)
-
-
-def check_keeps_its_weights(name: str, changed: list[str]) -> None:
-    """Refuse a model if a call has `changed` any of its layers."""
-    if changed:
-        raise Refusal(
-            f"{name} rewrites its own weights when it is called, as nnx.WeightNorm and "
-            f"nnx.SpectralNorm do: {listed(changed, 4)}. Then training is no descent on one "
-            "function. Normalize a copy of the weights and do not store it, as linen's layers of "
-            "those names do; or watch your own loop"
-        )
 
 
 def check_same_outputs(name: str, in_training: Any, in_evaluation: Any) -> None:

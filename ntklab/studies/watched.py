@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ntklab import checks
-from ntklab.autodiff import products, room
+from ntklab.autodiff import products, room, trials
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.function import DIRECTIONS, MOST_EXACT_OUTPUTS, Function, Weights, trained_part
 from ntklab.autodiff.gains import gains_in
@@ -31,18 +31,40 @@ from ntklab.results.width_law import widened_for_few
 from ntklab.training.objective import Costs, NeededOutputs, Objective, check_users_loss
 from ntklab.training.probes import weight_changes
 
+ROUNDING_SHARE = 1e-4  # a thousand roundings in float32 change an entry by at most this share
+
 
 @brief_jit()
-def _squares(arrays: list[Array], start: list[Array]) -> Float[Array, "2 array"]:
-    """|w - w₀|² and |w₀|² of each array. A key counts as 0, and so does an infinite w₀."""
+def _sizes(arrays: list[Array], start: list[Array]) -> Float[Array, "3 array"]:
+    """|w - w₀|², |w₀|² and the largest |w - w₀| / |w₀| of an entry, for each array.
 
-    def both(w: Array, w0: Array) -> list[Array]:
+    A key counts as 0, and so does an infinite w₀.
+    """
+
+    def of_array(w: Array, w0: Array) -> list[Array]:
         if is_key(w):
-            return [jnp.zeros(()), jnp.zeros(())]
+            return [jnp.zeros(())] * 3
         w, w0 = (a.astype(jnp.promote_types(a.dtype, jnp.float32)) for a in (w, w0))
-        return [jnp.sum(abs(difference(w, w0)) ** 2), jnp.sum(abs(w0) ** 2, where=~jnp.isinf(w0))]
+        change, first = abs(difference(w, w0)), abs(w0)
+        share = jnp.max(change / first, where=change > 0, initial=0)
+        return [jnp.sum(change**2), jnp.sum(first**2, where=~jnp.isinf(w0)), share]
 
-    return jnp.array(list(map(both, arrays, start))).T
+    return jnp.array(list(map(of_array, arrays, start))).T
+
+
+def _moved(
+    squares: Float[np.ndarray, " array"], shares: Float[np.ndarray, " array"], start: list[Array]
+) -> Bool[np.ndarray, " array"]:
+    """Which arrays have moved, from the first and the last of their `_sizes`.
+
+    An average of the weights, as in an EMA or a schedule-free optimizer, rounds the frozen ones. It
+    shows in a matrix, whose entries near zero would change by a large share in a real step. Such
+    changes are left out, if they are small beside the others.
+    """
+    is_faint = (squares > 0) & (shares <= ROUNDING_SHARE)
+    has_matrix = any(array.ndim > 1 for array in compress(start, is_faint))
+    is_rounded = has_matrix and squares[is_faint].sum() < 1e-4 * squares.sum()
+    return (squares != 0) & ~(is_faint & is_rounded)  # type: ignore[no-any-return]
 
 
 @brief_jit()
@@ -154,6 +176,7 @@ class Watched:
         has_many = function.layout.outputs > MOST_EXACT_OUTPUTS
         self.function = replace(function, directions=directions or DIRECTIONS * has_many)
         self._follows_moves, self._first_kernel = follows_moves, np.empty((0, 0))
+        trials.check_keeps_its_weights(function, self.start, self.x)
         self._gains = gains_in(function.forward.jaxpr, len(self.start))
         room.check_kernel_fits(len(function.output), len(function.output), 1)
         first = products.outputs(function, self.start, None, self.x)
@@ -169,7 +192,7 @@ class Watched:
                 "the kernel of f at the initial weights is zero or not finite, so there is nothing "
                 "to compare with; watch weights that the outputs depend on"
             )
-        self.squared_start = self._by_layer(np.asarray(_squares(self.start, self.start))[1])
+        self.squared_start = self._by_layer(np.asarray(_sizes(self.start, self.start))[1])
 
     def _by_layer(self, squares: Float[np.ndarray, " array"]) -> Float[np.ndarray, " layer"]:
         """Sum a number for each array over the arrays of each layer."""
@@ -216,8 +239,9 @@ class Watched:
 
     def measure(self, arrays: list[Array]) -> Reading:
         """Compare the function at these parameters with that at the initial ones."""
-        squares, trained = np.asarray(_squares(arrays, self.start), float)[0], self.function.trained
-        moved, is_weight = squares != 0, np.array(self.function.tree.is_weight)
+        squares, _, shares = np.asarray(_sizes(arrays, self.start), float)
+        moved, trained = _moved(squares, shares, self.start), self.function.trained
+        is_weight = np.array(self.function.tree.is_weight)
         if self._follows_moves and (moved & is_weight).any():
             trained = tuple((moved & is_weight).tolist())
         if trained != self.function.trained or not self._first_kernel.size:

@@ -185,6 +185,11 @@ class Setup(Plan):
         model that has the same number of parameters at both widths is refused too.
         """
         training = self.training
+        if jax.sharding.get_abstract_mesh().size > 1:
+            raise Refusal(
+                "ntklab places its own networks, so train outside jax.set_mesh; to spread one over "
+                "several devices, set devices_per_cell. A Watch works under a mesh"
+            )
         training.check_batch(self.examples)
         self.check_images()
         self._check_labels()

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -81,3 +82,8 @@ if __name__ == "__main__":
     for name, *case in list(cases(getattr(AxisType, sys.argv[1])))[: int(sys.argv[2])]:
         np.testing.assert_allclose(numbers(*case), expected, 2e-4, 2e-4, err_msg=name)
         print(name)
+    with (
+        jax.set_mesh(jax.make_mesh((4,), ("data",))),
+        pytest.raises(ntklab.Refusal, match="outside"),
+    ):
+        ntklab.train(ntklab.Pretrained(plain, START), ntklab.Task(X, Y, -X, Y))

@@ -59,6 +59,7 @@ def drift(function, start, now):
 
 
 def close(found, expected):
+    assert np.isfinite(expected).all()
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max())
 
 
@@ -132,6 +133,43 @@ def test_a_watch_follows_the_arrays_that_move_even_if_they_begin_late():
     assert "At step 1 those were fewer" in history.attrs["left_out"]
 
 
+def test_the_rounding_of_an_average_does_not_make_frozen_arrays_train():
+    start = {"base": W, "a": normal(3, 1).astype("f"), "b": np.zeros((1, 8), "f")}
+    average, end = start, start | {"a": 1.3 * start["a"], "b": normal(1, 8).astype("f") / 9}
+    for _ in range(30):
+        average = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, average, end)
+    assert np.any(average["base"]["in"] != W["in"])
+    rows = [ntklab.Watch(lora, start, X, wrt=wrt)(average) for wrt in (None, ["a", "b"])]
+    assert rows[0] == rows[1]
+
+
+def test_adapters_beside_params_give_no_verdict_until_they_are_named():
+    start = {"params": {"w": W["in"]}, "lora": {"w": 0 * W["in"]}}
+    for wrt, answer, words in (None, "inconclusive", "name them in wrt"), ("lora", "lazy", "lazy"):
+        watch = ntklab.Watch(
+            lambda p, x: x @ (p["params"]["w"] + p["lora"]["w"]), start, X, wrt=wrt
+        )
+        watch(start | {"lora": {"w": W["in"]}})
+        verdict = ntklab.verify(watch.history)
+        assert verdict.verdict == answer and words in verdict.reasons[0]
+
+
+@pytest.mark.slow
+def test_mups_weighting_survives_casts_and_masks_and_comes_with_a_model():
+    model = Model(pair, {}, "mup", 4)
+    trained = ntklab.train(model, TASK, 16, replace(SHORT, center=False, learning_rate=0.003))
+    apply, expected = (
+        ntklab.rescale(pair, X, 16, 4, outputs=2).apply,
+        trained.history.kernel_drift[-1],
+    )
+    masked = jax.jit(partial(jax.tree.map, lambda w: (w * np.ones(w.shape)).astype("f")))
+    for f in model, apply, lambda p, x: apply(masked(p), x):
+        close(ntklab.Watch(f, trained.start, X)(trained.params)["kernel_drift"], expected)
+    flat, unravel = ravel_pytree(trained.start)
+    with pytest.warns(ntklab.NTKLabWarning, match="cannot weight all of them"):
+        ntklab.Watch(lambda w, x: apply(unravel(w), x), flat, X)
+
+
 def test_wrt_takes_the_filters_of_nnx(nnx):
     module = nnx.LoRALinear(3, 2, lora_rank=2, rngs=nnx.Rngs(0))
     graph, adapters, rest = nnx.split(module, nnx.LoRAParam, ...)
@@ -140,8 +178,13 @@ def test_wrt_takes_the_filters_of_nnx(nnx):
         close(ntklab.empirical_ntk(lambda m, x: m(x), module, X, wrt=wrt), expected)
     watch = ntklab.Watch(lambda m, x: m(x), module, X, wrt=nnx.LoRAParam, probes=["spectrum"])
     close(watch(module)["kernel_eigenvalue_1"], np.linalg.eigvalsh(expected)[-1])
+    module.shift = nnx.BatchStat(jnp.ones(2))
+    shifted = ntklab.empirical_ntk(
+        lambda m, x: m(x) + m.shift[...], module, X, wrt=[nnx.LoRAParam, nnx.BatchStat]
+    )
+    close(shifted, expected + 1)
     with pytest.raises(Refusal, match="passes no array"):
-        ntklab.empirical_ntk(lambda m, x: m(x), module, X, wrt=nnx.BatchStat)
+        ntklab.empirical_ntk(lambda m, x: m(x), module, X, wrt=nnx.Cache)
 
 
 # A watch's verdict
@@ -274,6 +317,8 @@ def test_a_layer_that_rewrites_its_weights_is_refused(nnx, name):
 
     with pytest.raises(Refusal, match=r"rewrites its own weights.*layer_instance/kernel"):
         ntklab.train(Model(build), TASK, 4, SHORT)
+    with pytest.raises(Refusal, match="rewrites its own weights"):
+        ntklab.Watch(lambda module, x: module(x), build(4, 2, nnx.Rngs(0)), X)
 
 
 def test_a_batch_norm_that_was_built_frozen_stays_so(nnx):
@@ -293,6 +338,7 @@ LOOKUPS = {
     "indexed": lambda table, tokens: table[tokens],
     "taken": lambda table, tokens: jnp.take(table, tokens, axis=0),
     "one by one": lambda table, tokens: jax.vmap(jax.vmap(lambda token: table[token]))(tokens),
+    "hidden by a where": lambda table, tokens: jnp.where((h := table[tokens]) > 0, h, 0),
     "in a loop": lambda table, tokens: lax.map(lambda each: table[each], tokens.T).swapaxes(0, 1),
 }
 
@@ -474,7 +520,13 @@ def layers(width, outputs):
 
 
 @pytest.mark.parametrize(
-    "model", [Model(layers), slow(Model(flat_linen, {}, "mup", 4)), slow(Model("resnet"))]
+    "model",
+    [
+        Model(layers),
+        slow(Model(flat_linen, {}, "mup", 4)),
+        slow(Model("resnet")),
+        slow(Model(lambda width, outputs: flat_linen(2 * width, outputs))),
+    ],
 )
 def test_the_empirical_kernel_takes_a_model_with_its_trained_weights(model):
     trained = ntklab.train(model, TASK, 8, replace(SHORT, center=False))
