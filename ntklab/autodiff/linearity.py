@@ -62,7 +62,7 @@ def root_of_ratio(part: Any, whole: Any) -> Any:
     return np.where(part == 0, 0, np.sqrt(part / whole))
 
 
-class Linearization:
+class Expansion:
     """A function's first-order expansion at w₀, on fixed inputs x.
 
     Args:

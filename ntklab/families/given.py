@@ -34,8 +34,8 @@ AnyModel = Architecture | Callable[..., Any]
 """A function f(params, x), an `MLP`, a `Model`, a `Pretrained`, or a network of linen or stax."""
 
 JOINED = (
-    "The inputs of {} have {} rows and its outputs have {}, so they are not one row for each "
-    "example. For the kernel of a whole batch, such as graphs that are joined, pass coupled=True"
+    "each array that {} takes or gives needs a row for each example, but they have {} rows. For "
+    "the kernel of a whole batch, such as graphs that are joined, pass coupled=True"
 )
 
 
@@ -154,16 +154,18 @@ def function_of(
     f, tree, arrays, trained = split_model(name, net, params, x, wrt)
     dtype = jax.dtypes.canonicalize_dtype(dtype_of(arrays))
     shapes, batch = jax.eval_shape(lambda *given: given, arrays, x)
+    if len(set(counts := [len(array) for array in jax.tree.leaves(x)])) > 1 and coupled is False:
+        raise Refusal(JOINED.format(name, checks.listed(counts)))
     with trials.as_refusals(name):
         function = TracedFunction(name, f, tree, shapes, batch, trained, dtype)
-    output, counts = function.output, [len(array) for array in jax.tree.leaves(x)]
+    output = function.output
     # Graphs are joined into one batch, whose arrays have rows for nodes or edges.
     is_joined = set(counts) != set(getattr(output, "shape", ())[:1])
     if not getattr(output, "shape", ()) or (is_joined and not (coupled or counts[1:])):
         found = f"the shape {output.shape}" if hasattr(output, "shape") else "several things"
         raise Refusal(f"{name} must give one array with a row for each example, not {found}")
     trials.check_real(name, output)
-    why = JOINED.format(name, checks.listed(counts), len(output)) if is_joined else None
+    why = JOINED.format(name, checks.listed([*counts, len(output)])) if is_joined else None
     function.is_coupled = bool(coupled or why)
     if not is_traced(arrays, x, function.forward.consts):
         with jax.core.eval_context():

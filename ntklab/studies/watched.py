@@ -19,7 +19,7 @@ from ntklab.autodiff.function import DIRECTIONS, MOST_EXACT_OUTPUTS, Function, W
 from ntklab.autodiff.gains import gains_in
 from ntklab.autodiff.jax_tools import is_key, times
 from ntklab.autodiff.kernel import kernel_on
-from ntklab.autodiff.linearity import Linearization, difference, root_of_ratio
+from ntklab.autodiff.linearity import Expansion, difference, root_of_ratio
 from ntklab.autodiff.traced import TracedFunction
 from ntklab.checks import Refusal
 from ntklab.data.task import Task
@@ -225,7 +225,7 @@ class Watched:
             self._by_rates = replace(self.function, gains=self._gains)
         if not self.function.is_coupled:
             room.check_example_fits(self._by_rates.backward, full=False)
-        self._linearization = Linearization(self.function, self.start, self.x)
+        self._linearization = Expansion(self.function, self.start, self.x)
         self._first_kernel = self._kernel(self.start)
 
     def _in_gains(self, arrays: list[Array]) -> tuple[TracedFunction, list[Array]]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab.autodiff import products
-from ntklab.autodiff.linearity import Linearization
+from ntklab.autodiff.linearity import Expansion
 from ntklab.data.task import squared_error
 from ntklab.training import measure
 from ntklab.training.descent import Descent
@@ -94,7 +94,7 @@ def train_to_convergence(
     with numerics(training):
         start = descent.start
         drift = measure.kernel_drift(setup.network, start, start, descent.change, x, DRIFT_POINTS)
-        (missed,) = Linearization(setup.network, start, x).against(descent.change)[1].errors
+        (missed,) = Expansion(setup.network, start, x).against(descent.change)[1].errors
         prediction = _last_prediction(descent)
         converged = _has_converged(setup, tolerance, record)
         diverged = has_diverged(setup, losses, peak)

@@ -16,7 +16,7 @@ from ntklab.autodiff.compiling import quick_jit
 from ntklab.autodiff.function import Params, trained_part
 from ntklab.autodiff.jax_tools import current_device, float64
 from ntklab.autodiff.kernel import kernel_on, tangent_kernel
-from ntklab.autodiff.linearity import Linearization
+from ntklab.autodiff.linearity import Expansion
 from ntklab.families.network import sharding_of
 from ntklab.theory.lanczos import top_eigenvalue
 from ntklab.training import loop, measure, twins
@@ -118,10 +118,10 @@ class Descent:
         return self.kernel(change, count)
 
     @cached_property
-    def linearization(self) -> Linearization:
+    def linearization(self) -> Expansion:
         """The networks' expansion at w₀, on the examples at which the drift is measured."""
         x = self.setup.first_points(self.setup.compared_count)
-        return Linearization(self.setup.network, self.start, x)
+        return Expansion(self.setup.network, self.start, x)
 
     def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
         """The linear twin's kernel: the full initial NTK, from every point to the training set."""

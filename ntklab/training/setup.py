@@ -130,8 +130,9 @@ class Setup(Plan):
 
     def check_images(self) -> None:
         """Refuse images whose channels seem to come first, if the model uses their shape."""
-        image = self.task.image if self.network.evaluation.takes_images else None
-        if image and image.may_be_channels_first and self.model.traits.uses_image_shape:
+        image, traits = self.task.image, self.model.traits
+        is_in_doubt = image and image.may_be_channels_first and traits.uses_image_shape
+        if image and is_in_doubt and self.network.evaluation.takes_images:
             raise Refusal(
                 f"the examples have the shape {image.shape}, which looks channels-first, and a "
                 "model gets images as (height, width, channels); pass np.moveaxis(x, 1, -1). If "
@@ -191,8 +192,8 @@ class Setup(Plan):
                 "several devices, set devices_per_cell. A Watch works under a mesh"
             )
         training.check_batch(self.examples)
-        self.check_images()
         self._check_labels()
+        self.check_images()
         if self.model.scaling.is_rescaled:
             self._check_can_be_rescaled()
         other = replace(self, width=widest).network if widest and widest != self.width else None
