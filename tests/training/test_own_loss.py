@@ -68,7 +68,7 @@ def test_a_negative_loss_from_a_file_is_swept_judged_drawn_and_guarded(cli, tmp_
     run = ntklab.open_run(out)
     assert not run.diverged.any() and (run.train_loss.isel(step=-1) < 0).all()
     assert "hardly trained" not in " ".join(ntklab.verify(run).reasons)
-    assert "cannot simulate the loss poisson" in run.attrs["left_out"]
+    assert (run.theory_train_loss.isel(step=-1) < 0).all()
     (axes,) = [a for a in ntklab.plots.loss(run).axes if a.get_title() == "Training loss, step 300"]
     assert axes.get_ylabel() == "Mean poisson" and axes.get_ylim()[1] < 0
     assert "--training.loss" in cli("sweep", "--out", out, "--seeds", 4)[2]  # it is not run unasked

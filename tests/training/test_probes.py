@@ -46,7 +46,7 @@ def test_sharpness_is_the_top_eigenvalue_of_the_dense_hessian(x64, trained):
 
 @pytest.mark.slow
 def test_sharpness_under_cross_entropy_and_in_blocks(x64, monkeypatch):
-    monkeypatch.setattr("ntklab.families.network.WORKING_NUMBERS", 4 * 26 * 2)
+    monkeypatch.setattr("ntklab.autodiff.function.WORKING_NUMBERS", 4 * 26 * 2)
     trained = train_with("cross_entropy", "sharpness")
     expected = dense_sharpness(trained, optax.softmax_cross_entropy)
     assert trained.history.sharpness[-1].item() == pytest.approx(expected, rel=1e-4)
