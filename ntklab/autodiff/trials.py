@@ -20,7 +20,6 @@ from ntklab.autodiff.function import Function, Params
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_key, is_traced
 from ntklab.autodiff.jaxprs import coarsest_epsilon, uses, with_rewritten
-from ntklab.autodiff.products import numbers_of_pass
 from ntklab.autodiff.traced import TracedFunction
 from ntklab.checks import Refusal, listed
 
@@ -216,10 +215,8 @@ def _in_mode(mode: lax.GatherScatterMode, lookup: core.JaxprEqn) -> core.JaxprEq
     return lookup.replace(params=p | {"mode": mode, "fill_value": np.nan})
 
 
-@brief_jit(numbers_of_pass)
-def _depends_on_clamping(
-    function: Function, params: Params, _: None, x: Inputs
-) -> Bool[Array, "seeds P"]:
+@brief_jit(lambda function, _, x: inputs.count(x) * function.layout.activations)
+def _depends_on_clamping(function: Function, params: Params, x: Inputs) -> Bool[Array, "seeds P"]:
     """For each example, whether its outputs change if a row beyond a table is NaN."""
 
     def compute() -> Array:
@@ -241,7 +238,7 @@ def check_lookups(function: TracedFunction, params: Callable[[], Params], x: Inp
     """
     if not uses(function.forward.jaxpr, "gather"):
         return
-    is_beyond = np.asarray(_depends_on_clamping(function, params(), None, x)).any(axis=0)
+    is_beyond = np.asarray(_depends_on_clamping(function, params(), x)).any(axis=0)
     if count := is_beyond.sum():
         raise Refusal(
             f"{function.name} looks up a row beyond the end of a table, for {count} of these "
