@@ -193,7 +193,9 @@ class Kept(NamedTuple):
 
 def kept(net: AnyModel, params: Any, x: Any, wrt: Any) -> Kept:
     """What an operator or a watch keeps of its arguments."""
-    dtype, mesh = dtype_of(params), jax.sharding.get_mesh()
+    # A new array shows any mesh of `jax.set_mesh`, which JAX 0.7 has no function to give.
+    no_mesh = jax.sharding.Mesh(np.empty((), object), ())
+    dtype, mesh = dtype_of(params), getattr(jnp.zeros(1).sharding, "mesh", no_mesh)
 
     @contextmanager
     def numerics() -> Iterator[None]:

@@ -41,7 +41,7 @@ def test_it_grows_by_a_value_and_numbers_share_a_compilation(compute, cli, tmp_p
         replace(SMALL, grid={"training.relative_rate": [0.5], "model.w_std": [1]}),
     )
     compute(config, out)
-    before, programs = stamps(out), loop.advance.at["some"]._cache_size()
+    before, programs = stamps(out), loop.advance.jitted("some")._cache_size()
     assert (
         cli(
             "sweep",
@@ -58,7 +58,7 @@ def test_it_grows_by_a_value_and_numbers_share_a_compilation(compute, cli, tmp_p
     )
     assert (
         before.items() < stamps(out).items()
-        and loop.advance.at["some"]._cache_size() == programs > 0
+        and loop.advance.jitted("some")._cache_size() == programs > 0
     )
     whole = replace(SMALL, grid={"model.w_std": [1, 1.2], "training.relative_rate": [0.5, 0.25]})
     assert_same_results(ntklab.open_run(out), compute(whole).transpose("relative_rate", ...))
