@@ -3,7 +3,8 @@
 They answer different questions. A lazy network can have half its twin's test error, if that error
 is small. And one that is not lazy can end with the same error as its twin.
 
-Both take numbers, NumPy's arrays or xarray's, and are False where a value is NaN.
+Both take numbers, NumPy's arrays or xarray's, and are False where a value is NaN. The other
+limits that several packages share are here too.
 """
 
 from typing import Any

@@ -96,10 +96,8 @@ class FunctionNetwork(TracedFunction, Network):
         squares = stax_models.square_matrices(list(layout.layers)) if like_mlp else []  # type: ignore[arg-type]
         pairs = zip(layout.leaves, tree.layers, strict=True)
         leaves = tuple(leaf._replace(square=layer in squares) for leaf, layer in pairs)
-        self.layout, self.output_layers = (
-            replace(layout, leaves=leaves),
-            tuple(map(order.index, at_output)),
-        )
+        self.layout = replace(layout, leaves=leaves)
+        self.output_layers = tuple(map(order.index, at_output))
         if any(path.startswith("params/") for path in tree.paths):
             tops = [path.partition("/")[0] for path in tree.paths]
             self.other_collections = sorted(set(tops) - set(compress(tops, tree.is_weight)))

@@ -24,6 +24,7 @@ from ntklab.autodiff.traced import TracedFunction
 from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.families.building import Functions, builder_of
+from ntklab.families.flax_modules import is_linen
 from ntklab.families.growth import Growth
 from ntklab.families.public import apply, is_an_mlp, is_stax, kernel_inputs
 from ntklab.families.rescaled import mark_gains
@@ -128,7 +129,7 @@ def split_model(
         f, weights_in = _of_model(net, params, x)
     elif is_an_mlp(net):
         f = partial(apply, f)
-    elif is_stax(net) or (hasattr(net, "init") and hasattr(net, "apply")):
+    elif is_stax(net) or is_linen(net):
         f = f[1] if is_stax(net) else f.apply
     if not callable(f):
         raise Refusal(
