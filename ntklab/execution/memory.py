@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ntklab.autodiff.blocks import WORKING_NUMBERS
 from ntklab.checks import Refusal
 from ntklab.data.sphere_task import POLES
@@ -86,7 +88,11 @@ def sweep_peak(plan: Plan, is_sphere: bool, seeds: int = 1, cells: int = 1) -> P
 def curve_peak(plan: Plan, is_sphere: bool) -> Peak:
     """The peak of one network in a learning curve."""
     losses = Allocation("each step's loss", host=24 * min(plan.training.steps, 10**6))
-    return _peak([*arrays_of(plan), losses], plan.sizes, is_sphere)
+    # The linearization error takes four copies of the weights. Plain descent has held only three.
+    is_plain = plan.training.is_sgd and not plan.training.momentum
+    copy = np.dtype(plan.training.dtype).itemsize * plan.network.layout.count() / plan.devices
+    at_the_end = Allocation("weights", is_plain * copy)
+    return _peak([*arrays_of(plan), losses, at_the_end], plan.sizes, is_sphere)
 
 
 def regression_peak(plan: Plan, is_sphere: bool) -> Peak:

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab.autodiff import products
+from ntklab.autodiff.function import Params
 from ntklab.autodiff.linearity import Expansion
 from ntklab.data.task import squared_error
 from ntklab.training import measure
-from ntklab.training.descent import Descent
 from ntklab.training.history import has_diverged
+from ntklab.training.loop import Change
 from ntklab.training.routine import Record, StateSaver, train_seeds
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Moment
@@ -61,16 +62,10 @@ def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
     return bool(has_settled or (is_overdue and change <= 0.01 * loss))
 
 
-def _last_prediction(descent: Descent) -> Float[np.ndarray, "T C"]:
-    """End a descent, and return the model's test predictions. Unlike `Fitted`, copy no weights."""
-    setup, network, start = descent.setup, descent.setup.network, descent.start
+def _test_outputs(setup: Setup, start: Params, change: Change) -> Float[np.ndarray, "T C"]:
+    """f(x; w₀ + change) on the test inputs. Unlike `Fitted`, this copies no weights."""
     x = setup.network_inputs(setup.task.x_test)
-    values = np.array(products.outputs(network, start, descent.change, x), float)
-    descent.end()
-    if setup.training.center:
-        zero = measure.zero_change(network, start)
-        values -= np.asarray(products.outputs(network, start, zero, x))
-    return setup.scale * values[0]
+    return np.array(products.outputs(setup.network, start, change, x), float)[0]
 
 
 def train_to_convergence(
@@ -92,11 +87,14 @@ def train_to_convergence(
     (record,), descent, x = outcome.records, outcome.descent, setup.first_points(DRIFT_POINTS)
     losses, peak = np.array(record.series["loss"]), np.concatenate(record.batch_losses).max()
     with numerics(training):
-        start = descent.start
-        drift = measure.kernel_drift(setup.network, start, start, descent.change, x, DRIFT_POINTS)
-        (missed,) = Expansion(setup.network, start, x).against(descent.change)[1].errors
-        prediction = _last_prediction(descent)
+        start, change = descent.start, descent.change
+        descent.end()  # what follows needs the room that the optimizer's state has
+        drift = measure.kernel_drift(setup.network, start, start, change, x, DRIFT_POINTS)
+        (missed,) = Expansion(setup.network, start, x).against(change)[1].errors
+        outputs = _test_outputs(setup, start, change)
+        if training.center:
+            outputs -= _test_outputs(setup, start, measure.zero_change(setup.network, start))
         converged = _has_converged(setup, tolerance, record)
         diverged = has_diverged(setup, losses, peak)
     steps, loss = record.steps[-1], float(losses[-1])
-    return Ending(prediction, loss, steps, converged, diverged, drift, missed)
+    return Ending(setup.scale * outputs, loss, steps, converged, diverged, drift, missed)

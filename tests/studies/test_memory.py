@@ -51,7 +51,7 @@ def test_the_estimate_is_near_the_measured_peak(line, config, need, most, tmp_pa
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
     line += " --widths 8192 --training.steps 2 --data.dim 8 --data.test 128 --device cpu"
     peak = peak_of(*line.split(), "--out", tmp_path)
-    cell = plan.Plan(config.model, Training(steps=2), 8192, TaskSizes(16, 128, 8))
+    cell = plan.Plan(config.model, replace(config.training, steps=2), 8192, TaskSizes(16, 128, 8))
     cell = replace(cell, is_tested=config.command == "sweep")
     estimate = sum(need(cell, True)[:2])
     assert 0.75 * estimate < peak < most * estimate
