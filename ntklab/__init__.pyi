@@ -25,7 +25,8 @@ from .families.public import init as init
 from .families.public_kernel import empirical_ntk as empirical_ntk
 from .families.public_kernel import linearize as linearize
 from .families.public_kernel import ntk_operator as ntk_operator
-from .families.public_rescale import rescale as rescale
+from .families.scaling.rescale import coordinate_check as coordinate_check
+from .families.scaling.rescale import rescale as rescale
 from .kernels.regression import Regression as Regression
 from .kernels.regression import kernel_regression as kernel_regression
 from .kernels.spectrum import sphere_spectrum as sphere_spectrum
@@ -44,8 +45,8 @@ from .prediction.sample_size import samples_needed as samples_needed
 from .prediction.search import SampleSize as SampleSize
 from .report.page import write_report as write_report
 from .results.extrapolation import extrapolate as extrapolate
+from .results.formats import open_run as open_run
 from .results.summary import summarize as summarize
-from .runs.folder import open_run as open_run
 from .runs.progress import Progress as Progress
 from .runs.progress import Unfinished as Unfinished
 from .sphere import gegenbauer as gegenbauer
@@ -54,6 +55,7 @@ from .sphere import spherical_harmonics as spherical_harmonics
 from .studies.public import curve as curve
 from .studies.public import sweep as sweep
 from .studies.watch import Watch as Watch
+from .theory.coordinates import CoordinateCheck as CoordinateCheck
 from .theory.curves import LearningCurve as LearningCurve
 from .theory.curves import learning_curve as learning_curve
 from .theory.descent import TrainingCurve as TrainingCurve

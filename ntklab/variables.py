@@ -201,7 +201,16 @@ OF_SWEEPS = {
     ),
     "initial_loss": Variable((), "Initial loss", "Watch: the mean loss at the initial weights"),
     "scaling_doubt": Variable(
-        (), "Doubt", "Text: a mistake in a rescaled model that its program shows", shared=True
+        (),
+        "Doubt",
+        "Text, in runs of earlier releases: a mistake in a rescaled model, which is now refused",
+        shared=True,
+    ),
+    "behind_bottlenecks": Variable(
+        (),
+        "Behind bottlenecks",
+        "Text: a rescaled model's layers at or behind a fixed-size inner one, each on a line",
+        shared=True,
     ),
     "input_dim": Variable((), "Features", "The number of input features", shared=True),
     "examples": Variable((), "Examples", "The number of training examples", shared=True),

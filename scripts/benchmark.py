@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pandas as pd
-from benchmarks import example_steps, gpu_memory, large_kernels, models
+from benchmarks import example_steps, gpu_memory, large_kernels, models, scaling
 from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
@@ -204,6 +204,10 @@ def predictions(peer, options):
         print(f"{flags or 'The defaults'}:", "; ".join(f"{n} {cost(each)}" for n, each in found))
 
 
+def coordinates(peer, options):
+    scaling.report(options.repeats, options.baseline)
+
+
 def figures(peer, options):
     _commands({f"figures --quick {FIGURES}": False}, options)
 
@@ -262,7 +266,7 @@ def peak_memory(peer, options):
 
 def main():
     beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained
-    alone = commands, predictions, figures, table, theory, peak_memory
+    alone = commands, predictions, coordinates, figures, table, theory, peak_memory
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -26,7 +26,9 @@ def output_of(command, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     options = {"cwd": folder, "env": os.environ | {"PATH": path}, "encoding": "utf-8"}
     done = subprocess.run(command, shell=True, capture_output=True, **options)
-    assert done.returncode in ((0, 1) if " verify" in command else (0,)), done.stderr
+    assert done.returncode in ((0, 1) if re.search(" (verify|coordinates)", command) else (0,)), (
+        done.stderr
+    )
     return done.stdout
 
 

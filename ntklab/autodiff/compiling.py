@@ -80,10 +80,16 @@ class Program:
             jitted[effort] = jax.jit(function, compiler_options=options, **self.options)
         return jitted[effort]
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
+    def _jitted_for(self, *arguments: Any, **named: Any) -> Any:
         is_cpu = current_device().platform == "cpu"
-        effort = self.effort(*arguments, **named) if is_cpu else "most"
-        return self.jitted(effort, *arguments)(*arguments, **named)
+        return self.jitted(self.effort(*arguments, **named) if is_cpu else "most", *arguments)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._jitted_for(*arguments, **named)(*arguments, **named)
+
+    def lowered(self, *arguments: Any) -> jax.stages.Lowered:
+        """The program for these arguments, ready to be compiled."""
+        return self._jitted_for(*arguments).lower(*arguments)  # type: ignore[no-any-return]
 
 
 def thorough_jit(function: Callable[..., Any], **options: Any) -> Program:

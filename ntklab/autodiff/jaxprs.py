@@ -13,7 +13,6 @@ from jax.extend import core
 
 # Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
-CALLS = ("checkpoint", "remat2", "custom_jvp_call")  # they only call a function, going forward
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -97,11 +96,10 @@ def largest_array(jaxpr: core.Jaxpr) -> int:
     return max([1, *sizes, *map(largest_array, called_by(*jaxpr.eqns))])
 
 
-def opened(program: core.ClosedJaxpr, *others: str) -> core.ClosedJaxpr:
+def opened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """The program, with each call of a jitted function replaced by that function's operations.
 
     It serves where `without_jit` cannot. A function that has constants of its own stays closed.
-    `others` name further operations that only call a function, and are opened too.
     """
     eqns: list[core.JaxprEqn] = []
 
@@ -110,7 +108,7 @@ def opened(program: core.ClosedJaxpr, *others: str) -> core.ClosedJaxpr:
             return [known.get(v, v) if isinstance(v, core.Var) else v for v in variables]
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name in ("jit", *others) and not called_by(eqn)[0].constvars:
+            if eqn.primitive.name == "jit" and not called_by(eqn)[0].constvars:
                 (inner,) = called_by(eqn)
                 results = spliced(inner, dict(zip(inner.invars, outer(eqn.invars), strict=True)))
             else:  # new variables, since one function may be called twice
@@ -121,19 +119,3 @@ def opened(program: core.ClosedJaxpr, *others: str) -> core.ClosedJaxpr:
 
     results = spliced(program.jaxpr, {})
     return core.ClosedJaxpr(program.jaxpr.replace(eqns=eqns, outvars=results), program.consts)
-
-
-def traced_open(function: Callable[..., Any], *arguments: Any) -> core.ClosedJaxpr:
-    """The program of a function, with the insides of the functions that it calls, except loops.
-
-    It gives the function's values, but may not give its derivatives.
-    """
-
-    def trace() -> core.ClosedJaxpr:
-        return opened(jax.make_jaxpr(lambda *given: function(*given))(*arguments), *CALLS)
-
-    program = trace()
-    if not any(eqn.primitive.name == "jit" for eqn in program.jaxpr.eqns):
-        return program
-    with without_jit(program):
-        return trace()

@@ -1,48 +1,94 @@
-"""Where each weight acts in a function's program: its product, its lookup, or its sum.
+"""Where each weight acts in a function: its product, its lookup, or its sum.
 
 The coordinate check compares the values at these *sites* before and after training.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend import core
 from jaxtyping import Float
 
+from ntklab.autodiff.graph import Graph, Operation, Value
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jaxprs import PRODUCTS, called_by, cut_short, dependents, traced_open, uses
+from ntklab.autodiff.jaxprs import PRODUCTS
+
+ALL_PRODUCTS = (*PRODUCTS, "ragged_dot", "ragged_dot_general")
 
 
-class Sites(NamedTuple):
-    """A function's program, with the sites of its weights. Arrays are known by their numbers.
+class Site(NamedTuple):
+    """An operation in which a weight meets the inputs, or is looked up."""
+
+    weight: int
+    """The weight's place among the arrays."""
+    operation: Operation
+    operand: Value
+    """The weight as the operation takes it: perhaps transposed, cast, or joined to others."""
+
+
+def _picks_matrices(operation: Operation) -> bool:
+    """Whether this picks whole matrices from a stack, such as experts. They are still weights."""
+    sizes = operation.eqn.params["slice_sizes"] if operation.name == "gather" else ()
+    return sum(size > 1 for size in sizes) > 1
+
+
+class Sites:
+    """The graph of f(arrays, x), with the sites of its weights. The arguments may be shapes.
 
     Attributes:
-        program: The function of its flat arguments: the arrays, and then those of the inputs.
-        operations: For each weight, the first operation in which it meets the inputs, or is
-            looked up. They are in the order of the program. A weight that is never used has none.
-        products: The operations that multiply by a weight matrix or convolve with one, in their
-            order, each with that weight.
+        graph: The computation.
+        of_inputs: The values that depend on the inputs x, or on a lookup.
+        activations: Those of them that depend on weights too.
+        all: Every site, in the order of the computation. A weight that is never used has none.
     """
 
-    program: core.ClosedJaxpr
-    operations: dict[int, core.JaxprEqn]
-    products: list[tuple[core.JaxprEqn, int]]
+    def __init__(
+        self,
+        f: Callable[[Any, Inputs], Any],
+        arrays: Sequence[Any],
+        x: Inputs,
+        is_weight: Sequence[bool],
+    ) -> None:
+        self.graph = graph = Graph(f, list(arrays), x)
+        weights = {place: graph.inputs[place] for place, flag in enumerate(is_weight) if flag}
+        of_weights, given = graph.downstream(weights.values()), graph.inputs[len(arrays) :]
+        of_x = graph.downstream(given)
+        picks = {op for op in graph.operations if op.name == "gather"}
+        picks = {op for op in picks if op.inputs[0] in of_weights and op.inputs[0] not in of_x}
+        of_matrices = set(filter(_picks_matrices, picks))
+        looked_up = [lookup.outputs[0] for lookup in picks - of_matrices]
+        self.of_inputs = graph.downstream([*given, *looked_up], lambda op: op not in of_matrices)
+        self.activations = self.of_inputs & of_weights
+        weights_in = defaultdict[Value, list[int]](list)
+        for place, weight in weights.items():
+            for value in graph.downstream([weight], lambda op: not self._is_of_inputs(op)):
+                weights_in[value].append(place)
+        self.all = [
+            Site(weight, operation, operand)
+            for operation in filter(self._is_of_inputs, graph.operations)
+            for operand in dict.fromkeys(operation.inputs)
+            for weight in weights_in.get(operand, ())
+        ]
 
-    def last_among(self, products: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn]:
-        """Those of these operations whose result reaches none of the others."""
-        jaxpr, last = self.program.jaxpr, []
-        ids, needed = set(map(id, products)), set[Any]()
-        for eqn in reversed(jaxpr.eqns):
-            if id(eqn) in ids and needed.isdisjoint(eqn.outvars):
-                last.append(eqn)
-            if id(eqn) in ids or not needed.isdisjoint(eqn.outvars):
-                needed.update(variable for variable in eqn.invars if isinstance(variable, core.Var))
-        return last[::-1]
+    def _is_of_inputs(self, operation: Operation) -> bool:
+        return not self.of_inputs.isdisjoint(operation.outputs)
+
+    @property
+    def first_values(self) -> dict[int, Value]:
+        """For each weight that is used, the result at its first site."""
+        values = dict[int, Value]()
+        for weight, operation, _ in (site for site in self.all if site.weight not in values):
+            result = operation.outputs[0]
+            others = self.of_inputs.intersection(operation.inputs)
+            # A normalization may multiply its gain by a statistic, and then by the activations.
+            if operation.name == "mul" and all(other.size < result.size for other in others):
+                later = (user.outputs[0] for user in self.graph.users[result] if user.name == "mul")
+                result = next(later, result)
+            values[weight] = result
+        return values
 
     @property
     def at_output(self) -> list[int]:
@@ -51,65 +97,36 @@ class Sites(NamedTuple):
         They are those of the last products, and those that act after them, such as a bias. Without
         any product, it is the last weight that is used.
         """
-        if not (last := self.last_among([eqn for eqn, _ in self.products])):
-            return list(self.operations)[-1:]
-        follows = dependents(self.program.jaxpr, [v for eqn in last for v in eqn.outvars])
-        readouts = [weight for eqn, weight in self.products if id(eqn) in set(map(id, last))]
-        later = [w for w, eqn in self.operations.items() if any(map(follows, eqn.outvars))]
-        return [*(weight for weight in later if weight != readouts[-1]), readouts[-1]]
+        graph, firsts = self.graph, self.first_values
+        if not (products := [site for site in self.all if site.operation.name in ALL_PRODUCTS]):
+            return list(firsts)[-1:]
+        earlier = graph.upstream(value for site in products for value in site.operation.inputs)
+        last = [site for site in products if site.operation.outputs[0] not in earlier]
+        last = last or products[-1:]  # in a loop, the readout may feed the next iteration
 
+        def likeness_to_a_readout(weight: int) -> tuple[bool, bool, int]:
+            shape = graph.inputs[weight].shape  # a normalized matrix has its gain beside it
+            return len(shape) > 1, graph.outputs[0].shape[-1] in shape, weight
 
-def _size(variable: Any) -> int:
-    return math.prod(variable.aval.shape)
+        together = [site.weight for site in last if site.operation is last[-1].operation]
+        readout = max(together, key=likeness_to_a_readout)
+        later = graph.downstream(site.operation.outputs[0] for site in last) - earlier
+        return [*(w for w, value in firsts.items() if value in later and w != readout), readout]
 
+    def squared_changes(
+        self, first: Sequence[Array], now: Sequence[Array], x: Inputs
+    ) -> Float[Array, " array"]:
+        """The mean square of the change at each array's first site, from `first` to `now`.
 
-def sites_of(
-    f: Callable[[Any, Inputs], Array], arrays: Sequence[Any], x: Inputs, is_weight: Sequence[bool]
-) -> Sites:
-    """Trace f(arrays, x), and find its sites. The arguments may be shapes."""
-    program = traced_open(f, list(arrays), x)
-    given = program.jaxpr.invars
-    # What is computed from weights alone, with those weights; and what depends on the inputs.
-    of_weights = {given[index]: {index} for index in range(len(arrays)) if is_weight[index]}
-    of_inputs, sites = set(given[len(arrays) :]), Sites(program, {}, [])
-
-    def likeness_to_a_readout(weight: int) -> tuple[bool, bool, int]:  # a loop has many weights
-        shape = np.shape(arrays[weight])
-        return len(shape) > 1, program.out_avals[0].shape[-1] in shape, weight
-
-    # A normalization may multiply its gain by a statistic, and only then by the activations.
-    unfinished: dict[Any, set[int]] = {}
-    for eqn in program.jaxpr.eqns:
-        operands = [variable for variable in eqn.invars if isinstance(variable, core.Var)]
-        weights = set[int]().union(*(of_weights.get(variable, ()) for variable in operands))
-        if of_inputs.isdisjoint(operands) and not (weights and eqn.primitive.name == "gather"):
-            of_weights |= dict.fromkeys(eqn.outvars, weights)
-            continue
-        of_inputs.update(eqn.outvars)
-        for weight in sorted(weights):
-            sites.operations.setdefault(weight, eqn)
-        if eqn.primitive.name == "mul":
-            for weight in (w for variable in operands for w in unfinished.pop(variable, ())):
-                sites.operations[weight] = eqn
-            if all(_size(v) < _size(eqn.outvars[0]) for v in operands if v in of_inputs):
-                unfinished[eqn.outvars[0]] = weights
-        has_product = any(uses(inner, *PRODUCTS) for inner in called_by(eqn))
-        if weights and (eqn.primitive.name in PRODUCTS or has_product):
-            sites.products.append((eqn, max(weights, key=likeness_to_a_readout)))
-    return sites
-
-
-def squared_changes(
-    sites: Sites, first: Sequence[Array], now: Sequence[Array], x: Inputs
-) -> Float[Array, " array"]:
-    """The mean square of the change at each array's site, from the arrays `first` to those `now`.
-
-    It is NaN for an array that has no site. A loop's site is its largest result.
-    """
-    ends = [max(eqn.outvars, key=_size) for eqn in sites.operations.values()]
-    before, after = (cut_short(sites.program, ends)(*w, *jax.tree.leaves(x)) for w in (first, now))
-    squares = {
-        weight: jnp.mean(jnp.square(jnp.asarray(new, float) - jnp.asarray(old, float)))
-        for weight, old, new in zip(sites.operations, before, after, strict=True)
-    }
-    return jnp.array([squares.get(index, jnp.nan) for index in range(len(first))])
+        It is NaN for an array that has no site.
+        """
+        values = self.first_values
+        before, after = (
+            self.graph.computed(list(values.values()), [*arrays, *jax.tree.leaves(x)])
+            for arrays in (first, now)
+        )
+        squares = {
+            weight: jnp.mean(jnp.square(jnp.asarray(new, float) - jnp.asarray(old, float)))
+            for weight, old, new in zip(values, before, after, strict=True)
+        }
+        return jnp.array([squares.get(index, jnp.nan) for index in range(len(first))])

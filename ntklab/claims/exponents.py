@@ -21,20 +21,21 @@ from ntklab.claims.preconditions import (
 from ntklab.claims.rates import best_rates
 from ntklab.claims.regimes import Largest, at_largest
 from ntklab.claims.verdict import TOLERANCE, Answer, Claim, Status, Verdict
-from ntklab.results.coordinates import coordinate_notes
+from ntklab.results.coordinates import coordinate_notes, coordinate_notes_along
 from ntklab.results.datasets import (
     axis_of,
     config_of,
     final,
     grid_dims,
     is_compared,
+    numeric_dims,
     slices,
     trimmed,
 )
-from ntklab.results.fit import PowerLaw, fit_power_law
 from ntklab.results.formats import format_notes
 from ntklab.results.rounding import is_rounding
 from ntklab.rules import FEWEST_SEEDS
+from ntklab.theory.power_law import PowerLaw, fit_power_law
 from ntklab.variables import DRIFTS
 
 # A drift is lazy if its exponent against the width or the scale is below this. It is halfway
@@ -42,6 +43,10 @@ from ntklab.variables import DRIFTS
 LAZY_BELOW = -0.25
 FAR_GAP = 0.5  # a gap of more than this share of the function's change is large
 MARGIN = 0.25  # how far the exponent's 95% interval may reach beyond what is expected
+HIDDEN_BOTTLENECK = (
+    "But this model sums over its width into a fixed size between wide layers. That sum moves at "
+    "any width, so the fall should level off; add larger widths."
+)
 HIDDEN_BY_WIDTH = (
     "But under muP a part of the drift does not fall with the width, and these networks may have "
     "trained too little for it to show. Raise training.steps, or add larger widths."
@@ -181,6 +186,8 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
             answer, reason = "not lazy", apart
         if answer == "lazy" and axis_of(run) == "width" and config.model.scaling.learns_features:
             answer, reason = "inconclusive", f"{reason} {HIDDEN_BY_WIDTH}"
+        if answer == "lazy" and axis_of(run) == "width" and run.get("behind_bottlenecks", ""):
+            answer, reason = "inconclusive", f"{reason} {HIDDEN_BOTTLENECK}"
         reasons = list(filter(None, [reason, twins_sentence]))
     if largest:
         reasons.append(largest.sentence(answer))
@@ -203,9 +210,12 @@ def judge_by_exponents(run: xr.Dataset, tolerance: float | None) -> Verdict:
     parts = tuple(replace(_of_sweep(part), at=setting) for setting, part in slices(run))
     counts = Counter(part.verdict for part in parts)
     tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
-    rates = best_rates(run)
+    axis, others = axis_of(run), numeric_dims(run)
+    rates = tuple(best for along in (axis, *others) for best in best_rates(run, along))
+    said = [best.statement for best in rates if len(best.sizes) > 1 or not others]
+    by_layer = [str(each) for along in others for each in coordinate_notes_along(run, along)]
     opening, notes = f"Of the grid's {len(parts)} settings: {tally}.", map(str, format_notes(run))
-    reasons = [opening, *(each.statement for each in rates), *notes]
+    reasons = [opening, *said, *by_layer, *notes]
     if uncompared := [(at, part) for at, part in slices(run) if not is_compared(part)]:
         layers = [each.at(at) for at, part in uncompared for each in coordinate_notes(part)]
         reasons += [*map(str, layers), NOT_COMPARED]  # its table has nothing else to show

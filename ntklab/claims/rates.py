@@ -1,6 +1,7 @@
-"""Which learning rate of a grid is best at each width or scale, and whether it transfers.
+"""Which learning rate of a grid is best at each width, and whether it transfers.
 
-The best rate transfers if it stays about the same at all widths or scales.
+The best rate transfers if it stays about the same at all widths; or along another axis, such as the
+output scale or the depth.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from jaxtyping import Bool, Float
 from ntklab.notes import setting_words
 from ntklab.results import rounding
 from ntklab.results.datasets import (
+    RATES,
     all_settings,
     axis_of,
     by_setting,
@@ -21,8 +23,8 @@ from ntklab.results.datasets import (
     median_interval,
 )
 
-RATES = ("learning_rate", "relative_rate")
 TRANSFER = 2  # a rate transfers if the best ones at all sizes lie within this factor
+ROUNDING = 1.05  # rates that are written with two digits, as 0.0078 and 0.016, are off by this
 FITTED = 1e-10  # a loss below this share of its first value says only that training is over
 
 
@@ -35,7 +37,7 @@ class BestRates:
     key: str
     """Which rate the grid varies."""
     sizes: tuple[float, ...]
-    """The widths or scales."""
+    """The widths; or the values along the other axis."""
     best: tuple[float | None, ...]
     """The best rate at each size. A rate at which any seed diverged does not count.
 
@@ -44,6 +46,8 @@ class BestRates:
     transfers: bool | None
     """Whether the best rates lie within a factor of 2; None if the grid cannot tell."""
     statement: str
+    along: str = "width"
+    """The axis that has the `sizes`."""
 
 
 def comparable_finals(run: xr.Dataset, name: str) -> xr.DataArray:
@@ -89,7 +93,7 @@ def _best_by_size(
 def _are_close(best: list[float | None]) -> bool | None:
     """Whether these rates lie within the factor TRANSFER; None if one is unknown."""
     known = [rate for rate in best if rate]
-    return None if None in best else max(known) <= TRANSFER * (1 + 1e-9) * min(known)
+    return None if None in best else max(known) <= TRANSFER * ROUNDING * min(known)
 
 
 def _transfer(
@@ -103,13 +107,25 @@ def _transfer(
             f"{unknown}: several rates fit the training set down to rounding, which ranks nothing. "
             "Use fewer training.steps, or more examples."
         )
-    more_rates = f"To judge its transfer, try rates on both sides of it at several {axis}s."
+    more_rates = (
+        f"To judge its transfer, try rates on both sides of it at several values of {axis}."
+    )
     if (close := _are_close(best)) is None or len(best) < 2:
         return None, more_rates
     possible = [rates[contenders(row)] for row in losses]
-    may_be_close = max(map(min, possible)) <= TRANSFER * (1 + 1e-9) * min(map(max, possible))
+    may_be_close = max(map(min, possible)) <= TRANSFER * ROUNDING * min(map(max, possible))
     if close and {rates[0], rates[-1]} & set(best):
         return None, more_rates
+    places = np.searchsorted(rates, [rate for rate in best if rate])
+    gap = max(
+        rates[1:][p] / rates[p] for at in places for p in (at - 1, at) if 0 <= p < len(rates) - 1
+    )
+    # A best rate lies anywhere between its neighbours, so two adjacent ones may be the same.
+    if gap > TRANSFER * ROUNDING and np.ptp(places) < 2:
+        return None, (
+            f"{unknown}: the rates around the best lie a factor of {gap:.3g} apart. Add rates "
+            f"there, at most a factor of {TRANSFER} apart."
+        )
     without_one = (_best_by_size(np.delete(losses, seed, axis=2), rates) for seed in range(seeds))
     is_steady = seeds > 1 and all(_are_close(each) == close for each in without_one)
     reaches_an_end = any({rates[0], rates[-1]} & set(each) for each in possible)
@@ -130,22 +146,29 @@ def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: f
     return f"{best:g} (or {', '.join(rivals)}, within the seeds' spread)"
 
 
-def best_rates(run: xr.Dataset) -> tuple[BestRates, ...]:
-    """The best rates at each setting of the grid's other keys. Empty unless it varies a rate."""
+def best_rates(run: xr.Dataset, along: str | None = None) -> tuple[BestRates, ...]:
+    """The best rates `along` an axis, at each setting of the other keys. Empty without rates.
+
+    By default that is the width or the scale. Along another they are those of the largest.
+    """
     dims, axis = grid_dims(run), axis_of(run)
+    along = along or axis
     varied = [d for d in dims if d in RATES and run[d].dtype.kind == "f" and run.sizes[d] > 1]
     if not varied:
         return ()
-    key = varied[0]
-    losses, others = comparable_finals(run, "train_loss"), [d for d in dims if d != key]
-    rates, sizes, results = run[key].values, run[axis].values.tolist(), []
-    for at in all_settings(run, others):
-        table = losses.sel(at).transpose(axis, key, "seed").values
-        best, (transfers, ending) = _best_by_size(table, rates), _transfer(table, rates, axis)
+    key, losses = varied[0], comparable_finals(run, "train_loss")
+    others, fixed = [dim for dim in dims if dim not in (key, along)], {}
+    if along != axis:
+        losses = losses.isel({axis: -1})
+        fixed = {axis: losses[axis].item()} if run.sizes[axis] > 1 else {}
+    rates, sizes, results = run[key].values, run[along].values.tolist(), []
+    for setting in all_settings(run, others):
+        table, at = losses.sel(setting).transpose(along, key, "seed").values, setting | fixed
+        best, (transfers, ending) = _best_by_size(table, rates), _transfer(table, rates, along)
         by_size = zip(sizes, table, best, strict=True)
         pairs = "; ".join(f"{_in_words(row, rates, b)} at {size:g}" for size, row, b in by_size)
         opening = f"With {setting_words(at)}, the" if at else "The"
         method = "by the median over seeds of the final training loss"
-        statement = f"{opening} best {key} by {axis}, {method}, is {pairs}. {ending}"
-        results.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement))
+        statement = f"{opening} best {key} by {along}, {method}, is {pairs}. {ending}"
+        results.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement, along))
     return tuple(results)

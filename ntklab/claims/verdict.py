@@ -11,8 +11,8 @@ from ntklab.claims.rates import BestRates
 from ntklab.claims.regimes import Largest
 from ntklab.config.kinds import kind_of
 from ntklab.results.datasets import Run
-from ntklab.results.fit import PowerLaw
 from ntklab.runs.folder import RunFolder
+from ntklab.theory.power_law import PowerLaw
 
 Answer = Literal["lazy", "not lazy", "inconclusive"]
 Status = Literal["supported", "refuted", "inconclusive"]
@@ -69,7 +69,7 @@ class Verdict:
     at: dict[str, Any] = field(default_factory=dict, hash=False)
     """For one of a grid's `slices`: its setting."""
     rates: tuple[BestRates, ...] = field(default=(), repr=False)
-    """For a grid of rates: the best one at each width."""
+    """For a grid of rates: the best one at each width, and then along its other numeric axes."""
 
     sizes: tuple[Size, ...] = field(default=(), repr=False)
     """For a watch or a fine-tuning, which has no claims: what it is judged by."""

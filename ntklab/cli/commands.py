@@ -4,6 +4,7 @@ Each imports what it needs only when it runs, so that --help loads neither JAX n
 """
 
 import json
+import math
 import shlex
 import sys
 import textwrap
@@ -196,6 +197,46 @@ def extrapolate(
         save_figure(ntklab.plots.extrapolation(run, widths=widths or None), path)
     say(f"The plot is {path}, beside its numbers.")
     return 0
+
+
+def coordinates(
+    *,
+    out: str = "runs/coordinates",
+    overwrite: bool = False,
+    style: str | None = None,
+    dpi: int | None = None,
+    config: SweepConfig,
+) -> int:
+    """Make the coordinate check: does your model follow muP, and if not, which layer breaks?
+
+    Args:
+        out: Where the plot and its numbers go.
+        overwrite: Replace a coordinate_check.csv or .png that is not ntklab's, or was edited.
+    """
+    from ntklab.plots.save import save_figure
+    from ntklab.report.tables import Table
+    from ntklab.results.exports import write_table
+    from ntklab.runs.written import refuse_users_files, write_listed
+    from ntklab.studies.coordinates import check_config
+
+    picture = Path(out, "coordinate_check.png").expanduser()
+    if (picture.parent / "run.json").exists():
+        raise Refusal(f"{out} holds a run, whose plot would be replaced; choose another --out")
+    if not overwrite:
+        refuse_users_files([picture, picture.with_suffix(".csv")])
+    with ntklab.plots.styled(style, dpi):
+        table = (check := check_config(config)).table()
+        rows = [
+            [layer, *("–" if math.isnan(p) else f"{p:z.2f}" for p in exponents)]
+            for layer, *exponents in table.values
+        ]
+        show(Table("Exponents of the width", ["layer", "initial size", "change"], rows))
+        say(check.statement)
+        picture.parent.mkdir(parents=True, exist_ok=True)
+        write_listed(picture.with_suffix(".csv"), partial(write_table, table))
+        save_figure(ntklab.plots.coordinate_check(check), picture, write_listed)
+    say(f"The plot is {picture}, beside its numbers.")
+    return 0 if check.holds else 1
 
 
 def kernel(
@@ -456,6 +497,7 @@ _FUNCTIONS: tuple[Any, ...] = (
     curve,
     predict,
     extrapolate,
+    coordinates,
     kernel,
     figures,
     plot,

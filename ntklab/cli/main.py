@@ -16,7 +16,7 @@ from ntklab.references import USERS_CODE
 from ntklab.runs.cache import keep_compiled_programs, mend_cache_on_errors
 from ntklab.runs.progress import Terminated, Unfinished
 
-# 0 is success, and 1 a verdict other than "lazy".
+# 0 is success, and 1 a verdict other than "lazy", or a check that fails.
 REFUSED, UNFINISHED, CRASHED, INTERRUPTED = 2, 3, 4, 130
 GO_ON = "What was finished is kept: run the same command again to go on."
 

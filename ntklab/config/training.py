@@ -23,9 +23,9 @@ LOSSES = {
     "squared": "ntklab.model.losses:SQUARED",
     "cross_entropy": "ntklab.model.losses:CROSS_ENTROPY",
 }
-OPTIMIZERS = ("sgd", "adam", "adamw", "adamax", "adagrad", "lion", "radam", "rmsprop")
+OPTIMIZERS = ("sgd", "adam", "adamw", "adamax", "adagrad", "lion", "muon", "radam", "rmsprop")
 # The optimizers that decay the weights apart from the gradient, with optax's default decay.
-DECOUPLED_DECAYS = {"adamw": 1e-4, "lion": 1e-3}
+DECOUPLED_DECAYS = {"adamw": 1e-4, "lion": 1e-3, "muon": 0.0}
 SCHEDULES = ("constant", "warmup", "cosine", "steps")
 MAY_BE_CODE = ("optimizer", "schedule", "loss")  # the keys that can be one function of the user's
 MOST_STEPS, MOST_CHECKPOINTS = 10**9, 100_000
@@ -51,7 +51,7 @@ class Training:
         batch_size: Examples per step. Omitted: all of them, which is gradient descent.
         learning_rate: The step η. Omitted: chosen from the kernel's top eigenvalue.
         momentum: Heavy-ball momentum, for sgd.
-        optimizer: sgd, adam, adamw, adamax, adagrad, lion, radam or rmsprop; any optax
+        optimizer: sgd, adam, adamw, adamax, adagrad, lion, muon, radam or rmsprop; any optax
             transformation, or a function from the step to one; or file.py:name for either.
         center: Subtract the initial function, so that training starts from zero.
         output_scale: The model is α (f(w) - f(w₀)), and sgd's step is divided by α².
@@ -158,7 +158,7 @@ class Training:
 
     @property
     def decoupled_decay(self) -> float | None:
-        """The default decay of adamw or lion, which act apart from the gradient; else None."""
+        """The default decay of adamw, lion or muon, which is apart from the gradient; else None."""
         return DECOUPLED_DECAYS.get(references.name_of(self.optimizer))
 
     @property

@@ -19,7 +19,7 @@ from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.function import DIRECTIONS, MOST_EXACT_OUTPUTS, Params
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import over_seeds
-from ntklab.autodiff.sites import sites_of
+from ntklab.autodiff.sites import Sites
 from ntklab.autodiff.traced import TracedFunction
 from ntklab.checks import Refusal
 from ntklab.families import stax_models, vetting
@@ -89,7 +89,7 @@ class FunctionNetwork(TracedFunction, Network):
         readout = [layer for layer in layers if layer.partition("/")[0] == last_stax_layer]
         self.trained = tree.selected(spec.trainable, "training.trainable", readout)
         self._trains_only_readout = set(compress(tree.layers, self.trained)) == set(readout)
-        sites = sites_of(self.apply, arrays, x, tree.is_weight)
+        sites = Sites(self.apply, arrays, x, tree.is_weight)
         at_output = [layers.index(tree.layers[index]) for index in sites.at_output]
         order = _with_readout_last(layers, at_output)
         layout = self._layout(tuple(layers[place] for place in order))

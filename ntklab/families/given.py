@@ -25,9 +25,10 @@ from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.families.building import Functions, builder_of
 from ntklab.families.flax_modules import is_linen
-from ntklab.families.growth import Growth
 from ntklab.families.public import apply, is_an_mlp, is_stax, kernel_inputs
-from ntklab.families.rescaled import mark_gains
+from ntklab.families.scaling.growth import Growth
+from ntklab.families.scaling.network import mark_gains
+from ntklab.families.scaling.traces import Traces
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
 
@@ -109,12 +110,12 @@ def _of_model(model: Model, params: Any, x: Inputs) -> tuple[Callable[..., Any],
         factor = model.scaling.output_factor(width)
         return lambda params, x: times(functions.apply(params, x), factor), functions.weights_in
     with jax.core.eval_context():
-        growth = Growth("the model", partial(build, outputs=outputs), x, model.base_width)
-        rescaling = growth.at(width, -model.scaling.output_power)
+        growth = Growth(Traces("the model", partial(build, outputs=outputs), x, model.base_width))
+        rescaling = growth.rates_at(width, -model.scaling.output_power)
 
     def rescaled(params: Any, x: Inputs) -> Array:
         mark_gains(rescaling, functions.weights_in, params)
-        return times(functions.apply(params, x), rescaling.output)  # type: ignore[no-any-return]
+        return rescaling.with_factor(functions.apply(params, x))  # type: ignore[no-any-return]
 
     return rescaled, functions.weights_in
 

@@ -15,7 +15,6 @@ from ntklab.autodiff.function import Function, Params
 from ntklab.autodiff.inputs import Inputs
 from ntklab.data.task import Form
 from ntklab.kernels.analytic import Limit
-from ntklab.notes import Note
 
 ModelState = list[Array]
 """Those arrays of the parameters that are no weights, such as running statistics."""
@@ -64,8 +63,10 @@ class Network(Function):
     """Whether the method `preactivations` gives each layer's pre-activations."""
     has_tuned_engine = False
     """Whether `training.tuned` can train it."""
-    doubts: Sequence[Note] = ()
-    """Warnings on the model itself."""
+    bottlenecks: Sequence[str] = ()
+    """For a rescaled model: its fixed-size layers that lie between wide ones."""
+    behind_bottlenecks: Sequence[str] = ()
+    """Those, and the layers that follow them or the scores of growing heads."""
     output_layers: tuple[int, ...] = ()
     """If its weights are named: the places in `Layout.layers` of the readout and what follows."""
     other_collections: Sequence[str] = ()

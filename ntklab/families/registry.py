@@ -12,7 +12,7 @@ from ntklab.families.function import FunctionNetwork
 from ntklab.families.mlp import MLPNetwork
 from ntklab.families.network import Network, NetworkSpec
 from ntklab.families.pretrained import PretrainedNetwork
-from ntklab.families.rescaled import RescaledNetwork
+from ntklab.families.scaling.network import RescaledNetwork
 from ntklab.model.architecture import Architecture
 from ntklab.model.custom import Model
 from ntklab.model.mlp import MLP

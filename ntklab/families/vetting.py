@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 from jaxtyping import Float
 
 from ntklab.autodiff import trials
-from ntklab.autodiff.jaxprs import REORDERING, cut_short, traced_open
+from ntklab.autodiff.graph import LINK, Graph
+from ntklab.autodiff.jaxprs import REORDERING
 from ntklab.checks import Refusal
 from ntklab.families.network import NetworkSpec
 
@@ -57,22 +57,20 @@ def check_casts_only_whole_numbers(
     name: str, f: Callable[[Any, Array], Array], weights: list[Array], x: Float[Any, "P ..."]
 ) -> None:
     """Refuse a model that casts inputs to whole numbers, if they are not, as after scaling."""
-    program = traced_open(f, weights, x)
-    origins, cast = {program.jaxpr.invars[-1]: program.jaxpr.invars[-1]}, []
-    for eqn in program.jaxpr.eqns:
-        given, operation = eqn.invars[0] if eqn.invars else None, eqn.primitive.name
-        if not (isinstance(given, core.Var) and given in origins):
+    graph = Graph(f, weights, x)
+    origins, cast = {graph.inputs[-1]: graph.inputs[-1]}, []
+    for operation in graph.operations:
+        if not operation.inputs or (given := operation.inputs[0]) not in origins:
             continue
-        is_cast = operation == "convert_element_type"
-        if is_cast and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.integer):  # type: ignore[attr-defined]
+        is_cast = operation.name == "convert_element_type"
+        if is_cast and jnp.issubdtype(operation.outputs[0].dtype, jnp.integer):
             cast.append(origins[given])
-        elif is_cast or operation in ROUNDING:
-            origins[eqn.outvars[0]] = origins[given]
-        elif operation in MOVING:
-            origins |= {variable: variable for variable in eqn.outvars}
-    if cast and any(
-        np.any(values % 1) for values in jax.jit(cut_short(program, cast))(*weights, x)
-    ):
+        elif is_cast or operation.name in (*ROUNDING, LINK):
+            origins[operation.outputs[0]] = origins[given]
+        elif operation.name in MOVING:
+            origins |= {value: value for value in operation.outputs}
+    before_casts = jax.jit(lambda *given: graph.computed(cast, given))
+    if cast and any(np.any(values % 1) for values in before_casts(*weights, x)):
         raise Refusal(
             f"{name} casts its inputs to whole numbers, but they are not whole, perhaps because "
             f"ntklab has standardized them, so different tokens would become one; {AS_IS}"

@@ -48,7 +48,9 @@ PARAMETERIZATIONS = {
 AS_WRITTEN = Parameterization(adaptive_step=1e-3)
 """The parameterization of a user's model, to which ntklab adds no scaling."""
 RESCALED_OUTPUT = {"mup": -1.0, "ntk": -0.5}
-"""The ways to rescale a user's model, with their `output_power`. `families.growth` has the rest."""
+"""The ways to rescale a user's model, with their `output_power`. See `families.scaling`."""
+SCALING_RULE = 2
+"""Which rule rescaled a stored run's model. Rule 1 went by shapes alone, and checked nothing."""
 
 
 def rescaled(to: str, base_width: int) -> Parameterization:

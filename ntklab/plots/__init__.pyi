@@ -1,4 +1,5 @@
 from .comparison import compare as compare
+from .coordinates import coordinate_check as coordinate_check
 from .curve import error_by_degree as error_by_degree
 from .curve import learning_curve as learning_curve
 from .curve import spectrum as spectrum
@@ -11,7 +12,6 @@ from .networks import layers as layers
 from .networks import laziness as laziness
 from .networks import progress as progress
 from .style import styled as styled
-from .sweep import coordinate_check as coordinate_check
 from .sweep import over_time as over_time
 from .sweep import probes as probes
 from .sweep import scaling as scaling

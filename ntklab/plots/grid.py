@@ -14,14 +14,16 @@ from matplotlib.figure import Figure
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.claims.rates import RATES, comparable_finals, contenders
+from ntklab.claims.rates import comparable_finals, contenders
 from ntklab.claims.regimes import regimes, typical_final
 from ntklab.notes import Setting, setting_words, value_words
 from ntklab.plots import losses, style, sweep
+from ntklab.plots.coordinates import coordinate_check
 from ntklab.plots.extrapolate import extrapolation
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
 from ntklab.results.datasets import (
+    RATES,
     Run,
     all_settings,
     axis_of,
@@ -169,7 +171,7 @@ def sweep_plots(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     if any(name in run for name in sweep.IN_TIME):
         functions.append(sweep.over_time)
     if "preactivation_change" in run:
-        functions.append(sweep.coordinate_check)
+        functions.append(coordinate_check)
     if sweep.probed(run) or "kernel_eigenvalue" in run:
         functions.append(sweep.probes)
     plots = {function.__name__: function for function in functions}

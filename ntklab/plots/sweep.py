@@ -230,7 +230,7 @@ def claim_plot(run: xr.Dataset, claim: Claim) -> Figure:
     return figure
 
 
-def _by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
+def by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
     """Draw each layer's final value by width or scale. The legend calls the last layer `last`."""
     layers, has_any = run.layer.values.tolist(), False
     places = np.linspace(0, len(layers) - 1, min(len(layers), MOST_LAYERS)).round().astype(int)
@@ -311,21 +311,8 @@ def weight_movement(run: Run, ax: Ax = None) -> Figure:
         _against_step(drawn[0], run, "weight_change")
         drawn[0].set_title("All weights, during training")
         for axes in drawn[1:]:
-            _by_layer(axes, run, "layer_weight_change", "Readout")
+            by_layer(axes, run, "layer_weight_change", "Readout")
     return figure_of(drawn)
-
-
-def coordinate_check(run: Run, ax: Ax = None) -> Figure:
-    """Each layer's change in pre-activations against the width. Under muP every line is flat."""
-    if "preactivation_change" not in (run := one_sweep(run)):
-        raise Refusal("this run has no preactivation_change; run its sweep again in a new folder")
-    scaling, more = config_of(run).model.scaling, " Under muP every line should be flat."
-    if scaling.is_rescaled and not scaling.learns_features:
-        more = " Under NTK scaling the output's line should be flat, and the others fall as 1/√m."
-    with sweep_panels(run, ax, 1, more) as (axes,):
-        _by_layer(axes, run, "preactivation_change", "Output")
-        axes.set_title(f"Coordinate check: {axes.get_title().lower()}")
-    return figure_of([axes])
 
 
 def scaling(run: Run, ax: Ax = None, names: str | Sequence[str] | None = None) -> Figure:

@@ -69,7 +69,7 @@ def options_for(pilots: Pilots, width: int) -> Options:
         work = min(own * (1 if pilots.is_repeatable else FEWEST_DRAWS), MINUTE)
         return Options(((width,),) * pilots.can_train(width), expected_work=work)
     work_of = partial(usual_work, pilots)
-    triples = [] if network.evaluation.doubts else _triples(pilots, width)
+    triples = _triples(pilots, width)
     for_twin = triples[0] if triples and triples[0][0] >= USUAL_NARROWEST else ()
     most = np.clip(own, MINUTE, 10 * MINUTE)
     chosen = triples[:1] + [each for each in triples[1:] if work_of(each) <= most]
@@ -92,8 +92,7 @@ def options_for_limit(pilots: Pilots, widest: int) -> Options:
     shared = options_for(pilots, widest)
     if chosen := tuple(each for each in shared.candidates if len(each) > 1):
         return replace(shared, candidates=chosen, is_small=False)
-    triples = [] if pilots.plan.network.evaluation.doubts else _triples(pilots, 512)
-    cheap = [each for each in triples if usual_work(pilots, each) <= 10 * SECOND]
+    cheap = [each for each in _triples(pilots, 512) if usual_work(pilots, each) <= 10 * SECOND]
     for_twin = shared.for_twin or (cheap[0] if cheap else ())
     work = sum(usual_work(pilots, each) for each in cheap[-1:])
     return Options(tuple(cheap[-1:]), for_twin, 10 * SECOND, expected_work=work)

@@ -280,8 +280,6 @@ def _attempts(
 
 def _why_no_pilots(pilots: Pilots, width: float) -> Note:
     """Why there is nothing that could be trained for this width."""
-    if doubts := " ".join(each.text for each in pilots.plan.network.evaluation.doubts):
-        return note("no_limit", NO_LIMIT, why=doubts.rstrip("."))
     if math.isinf(width):
         return note("not_asked", NOT_ASKED)
     why = "its own training is too large, and so is that of three narrower widths"

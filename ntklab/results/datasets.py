@@ -19,6 +19,7 @@ from ntklab.notes import Setting, value_words
 from ntklab.runs.folder import open_run
 from ntklab.variables import TWINS
 
+RATES = ("learning_rate", "relative_rate")  # the dimensions of a grid that set the step
 ROUNDED_ERROR = 1e-16  # a squared error below this is rounding, and has no ratio to another
 Run = xr.Dataset | str | os.PathLike[str]
 """A run's dataset, or its folder."""
@@ -60,6 +61,12 @@ def is_compared(run: xr.Dataset) -> bool:
 def grid_dims(run: xr.Dataset) -> list[str]:
     """The dimensions of the run's grid, apart from those of which one value is selected."""
     return list(map(grid.dimension, config_of(run).grid)) if _whole_grid(run) else []
+
+
+def numeric_dims(run: xr.Dataset) -> list[str]:
+    """The dimensions of the run's grid that have several numbers, other than its rates."""
+    dims = [dim for dim in grid_dims(run) if dim not in RATES]
+    return [dim for dim in dims if run[dim].dtype.kind in "iuf" and run.sizes[dim] > 1]
 
 
 def trimmed(run: xr.Dataset) -> xr.Dataset:

@@ -8,8 +8,15 @@ import xarray as xr
 
 from ntklab.notes import Note, note
 from ntklab.results import rounding
-from ntklab.results.coordinates import coordinate_notes
-from ntklab.results.datasets import ROUNDED_ERROR, axis_of, mean_and_spread, places_of, slices
+from ntklab.results.coordinates import coordinate_notes, coordinate_notes_along
+from ntklab.results.datasets import (
+    ROUNDED_ERROR,
+    axis_of,
+    mean_and_spread,
+    numeric_dims,
+    places_of,
+    slices,
+)
 from ntklab.results.divergence import divergence_notes, why_diverged
 from ntklab.results.extrapolation import mup_limit
 from ntklab.results.formats import UNCHECKED, format_notes
@@ -59,6 +66,7 @@ def sweep_notes(run: xr.Dataset) -> list[Note]:
         on_part = [*divergence_notes(part, partial(why_diverged, part)), *_on_rounding(part)]
         on_part += [*coordinate_notes(part), *_on_theory(part)]
         notes += [each.at(setting) for each in on_part]
+    notes += [each for axis in numeric_dims(run) for each in coordinate_notes_along(run, axis)]
     if (limit := mup_limit(run)) is not None:
         notes += [Note("limit", text) for text in json.loads(limit.attrs["theory_notes"])]
     notes += [Note("theory", text) for text in json.loads(run.attrs.get("theory_notes", "[]"))]

@@ -200,18 +200,14 @@ def attributes_of(manifest: Manifest, missing: list[Cell]) -> dict[str, Any]:
         "title": manifest.get("title") or "",
         "left_out": json.dumps(manifest.get("left_out", [])),
         "first_format": first_format(manifest),
+        "scaling_rule": manifest.get("scaling_rule", 1),
         "leak": leak_in(manifest),
         "missing": " ".join(map(cell_name, missing)),
     }
 
 
 def open_run(path: str | os.PathLike[str]) -> "xr.Dataset":
-    """The results in a run folder.
-
-    An incomplete run opens too, with a warning. Its missing cells are NaN, are False in
-    `finished`, and are named in the attribute `missing`. A run from an earlier release in which
-    test rows may have reached training opens with a warning too, which is in the attribute `leak`.
-    """
+    """The results in a run folder, with a warning if it is incomplete or has a leak."""
     run, missing = RunFolder(path).assemble()
     if run.attrs["leak"]:
         checks.warn(run.attrs["leak"])

@@ -25,6 +25,7 @@ from ntklab.config.stored import first_format
 from ntklab.families.function import FunctionNetwork
 from ntklab.families.network import Network
 from ntklab.families.pretrained import PretrainedNetwork
+from ntklab.families.scaling.network import RescaledNetwork
 from ntklab.references import FROM_PYTHON, Code
 from ntklab.training.loop import Hyperparameters, UpdateRule
 from ntklab.training.objective import Objective
@@ -121,12 +122,14 @@ class CodeRecord:
         shorter: The hash of the schedule up to each earlier checkpoint. If a stored run is being
             trained further, it ended at one of those.
         has_modes: Whether a model has a training mode.
+        was_scaled_otherwise: Whether scaling rule 1 gave a rescaled model other factors.
     """
 
     files: dict[str, str] = field(default_factory=dict)
     programs: dict[str, str] = field(default_factory=dict)
     shorter: dict[str, str] = field(default_factory=dict)
     has_modes: bool = False
+    was_scaled_otherwise: bool = False
 
     @classmethod
     def of(cls, setups: Iterable[tuple[str, Setup]]) -> "CodeRecord":
@@ -137,6 +140,8 @@ class CodeRecord:
         for setting, setup in setups:
             source, training = setup.model.source, setup.training
             record.has_modes |= setup.network.has_modes
+            if isinstance(network := setup.network.evaluation, RescaledNetwork):
+                record.was_scaled_otherwise |= network.was_scaled_otherwise
             for code in source, *training.code:
                 if isinstance(code, Code) and code not in names:
                     names[code] = record._add_files(code, code in training.probes)
@@ -185,6 +190,11 @@ class CodeRecord:
             raise Refusal(
                 f"the run in {folder} trained this model in evaluation mode, as ntklab did then, "
                 "and new cells would be trained in training mode. Choose another folder"
+            )
+        if self.was_scaled_otherwise and stored.get("scaling_rule", 1) == 1:
+            raise Refusal(
+                f"the run in {folder} rescaled this model by its shapes alone, as ntklab did then, "
+                "and new cells would be scaled otherwise. Choose another folder"
             )
         for key, digest in self.files.items():
             name, _, module = key.partition(IMPORTS)

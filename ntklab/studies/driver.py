@@ -18,6 +18,7 @@ from ntklab.config.command import to_command
 from ntklab.config.kinds import KINDS
 from ntklab.config.stored import Manifest
 from ntklab.data.sources import GivenData, with_given
+from ntklab.model.parameterizations import SCALING_RULE
 from ntklab.notes import Note
 from ntklab.runs import devices, executors, processes, slurm
 from ntklab.runs.devices import Hardware
@@ -100,6 +101,7 @@ def _manifest(
         "data_hash": next(iter(study.data_hashes.values())),
         "data_hashes": study.data_hashes,
         "data_forms": study.data_forms,
+        "scaling_rule": SCALING_RULE,
         "code": study.code.files,
         "programs": stored.get("programs", {}) | study.code.programs,
         "environments": stored.get("environments", []),

@@ -200,14 +200,14 @@ class Sweep(Study):
         return of_grid | {self.axis: list(sizes), "seed": list(seeds)}
 
     def common(self) -> Common:
-        counts, sizes, doubts = Counter[Note](), [], []
+        counts, sizes, behind = Counter[Note](), [], []
         for plain in self.plains.values():
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
             counts.update([*population.notes, *setup_notes(setup)])
             if self._has_theory(setup) and (reason := plain.data.theory.why_none(setup)):
                 counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
-            doubts.append(" ".join(each.text for each in setup.network.evaluation.doubts))
+            behind.append("\n".join(setup.network.evaluation.behind_bottlenecks))
             sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
         notes = []
         for each, count in counts.items():
@@ -216,7 +216,7 @@ class Sweep(Study):
             notes.append(each)
         shape = [len(axis.values) for axis in self.grid.values()]
         arrays = [*zip(("input_dim", "outputs", "examples"), np.transpose(sizes), strict=True)]
-        arrays += [("scaling_doubt", np.array(doubts))] if any(doubts) else []
+        arrays += [("behind_bottlenecks", np.array(behind))] if any(behind) else []
         return Common({name: (tuple(self.grid), a.reshape(shape)) for name, a in arrays}, notes)
 
     def groups(self, cells: list[Cell]) -> list[Group]:

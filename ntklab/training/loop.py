@@ -20,6 +20,7 @@ from ntklab import references
 from ntklab.autodiff.compiling import quick_jit
 from ntklab.autodiff.jax_tools import over_seeds
 from ntklab.config.training import DECOUPLED_DECAYS
+from ntklab.families.scaling.muon import MatrixAxes, muon
 from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.objective import Objective
 
@@ -43,6 +44,7 @@ class UpdateRule:
         toward_zero: Whether they decay toward zero, and not toward w₀.
         leaf_rates: For muP under an adaptive optimizer: a factor for each array, which multiplies
             its update and divides its gradient.
+        matrices: For muon: the axes of each array that is a hidden matrix, and None for the others.
     """
 
     objective: Objective
@@ -51,6 +53,7 @@ class UpdateRule:
     decay: Literal["in the gradient", "decoupled"] | None = None
     toward_zero: bool = False
     leaf_rates: tuple[float, ...] | None = None
+    matrices: tuple[MatrixAxes | None, ...] | None = None
 
     @property
     def is_ready_made(self) -> bool:
@@ -64,6 +67,8 @@ class UpdateRule:
             with references.users_code():
                 made = given if self.is_ready_made else given(hyper.step)
             return optax.with_extra_args_support(made)
+        if (matrices := self.matrices) is not None:
+            return muon(lambda place, _: matrices[place], hyper.step)
         options = {"momentum": hyper.momentum} if self.has_momentum else {}
         options |= {"weight_decay": 0.0} if self.optimizer in DECOUPLED_DECAYS else {}
         return optax.with_extra_args_support(getattr(optax, self.optimizer)(hyper.step, **options))

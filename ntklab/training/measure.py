@@ -21,7 +21,7 @@ from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import by_seed, over_seeds
 from ntklab.autodiff.kernel import tangent_kernel
 from ntklab.autodiff.products import numbers_of_pass
-from ntklab.autodiff.sites import sites_of, squared_changes
+from ntklab.autodiff.sites import Sites
 from ntklab.families.network import Network
 from ntklab.training.loop import Change
 
@@ -93,7 +93,7 @@ def site_changes(
             return network.apply(jax.tree.unflatten(jax.tree.structure(start), arrays), x)
 
         def of_batch(x: Inputs) -> Array:
-            squares = squared_changes(sites_of(apply, first, x, is_weight), first, now, x)
+            squares = Sites(apply, first, x, is_weight).squared_changes(first, now, x)
             return jnp.broadcast_to(squares[in_order], (inputs.count(x), len(in_order)))
 
         return network.at_points(of_batch, x).mean(axis=0)

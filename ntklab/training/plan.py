@@ -6,6 +6,7 @@ the plan to see whether that forecast applies. None of them decides anything aga
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from ntklab.config import Training
 from ntklab.data.task import TaskSizes
 from ntklab.families.network import Network, NetworkSpec
 from ntklab.families.registry import network_of
+from ntklab.families.scaling.network import muon_matrices
 from ntklab.model.architecture import Architecture
 from ntklab.training import tuned
 from ntklab.training.limit import SHRINK_FACTORS, Curvature
@@ -165,9 +167,15 @@ class Plan:
     def update_rule(self) -> UpdateRule:
         """How a step turns the gradient into an update, for the network and its twins alike."""
         training, square_rate = self.training, self.width**self.model.scaling.square_power
-        leaves = [leaf for leaf in self.network.layout.leaves if leaf.trained]
-        leaf_rates = tuple(square_rate if leaf.square else leaf.rate for leaf in leaves)
-        is_decoupled = training.decoupled_decay and not self.ridge
+        leaves, matrices = self.network.layout.leaves, None
+        rates = [square_rate if leaf.square else leaf.rate for leaf in leaves]
+        is_trained = [leaf.trained for leaf in leaves]
+        if training.optimizer == "muon":
+            found = muon_matrices(self.model, self.network.evaluation, self.width)
+            rates = [each[1] if each else rate for each, rate in zip(found, rates, strict=True)]
+            matrices = tuple(each[0] if each else None for each in compress(found, is_trained))
+        leaf_rates = tuple(compress(rates, is_trained))
+        is_decoupled = training.decoupled_decay is not None and not self.ridge
         decay: Any = "decoupled" if is_decoupled else "in the gradient"
         return UpdateRule(
             objective=self.objective,
@@ -176,6 +184,7 @@ class Plan:
             decay=decay if training.decay or self.ridge else None,
             toward_zero=training.shrinks and not self.ridge,
             leaf_rates=None if training.is_sgd or set(leaf_rates) == {1} else leaf_rates,
+            matrices=matrices,
         )
 
     @property

@@ -18,6 +18,7 @@ from ntklab.checks import Refusal
 from ntklab.config import Training
 from ntklab.config.training import OPTIMIZERS
 from ntklab.data.task import Task
+from ntklab.families.scaling.rule import why_not_under_sgd
 from ntklab.kernels.analytic import Limit
 from ntklab.model.architecture import Architecture
 from ntklab.training.limit import TaskLimit
@@ -166,14 +167,20 @@ class Setup(Plan):
                 )
 
     def _check_can_be_rescaled(self) -> None:
-        """Refuse an optimizer or a decay for which the rule of `families.growth` is not known."""
+        """Refuse an optimizer or a decay for which the rule of `scaling.rule` is not known."""
         training, name = self.training, references.short_name(self.training.optimizer)
         if references.is_code(training.optimizer):
             raise Refusal(
                 f"model.rescale cannot scale your own optimizer, {name}; name one of "
                 f"{', '.join(OPTIMIZERS)}, or use ntklab.rescale in your own loop"
             )
-        if (training.decay or self.ridge) and not (training.is_sgd or training.decoupled_decay):
+        if training.is_sgd and self.model.scaling.learns_features:
+            network = self.network.evaluation
+            if why := why_not_under_sgd(
+                references.short_name(self.model.source), network.bottlenecks
+            ):
+                raise Refusal(why)
+        if self.update_rule.decay == "in the gradient" and not training.is_sgd:
             raise Refusal(
                 f"model.rescale cannot scale a weight decay under {name}: added to the gradient, "
                 "it has no limit at large width. Use adamw"

@@ -86,7 +86,12 @@ def directions_note(outputs: int, directions: int) -> Note:
 def setup_notes(setup: Setup) -> Iterator[Note]:
     """The warnings on a setup; and a note for each variable of a sweep that it cannot give."""
     yield from _warnings(setup)
-    yield from setup.network.evaluation.doubts
+    if (narrow := setup.network.evaluation.bottlenecks) and not setup.model.scaling.learns_features:
+        wording = (
+            "The width is narrowed to a fixed size at {layers}, and wide layers follow. Under NTK "
+            "scaling such a layer moves by order 1, so this network is lazy at no width."
+        )
+        yield warning("bottleneck", wording, layers=checks.listed(narrow, 3))
     if isinstance(network := setup.network, PretrainedNetwork):
         yield from zero_start_notes(network.zero_layers)
     elif setup.is_compared and (reason := setup.why_no_limit_twin):

@@ -1,10 +1,13 @@
 """Rescaled models across widths: the coordinate check, the verdict, and deliberate mistakes."""
 
+import json
 import re
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from families import architectures
 from families import plain_models as models
 from helpers import TESTS, notes_on
 
@@ -60,31 +63,38 @@ def test_ntk_scaling_is_lazy_and_mup_is_not(compute, case):
     assert [ntklab.verify(run).verdict for run in runs.values()] == ["lazy", "not lazy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        pytest.param(
+        (
             (models.Transformer, {"heads": 2}, models.token_task()),
-            "heads of the attention after SelfAttention_0/.* grow",
-            marks=pytest.mark.slow,
+            "after SelfAttention_0/key/kernel.*heads of this attention grow",
         ),
-        ((models.Dense, {"mistake": "tanh"}, None), r"readout a_readout/kernel: .*\(tanh\)"),
+        (
+            (models.Dense, {"mistake": "twice"}, None),
+            "hidden/kernel fades.*already divides by √width",
+        ),
     ],
 )
-def test_a_mistake_that_the_program_shows_is_named_at_once_and_by_the_check(compute, case, words):
-    with pytest.warns(ntklab.NTKLabWarning, match=words) as caught:
-        run = swept(compute, case, "mup", ADAM, seeds=1, widths=(16, 64))
-    doubt = next(str(each.message) for each in caught if re.search(words, str(each.message)))
-    assert doubt in " ".join(ntklab.verify(run).reasons)
+def test_a_sweep_refuses_a_mistake_before_it_trains(compute, case, words):
+    with pytest.raises(ntklab.Refusal, match=words):
+        swept(compute, case, "mup", ADAM, seeds=1, widths=(16, 64))
 
 
 @pytest.mark.slow
-def test_a_model_that_divides_by_the_root_of_its_width_is_named(compute):
-    run = swept(compute, (models.Dense, {"mistake": "twice"}, None), "mup", ADAM)
-    reasons = " ".join(ntklab.verify(run).reasons)
-    assert (
-        "check fails" in reasons and "fades" in reasons and "already divides by √width" in reasons
-    )
+def test_a_latent_code_passes_under_mup_and_is_never_called_lazy_under_ntk_scaling(compute):
+    def run(to, training):
+        model, keys = ntklab.Model(architectures.latent, {}, to, 32), {"data": {"dim": 5}}
+        return compute(ntklab.SweepConfig(model=model, training=training, widths=WIDTHS, **keys))
+
+    under_mup = run("mup", ADAM)
+    assert exponents(under_mup).min() < -0.25 and "check passes" in " ".join(notes_on(under_mup))
+    with pytest.warns(ntklab.NTKLabWarning, match="at encode.*lazy at no width"):
+        under_ntk = run("ntk", {"steps": 100})
+    by_layer = dict(zip(under_ntk.layer.values, exponents(under_ntk), strict=True))
+    assert by_layer["hidden"] < -0.35 and by_layer["encode"] > -0.15
+    assert ntklab.verify(under_ntk).verdict != "lazy"
 
 
 @pytest.mark.slow
@@ -93,6 +103,7 @@ def test_a_model_that_divides_by_the_root_of_its_width_is_named(compute):
     [
         (models.Transformer, {"heads": 2, "scores": "size"}, models.token_task()),
         (models.Dense, {"mistake": "gate"}, None),
+        (models.Dense, {"mistake": "tanh"}, None),
         (models.Transformer, {"dropout": 0.1}, models.token_task()),
     ],
 )
@@ -131,3 +142,67 @@ def test_the_best_rate_transfers_under_mup_and_not_as_written(compute):
     assert set(best.sel(rescale="mup").values) <= set(range(1, len(example["RATES"]) - 1))
     moves = best.max("width") - best.min("width")
     assert moves.sel(rescale="mup") <= 1 < moves.sel(rescale="none")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "optimizer"),
+    [({"one_key_head": True}, "adam"), ({"experts": 2}, "adam"), (None, "muon")],
+    ids=["one key and value head", "experts", "muon"],
+)
+def test_the_best_rate_moves_by_at_most_two_over_eight_in_width(compute, options, optimizer):
+    example = runpy.run_path(str(TESTS.parent / "examples" / "mup.py"))
+    model = ntklab.Model(architectures.Llama, options, "mup", 32) if options else example["model"]
+    rates = [2.0**-power for power in (range(10, 3, -1) if options else range(8, 1, -1))]
+    config = ntklab.SweepConfig(
+        model=model,
+        training=replace(example["training"], optimizer=optimizer, compare=False),
+        widths=(32, 96, 256),
+        seeds=3,
+        grid={"training.learning_rate": rates},
+    )
+    losses = compute(config, data=example["language_task"]()).test_error.isel(step=-1)
+    losses = losses.fillna(np.inf).median("seed")
+    best = losses.argmin("learning_rate").values
+    print(losses.to_pandas().round(3).to_string(), np.take(rates, best))
+    assert np.ptp(best) <= 1 and 0 < best.min() <= best.max() < len(rates) - 1
+
+
+def test_the_check_and_the_best_rate_are_judged_along_the_depth(compute):
+    """docs/mup.md shows the whole of this example, whose outcome the slow tests compare."""
+    build = runpy.run_path(str(TESTS.parent / "examples" / "depth.py"))["build"]
+    grid = {"model.options.depth": [2, 16], "training.learning_rate": [1e-4, 2e-4]}
+    training = ntklab.Training(2, optimizer="adam", checkpoints=1, compare=False)
+    model = ntklab.Model(build, {"divided": False})
+    run = compute(ntklab.SweepConfig(model=model, training=training, widths=(16,), grid=grid))
+    verdict = ntklab.verify(run)
+    assert (verdict.rates[-1].along, verdict.rates[-1].sizes) == ("depth", (2, 16))
+    (said,) = (reason for reason in verdict.reasons if "coordinate check" in reason)
+    assert re.search(r"along depth fails: the change of the output grows as depth\^0\.[6-9]", said)
+
+
+@pytest.mark.parametrize(
+    ("build", "widths", "is_cleared"),
+    [
+        (architectures.latent, (64,), False),
+        pytest.param(architectures.capped, (32, 128), True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_of_the_earlier_rule_opens_with_a_warning_unless_it_passes_its_check(
+    tmp_path, build, widths, is_cleared
+):
+    model, training = ntklab.Model(build, {}, "mup", 32), ADAM | {"compare": False}
+    config = ntklab.SweepConfig(model=model, training=training, widths=widths)
+    ntklab.sweep(config, tmp_path)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    del manifest["scaling_rule"]
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    if is_cleared:
+        assert ntklab.open_run(tmp_path).attrs["scaling_rule"] == 1
+        assert ntklab.sweep(config, tmp_path).attrs["scaling_rule"] == 2
+        return
+    with pytest.warns(ntklab.NTKLabWarning, match="by its shapes alone"):
+        run = ntklab.open_run(tmp_path)
+    assert "by its shapes alone" in " ".join(notes_on(run))
+    with pytest.raises(ntklab.Refusal, match="would be scaled otherwise"):
+        ntklab.sweep(config, tmp_path)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import ntklab
 from ntklab import MLP, Model, SweepConfig, Training
-from ntklab.claims.rates import comparable_finals
+from ntklab.claims.rates import best_rates, comparable_finals
 from ntklab.claims.regimes import regimes
 from ntklab.report.tables import sweep_tables
 
@@ -55,6 +55,28 @@ def test_one_lucky_seed_makes_no_rate_the_best(rates):
     assert "Median" in table.title and [row[1] for row in table.rows[1:3]] == ["0.0001", "0.0016"]
     drawn = ntklab.plots.across_grid(run, name="train_loss").axes[0].lines[0].get_ydata()
     np.testing.assert_allclose(np.array(drawn, float), [0.1, 1e-4, 0.0016, 0.2], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("factor", "shift", "transfers"), [(2, 0, True), (2, 1, True), (10, 0, None), (10, 1, None)]
+)
+def test_a_rate_transfers_only_on_a_grid_that_is_fine_enough(rates, factor, shift, transfers):
+    run = ending_at(rates, np.outer([3, 1, 2, 4], [1, 1.01, 1.02]))
+    run["train_loss"][2, 1, :, -1] /= 1 + 3 * shift  # at the second width, the next rate is best
+    (best,) = best_rates(run.assign_coords(relative_rate=0.125 * factor ** np.arange(4)))
+    assert best.transfers is transfers and ("a factor of 10 apart" in best.statement) == (
+        factor > 2
+    )
+
+
+@pytest.mark.slow
+def test_rates_that_are_ten_times_apart_do_not_show_that_the_standard_scaling_transfers(compute):
+    training = Training(20, optimizer="adam", checkpoints=1, compare=False)
+    grid = {"training.learning_rate": [2e-5, 2e-4, 2e-3, 2e-2, 0.2]}
+    model = MLP(parameterization="standard")
+    run = compute(SweepConfig(model=model, training=training, widths=(96, 320), grid=grid))
+    (best,) = ntklab.verify(run).rates
+    assert best.transfers is None and "a factor of 10 apart" in best.statement
 
 
 def test_a_plot_rings_a_winner_only_if_its_interval_is_clear(rates):

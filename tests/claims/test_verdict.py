@@ -8,7 +8,7 @@ import ntklab
 from ntklab import MLP, SweepConfig, Training
 from ntklab.claims.catalogue import Expectation
 from ntklab.claims.exponents import judge
-from ntklab.results.fit import fit_power_law
+from ntklab.theory.power_law import fit_power_law
 
 WIDTHS = 2.0 ** np.arange(5, 11)
 SMALL = SweepConfig(widths=(32, 128, 512))

@@ -14,6 +14,7 @@ from helpers import config_from, jacobian, normal
 
 import ntklab
 from ntklab.config.command import to_command
+from ntklab.config.training import OPTIMIZERS
 
 X, Y = normal(12, 3), normal(12, 2, seed=1)
 TASK = ntklab.Task(X[:8], Y[:8], X[8:], Y[8:])
@@ -93,6 +94,8 @@ def test_train_and_ones_own_loop_equal_the_rule_written_out(x64, to, keys):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "adamw is not linear")
         trained = ntklab.train(ntklab.Model(build, {}, to, BASE), TASK, WIDTH, training)
+    assert trained.start["gate"] == 1
+    assert float(trained.start["hidden"].std()) == pytest.approx(0.3 / M**0.5, 0.1)
     expected = by_hand(trained.start, a, training)
     assert_same(trained.params, expected)
     moved = trained.history.layer_distance.isel(step=-1).to_series().to_dict()
@@ -234,72 +237,87 @@ def test_what_cannot_be_rescaled_is_refused(model, keys, words):
         ntklab.train(ntklab.Model(model, {}, "mup", BASE), TASK, BASE, ntklab.Training(**keys))
 
 
+@pytest.fixture(scope="module")
+def wrap():
+    return ntklab.rescale(build, X, WIDTH, BASE).wrap
+
+
+WEIGHTS = {name: np.ones((2, 2), np.float32) for name in POWERS}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "words"),
+    [
+        (optax.chain(optax.clip_by_global_norm(1), optax.sgd(1.0)), "depends on the others"),
+        (optax.chain(optax.clip_by_global_norm(1e30), optax.adam(1.0)), "depends on the others"),
+        (optax.lamb(0.1, weight_decay=0.1, mask=dict.fromkeys(POWERS, True)), "on the others"),
+        (optax.MultiSteps(optax.lamb(0.1), 4), "depends on the others"),
+        (optax.adafactor(0.1), "depends on the others"),
+        (optax.contrib.muon(0.1), r'wrap\("muon", rate\)'),
+        (optax.contrib.schedule_free_adamw(), "keeps a copy of the weights"),
+        (optax.chain(optax.add_decayed_weights(1e-9), optax.adam(1e-3)), "Use adamw"),
+        (optax.chain(optax.add_decayed_weights(0.1), optax.lion(1e-3)), "Use adamw"),
+    ],
+)
+def test_an_optimizer_that_cannot_be_scaled_is_not_wrapped(wrap, optimizer, words):
+    with pytest.raises(ntklab.Refusal, match=f"cannot be rescaled.*{words}"):
+        wrap(optimizer).init(WEIGHTS)
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [
-        optax.chain(optax.clip_by_global_norm(1), optax.sgd(1.0)),
-        optax.lamb(0.1, weight_decay=0.1, mask=dict.fromkeys(POWERS, True)),
-        slow(optax.MultiSteps(optax.lamb(0.1), 4)),
-        slow(optax.contrib.schedule_free_adamw()),
+        *(getattr(optax, name)(0.1) for name in OPTIMIZERS if name != "muon"),
+        optax.adamw(optax.warmup_cosine_decay_schedule(0, 1, 10, 100), mask=lambda p: p and True),
+        optax.apply_if_finite(optax.chain(optax.clip(1.0), optax.adam(0.1)), 3),
+        optax.MultiSteps(optax.adamw(0.1), 2),
+        optax.inject_hyperparams(optax.adamw)(0.1),
     ],
 )
-def test_an_optimizer_that_cannot_be_scaled_is_not_wrapped(optimizer):
-    wrap = ntklab.rescale(build, X, BASE, BASE).wrap
-    with pytest.raises(ntklab.Refusal, match="cannot be rescaled"):
-        wrap(optimizer).init({name: np.ones((2, 2)) for name in POWERS})
+def test_an_optimizer_that_treats_each_weight_by_itself_is_wrapped(wrap, optimizer):
+    wrapped = wrap(optimizer)
+    assert wrapped.update(WEIGHTS, wrapped.init(WEIGHTS), WEIGHTS)[0].keys() == WEIGHTS.keys()
 
 
-def with_ending(ending):
-    return lambda width, outputs: (build(width, outputs)[0], lambda p, x: ending(apply(p, x), x))
+def test_a_traced_rate_is_wrapped_in_silence(wrap):
+    def first_update(rate):
+        optimizer = wrap(optax.adam(rate))
+        return optimizer.update(WEIGHTS, optimizer.init(WEIGHTS))[0]["hidden"][0, 0]
 
-
-@pytest.mark.parametrize(
-    ("ending", "words"),
-    [
-        (lambda f, x: f + x[:, :1], "A term without weights"),
-        slow(lambda f, x: jax.nn.log_softmax(f), r"a nonlinearity \(softmax\)"),
-        slow(lambda f, x: jax.nn.relu(f).max(axis=1, keepdims=True), None),  # a factor passes these
-    ],
-)
-def test_what_follows_the_readout_is_examined(ending, words):
-    with pytest.warns(ntklab.NTKLabWarning, match=words) if words else nullcontext():
-        ntklab.rescale(with_ending(ending), X, BASE, BASE, outputs=2)
+    rates = np.array([0.1, 0.4], np.float32)
+    np.testing.assert_allclose(jax.jit(jax.vmap(first_update))(rates), -rates / M, 1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("heads", [1, 2, 8])
 @pytest.mark.parametrize("scores", ["root", "size"])
-def test_attention_whose_heads_grow_is_warned_of_unless_it_divides_by_their_size(heads, scores):
+def test_attention_whose_heads_grow_is_refused_unless_it_divides_by_their_size(heads, scores):
     model = partial(plain_models.Transformer, heads=heads, scores=scores)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    refused = pytest.raises(ntklab.Refusal, match="heads of this attention grow")
+    with refused if scores == "root" else nullcontext():
         ntklab.rescale(model, plain_models.token_task().x, 16, 16, outputs=11)
-    assert any("heads of the attention" in str(each.message) for each in caught) == (
-        scores == "root"
-    )
 
 
 @pytest.mark.slow
-def test_a_readout_in_a_loop_and_a_second_head_stand_for_the_output():
-    def looped(p, x):
+def test_a_readout_in_a_loop_stands_for_the_output_and_the_loops_other_layers_do_not():
+    def states(p, x):
         def step(h, _):
-            return jnp.tanh(h @ p["hidden"]), h @ p["a_readout"] + p["bias"]
+            return jnp.tanh(z := h @ p["hidden"]), (z, h @ p["a_readout"] + p["bias"])
 
-        return jax.lax.scan(step, p["gate"] * x @ p["first"], length=3)[1].mean(axis=0)
+        return jax.lax.scan(step, p["gate"] * x @ p["first"], length=3)[1]
 
-    def two_heads(p, x):
-        return apply(p, x) + jnp.tanh(x @ p["first"]) @ p["hidden"][:, :2]
+    def f(p, x):
+        return states(p, x)[1].mean(axis=0)
 
-    for f, at_output in (looped, {"hidden", "bias"}), (two_heads, {"bias", "a_readout"}):
-        model = ntklab.Model(
-            lambda width, outputs, f=f: (build(width, outputs)[0], f), {}, "mup", BASE
-        )
-        trained = ntklab.train(model, TASK, WIDTH, ntklab.Training(1, None, 0.01, center=False))
-        change = trained.history.preactivation_change.isel(step=-1)
-        assert set(change.layer[change == change[-1]].values) == at_output | {"a_readout", "hidden"}
-        with jax.numpy_rank_promotion("allow"):
-            residual = np.asarray(f(trained.start, X[:8]) / M - Y[:8])
-        np.testing.assert_allclose(trained.params["bias"] / M, -0.01 * residual.sum(axis=0), 1e-4)
+    model = ntklab.Model(lambda width, outputs: (build(width, outputs)[0], f), {}, "mup", BASE)
+    trained = ntklab.train(model, TASK, WIDTH, ntklab.Training(1, None, 0.01, center=False))
+    change = trained.history.preactivation_change.isel(step=-1)
+    assert set(change.layer[change == change[-1]].values) == {"a_readout", "bias"}
+    with jax.numpy_rank_promotion("allow"):
+        residual = np.asarray(f(trained.start, X[:8]) / M - Y[:8])
+        moved = states(trained.params, X[:8])[0] - states(trained.start, X[:8])[0]
+    np.testing.assert_allclose(trained.params["bias"] / M, -0.01 * residual.sum(axis=0), 1e-4)
+    assert change.sel(layer="hidden") == pytest.approx(np.sqrt(np.mean(moved**2)), 1e-4)
 
 
 def test_flags_and_grids():
