@@ -186,7 +186,8 @@ def _of_sweep(run: xr.Dataset) -> Verdict:
             answer, reason = "not lazy", apart
         if answer == "lazy" and axis_of(run) == "width" and config.model.scaling.learns_features:
             answer, reason = "inconclusive", f"{reason} {HIDDEN_BY_WIDTH}"
-        if answer == "lazy" and axis_of(run) == "width" and run.get("behind_bottlenecks", ""):
+        has_bottleneck = "behind_bottlenecks" in run and run.behind_bottlenecks.item()
+        if answer == "lazy" and axis_of(run) == "width" and has_bottleneck:
             answer, reason = "inconclusive", f"{reason} {HIDDEN_BOTTLENECK}"
         reasons = list(filter(None, [reason, twins_sentence]))
     if largest:
