@@ -74,7 +74,7 @@ def _check_call(name: str, function: Callable[..., Any], /, *names: str, **keywo
         raise Refusal(f"{name} cannot be called with ({call}): {error}") from None
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def arguments_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """The arguments of a function, or those after `self` of a class's `__init__`."""
     is_class = inspect.isclass(function)
     called = function.__init__ if is_class else function  # type: ignore[misc]
@@ -87,7 +87,7 @@ def _check_takes_outputs(name: str, function: Callable[..., Any]) -> None:
     A class, or an argument with a default, was probably not written for ntklab. Given the number of
     outputs, it could quietly become another network.
     """
-    for second in _parameters(function)[1:2]:
+    for second in arguments_of(function)[1:2]:
         is_doubtful = inspect.isclass(function) or second.default is not second.empty
         is_positional = second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
         if is_doubtful and is_positional and not NAME_OF_OUTPUTS.fullmatch(second.name):
@@ -146,7 +146,7 @@ def functions_of(
     build = partial(function, *sizes.values(), **options)
     if "outputs" in sizes:
         _check_takes_outputs(name, function)
-    if any(each.name == "rngs" for each in _parameters(function)):
+    if any(each.name == "rngs" for each in arguments_of(function)):
         _check_call(name, function, *sizes, **options, rngs=None)
         return Functions(*flax_modules.of_nnx(name, build), own_apply=_call_module)
     _check_call(name, function, *sizes, **options)

@@ -22,8 +22,8 @@ def check_config(config: SweepConfig) -> CoordinateCheck:
 
     Without `model.rescale` the model is checked as it is written, against muP.
     """
-    model, training = config.model, config.training
-    if not (isinstance(model, Model) and references.is_code(model.source)):
+    model, training = cast(Model, config.model), config.training
+    if not references.is_code(model.source):
         raise Refusal("name your own model, with --model.source file.py:build")
     if config.grid or references.is_code(training.optimizer):
         raise Refusal(

@@ -1,5 +1,6 @@
 """No conclusion is drawn that rounding, one seed or an untried case could have decided."""
 
+import json
 from dataclasses import replace
 
 import jax
@@ -63,7 +64,11 @@ def test_one_lucky_seed_makes_no_rate_the_best(rates):
 def test_a_rate_transfers_only_on_a_grid_that_is_fine_enough(rates, factor, shift, transfers):
     run = ending_at(rates, np.outer([3, 1, 2, 4], [1, 1.01, 1.02]))
     run["train_loss"][2, 1, :, -1] /= 1 + 3 * shift  # at the second width, the next rate is best
-    (best,) = best_rates(run.assign_coords(relative_rate=0.125 * factor ** np.arange(4)))
+    config, spaced = json.loads(run.config), (0.125 * factor ** np.arange(4)).tolist()
+    config["grid"] = {"training.relative_rate": spaced}
+    (best,) = best_rates(
+        run.assign_coords(relative_rate=spaced).assign_attrs(config=json.dumps(config))
+    )
     assert best.transfers is transfers and ("a factor of 10 apart" in best.statement) == (
         factor > 2
     )

@@ -196,6 +196,18 @@ class UNet(nn.Module):
         return nn.Conv(self.outputs, (1, 1))(layer("joined", both, self.width))
 
 
+class NormalizedCode(nn.Module):
+    width: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        h = nn.relu(nn.Dense(self.width)(x))
+        code = nn.BatchNorm(not train)(nn.Dense(8)(h))
+        h = nn.relu(nn.Dense(self.width)(code))
+        return nn.Dense(self.outputs)(h)
+
+
 class LSTM(nn.Module):
     width: int
     outputs: int

@@ -151,6 +151,7 @@ def test_train_takes_the_steps_of_ones_own_loop(build, optimizer):
 FORMS = {
     "tuple": (lambda p, v, h: (p, v, h), [True, True, False]),
     "dict": (lambda p, v, h: {"a": p, "b": v.argmax(axis=1), "c": -v}, [True, False, True]),
+    "a mean beside them": (lambda p, v, h: (p, jnp.mean(h**2), v), [True, False, True]),
     "one is bounded": (lambda p, v, h: [p, jnp.tanh(v)], [True, False]),
     "one is used twice": (lambda p, v, h: (p, jax.nn.softmax(p), v), [False, False, False]),
 }
@@ -220,6 +221,7 @@ def reversed_gradient(h):
 reversed_gradient.defvjp(lambda h: (h, None), lambda _, gradient: (-gradient,))
 RIGHT = {
     "a loop over heads": by_heads,
+    "a mean as the readout": unusual(lambda p, h: jnp.tanh(h @ p["hidden"]).mean(-1)),
     "a sum as the readout": unusual(lambda p, h: jnp.tanh(h @ p["hidden"]).sum(-1, keepdims=True)),
     "pooling by hand": unusual(
         lambda p, h: (h * jax.nn.sigmoid((h * p["v"]).sum(-1, keepdims=True))) @ p["readout"],
@@ -251,6 +253,11 @@ def test_what_is_unusual_but_right_is_not_refused(name, to):
     assert check.holds, check.statement
 
 
+def cosines(p, h):
+    u, v = (z / jnp.linalg.norm(z, axis=-1, keepdims=True) for z in (h, jnp.tanh(h @ p["hidden"])))
+    return 10 * jnp.sum(u * v, axis=1, keepdims=True) * jnp.ones((1, 5))
+
+
 WRONG = {
     "twice": (unusual(lambda p, h: h @ p["readout"] / h.shape[1] ** 0.5), "readout fades.*twice"),
     "merged": (
@@ -259,8 +266,14 @@ WRONG = {
             a=(0, 4),
             b=(4, 0),
         ),
-        "grows as width",
+        "a, b are multiplied together",
     ),
+    "cosine": (unusual(cosines), "scores after .* fades.*normalized already"),
+    "distance": (
+        unusual(lambda p, h: jnp.linalg.norm(h, axis=1, keepdims=True) * jnp.ones((1, 5))),
+        "size of the output after first grows",
+    ),
+    "batch norm": (models.NormalizedCode, "at Dense_1/kernel it has a normalization after"),
     "normalized": (partial(models.latent, normalized=True), "normalization after a fixed-size"),
     "tied": (
         unusual(lambda p, h: jnp.tanh(h @ p["first"].T)),
@@ -296,3 +309,56 @@ def test_a_width_that_cannot_be_built_is_measured_below_it(monkeypatch):
     assert float(readout) == pytest.approx(BASE**-0.5, 0.01)
     check = ntklab.coordinate_check(models.two_readouts, VECTORS, 2**13, to=None, outputs=3)
     assert max(check.widths) < 2**13 and check.first_broken == "hidden"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+@rank_promotion
+def test_a_call_with_further_arguments_is_scaled_or_refused(tied):
+    def build(width, outputs):
+        def apply(p, x, labels=None, features=False):
+            h = jnp.tanh(jnp.tanh(x @ p["first"]) @ p["hidden"])
+            f = h @ (p["first"].T if tied else p["readout"])
+            return h if features else f if labels is None else (f, jnp.mean((f - labels) ** 2))
+
+        readout = {} if tied else {"readout": (width, 5)}
+        return models.plain(apply, first=(5, width), hidden=(width, width), **readout)
+
+    init, apply, _ = ntklab.rescale(build, VECTORS, 8 * BASE, BASE)
+    f = apply(params := init(jax.random.key(0)), VECTORS)
+    np.testing.assert_allclose(apply(params, VECTORS, None), f, 1e-5)
+    if tied:
+        for more in {"labels": VECTORS}, {"features": True}:
+            with pytest.raises(ntklab.Refusal, match="compute any loss outside"):
+                apply(params, VECTORS, **more)
+        return
+    np.testing.assert_allclose(
+        apply(params, VECTORS, VECTORS)[1], np.mean((f - VECTORS) ** 2), 1e-5
+    )
+    assert float(apply(params, VECTORS, features=True).std()) > 0.3
+
+
+@pytest.mark.slow
+@rank_promotion
+def test_a_bias_that_starts_at_the_classes_odds_keeps_them_and_rescale_works_under_jit():
+    def build(width, outputs):
+        init, apply = models.ending(int(2.7 * width), outputs, end=lambda f, x: f)
+        return lambda key, x: init(key, x) | {"bias": jnp.full(3, -4.6)}, apply
+
+    @jax.jit
+    def first_outputs(key):
+        init, apply, _ = ntklab.rescale(build, VECTORS, 512, 64, outputs=3)
+        return apply(init(key), VECTORS)
+
+    np.testing.assert_allclose(first_outputs(jax.random.key(0)), -4.6, atol=0.6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("least", [0, 1])
+@rank_promotion
+def test_a_large_model_is_not_tried_where_it_has_too_few_heads(least):
+    def build(width, outputs):
+        return models.attention(width, outputs, head=width // max(least, width // 64))
+
+    check = ntklab.coordinate_check(build, TOKENS, 768, outputs=20)
+    assert check.holds and min(check.widths) >= 64, check.statement

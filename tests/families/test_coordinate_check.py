@@ -21,7 +21,7 @@ def check_of(build, x=VECTORS, **more):
 def test_as_written_the_first_hidden_layer_breaks_and_rescaled_none_does():
     written, rescaled = (check_of(models.two_readouts, to=to) for to in (None, "mup"))
     assert (written.holds, written.first_broken) == (False, "hidden")
-    assert "the change of hidden grows" in written.statement and "rescale" in written.statement
+    assert "the change of hidden grows" in written.statement and "Rescaling" in written.statement
     expected = {"first": 0, "hidden": 1, "policy": 1, "value": 1}
     assert written.exponents == pytest.approx(expected, abs=0.3)
     assert rescaled.holds and rescaled.exponents == pytest.approx(

@@ -1,5 +1,7 @@
 """Muon: which arrays it takes, as which matrices, and how its steps go with the width."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +24,13 @@ from ntklab.families.scaling.muon import _axes_of
         ((3, 3, 64, 64), (2, 3), 576, ((0, 1, 2), (3,))),  # a convolution
         ((64, 32, 3, 3), (0, 1), 288, ((1, 2, 3), (0,))),
         ((4, 64, 64), (1, 2), 64, ((1,), (2,))),  # a stack of blocks or of experts
+        ((4, 128, 512), (1, 2), 512, ((2,), (1,))),  # a stack of Equinox's
         ((6, 8, 8, 64), (1, 3), 64, ((1, 2), (3,))),
     ],
 )
 def test_an_array_is_the_matrix_that_its_product_uses(shape, growing, terms, axes):
-    assert _axes_of(shape, growing, terms) == axes
+    size = math.prod(shape[axis] for side in axes for axis in side)
+    assert _axes_of(shape, growing, terms, size) == axes
 
 
 @pytest.mark.slow
@@ -38,6 +42,8 @@ def test_hidden_matrices_get_orthogonal_updates_and_the_others_adams(to, factor)
         params, rng = init(jax.random.key(0))["params"], np.random.default_rng(0)
     gradients = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32), params)
     optimizer = wrap("muon", 0.1)
+    with pytest.raises(ntklab.Refusal, match="consistent_rms changes how"):
+        wrap("muon", 0.1, consistent_rms=0.2)
     with jax.numpy_rank_promotion("allow"):
         updates = optimizer.update(gradients, optimizer.init(params), params)[0]
     for name in "query", "out":

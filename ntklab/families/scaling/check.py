@@ -19,10 +19,10 @@ from ntklab.autodiff.trials import varied_batch
 from ntklab.checks import Refusal, listed
 from ntklab.families.scaling.growth import Growth, count_of
 from ntklab.families.scaling.optimizers import named_optimizer, scaled_optimizer
-from ntklab.families.scaling.rule import why_not_under_sgd
-from ntklab.families.scaling.sums import Layer, WidthSums
+from ntklab.families.scaling.rule import NORMALIZED, why_not_under_sgd
+from ntklab.families.scaling.sums import MeasuredLayer, WidthSums
 from ntklab.families.scaling.traces import EXAMPLES, Traces
-from ntklab.families.scaling.trial import STEPS, Reading, Scaled, Trial, layers_by_name
+from ntklab.families.scaling.trial import STEPS, LayerReading, Scaled, WidthTrial, layers_by_name
 from ntklab.rules import LEAST_SPAN
 from ntklab.theory.coordinates import SCALED_TWICE, TOLERANCE, CoordinateCheck, LayerLaw
 from ntklab.theory.power_law import fit_power_law
@@ -43,13 +43,14 @@ WIDTH_FACTOR = (
     "sum over the width that has no weights. Use a constant in its place, such as the root of the "
     "base width; and for such a sum, a mean."
 )
-NORMALIZED = (
-    "The likely cause is a normalization after a fixed-size layer, which magnifies that layer's "
-    "small start. Leave that normalization out, or let the layer grow with the width."
+ALREADY_NORMALIZED = (
+    "The likely cause is that this sum over the width is normalized already, as a cosine is, and "
+    "so is scaled twice. Project to a fixed size first; or return the features, and take the sum "
+    "in the loss."
 )
 HIDDEN_SUM = (
-    "The likely cause is a sum over the width that no single weight takes part in, as when two "
-    "weights are multiplied together first. Apply one after the other, or take a mean."
+    "The likely cause is a sum over the width that no single weight takes part in, such as a "
+    "product with a constant matrix. Make that a weight, or take a mean."
 )
 AS_WRITTEN = {
     SIZE: "Its initial weights, or the factor on it, must shrink with the width.",
@@ -94,15 +95,22 @@ class Subject:
         sizes = self.growth.sizes_at(width, self.a)
         return Scaled(optimizer, sizes, rescaling.output, of_wide_outputs)
 
+    def _layers_between(self, width: int, other: int) -> set[str]:
+        return set(layers_by_name(WidthSums(self.traces[width], self.traces[other])))
+
     def can_try(self, width: int) -> bool:
-        """Whether the model can be built at this width, and has the form that it has at base."""
+        """Whether the model works at this width, and grows from there as it does from the base.
+
+        Far below its base width a model may have no heads left, or one head that grows.
+        """
+        base, growth = self.traces.base, self.growth
         try:
-            (self.growth.check_in_proportion if self.growth else self.traces.shapes_like_base)(
-                width
-            )
-            return 0 not in map(math.prod, self.traces[width].shapes.values())
-        except Exception:  # such as a model that has no heads left
+            (growth.check_in_proportion if growth else self.traces.shapes_like_base)(width)
+            is_whole = 0 not in map(math.prod, self.traces[width].shapes.values())
+            layers = self._layers_between(width, 4 * base)
+        except Exception:
             return False
+        return is_whole and (width >= base or layers <= self._layers_between(base, 4 * base))
 
     def cost(self, width: int) -> float:
         """About how many times larger than a usual trial's this width's network is."""
@@ -122,35 +130,41 @@ class Subject:
     def widths(self, widest: int, span: int, cost: float = 1) -> tuple[int, int]:
         """Two widths to try, up to `widest` and up to this `cost`, that are at most `span` apart.
 
-        Each is the base width times a power of two, and may lie below it. If the model is too
+        Each is the base width times a power of two, or a divisor of it. If the model is too
         large at all widths, they are its narrowest.
         """
         base = self.traces.base
-        ladder = [base >> k for k in range(base.bit_length(), 0, -1) if not base % 2**k]
-        ladder = [n for n in ladder if n >= NARROWEST] + [base << k for k in range(12)]
+        ladder = [n for n in range(NARROWEST, base) if not base % n] + [
+            base << k for k in range(12)
+        ]
         cheap = [n for n in ladder if n <= widest and self.cost(n) <= cost]
         wide = next(filter(self.can_try, cheap[::-1]), None)
         wide = wide or next(filter(self.can_try, ladder))
         below = [n for n in ladder if wide / span <= n < wide]
         narrow = next(filter(self.can_try, below), wide)
-        return narrow, max(wide, LEAST_SPAN * narrow)
+        least_span = LEAST_SPAN if self.cost(LEAST_SPAN * narrow) <= 8 else 2
+        return narrow, max(wide, least_span * narrow)
 
 
-def _readings(trials: Sequence[Trial], names: Sequence[str], seed: int) -> list[list[Reading]]:
+def _readings(
+    trials: Sequence[WidthTrial], names: Sequence[str], seed: int
+) -> list[list[LayerReading]]:
     """Each layer's readings by width, for one seed."""
-    by_width, absent = [trial(seed) for trial in trials], Reading(0, 0, 0)
+    by_width, absent = [trial(seed) for trial in trials], LayerReading(0, 0, 0)
     return [[found.get(name, absent) for found in by_width] for name in names]
 
 
 def _right_exponents(
-    sums: WidthSums, uses: list[Layer], a: float
+    sums: WidthSums, uses: list[MeasuredLayer], a: float
 ) -> Iterator[tuple[str, float, float]]:
     """Each quantity by which a layer is judged, with its lowest and highest right exponent."""
     is_last = any(map(sums.is_at_outputs, uses))
     if a == 1 or not is_last:  # under NTK scaling, the first output of tied embeddings grows
         yield SIZE, -math.inf, 0
-    if uses[0].operand is None:
-        yield ALIGNED, -math.inf, 1 - a
+    if uses[0].kind in ("scores", "sum"):
+        may_fade = not (is_last and sums.fading.isdisjoint(v for v, _ in uses[0].factors))
+        yield ALIGNED, -math.inf if may_fade else 1 - a, 1 - a
+    if uses[0].kind != "weight":
         return
     yield CHANGE, -math.inf, 0
     operations = {operation for layer in uses for operation in layer.operations}
@@ -186,13 +200,16 @@ def _laws(
 def _remedy(subject: Subject, sums: WidthSums, law: LayerLaw) -> str:
     """The likely cause of a broken law, and what to do."""
     layer = layers_by_name(sums)[law.layer][0]
-    if layer.operand is None:
+    if layer.kind == "scores" and law.excess > 0:
         return HEADS_GROW
+    if subject.growth and layer.kind != "weight":
+        return ALREADY_NORMALIZED if law.excess < 0 else WIDTH_FACTOR
     if subject.growth is None:
         return f"{AS_WRITTEN[law.quantity]} Rescaling to muP sets those."
     if law.quantity != CHANGE:
         return WIDTH_FACTOR if law.quantity == SIZE else SCALED_TWICE
-    return NORMALIZED if not sums.fading.isdisjoint(layer.operations[0].inputs) else HIDDEN_SUM
+    is_behind = not sums.fading.isdisjoint(layer.operations[0].inputs)
+    return f"The likely cause is {NORMALIZED}." if is_behind else HIDDEN_SUM
 
 
 def _remarks(subject: Subject, sums: WidthSums, exponents: dict[str, float]) -> Iterator[str]:
@@ -217,7 +234,7 @@ def checked(subject: Subject, widths: Sequence[int]) -> CoordinateCheck:
         for width in widths:
             other = traces[widths[-1] if width < widths[-1] else widths[0]]
             sums = WidthSums(traces[width], other)
-            trials.append(Trial(sums, x, subject.scaled(width), compiler))
+            trials.append(WidthTrial(sums, x, subject.scaled(width), compiler))
         names, found = list(layers_by_name(sums)), list[Any]()
         while len(found) < MOST_SEEDS:
             found += [_readings(trials, names, len(found) + seed) for seed in range(SEEDS)]
@@ -275,7 +292,8 @@ def check_at_usual_widths(subject: Subject, widths: Sequence[int] | None = None)
     widest = max(16 * subject.traces.base, USUAL_WIDEST)
     if widths is None:
         narrow, wide = subject.widths(widest, span=16, cost=2)
-        widths = narrow, narrow << round(math.log2(wide / narrow) / 2), wide
+        middle = narrow << round(math.log2(wide / narrow) / 2)
+        widths = sorted({narrow, wide, middle if subject.can_try(middle) else wide})
     else:
         widths = checks.axis(checks.whole)("widths", widths)
         if (widest := widths[-1]) < LEAST_SPAN * widths[0]:

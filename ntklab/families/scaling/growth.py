@@ -58,7 +58,8 @@ class Growth:
         by_width = dict(zip((self.base, 2 * self.base, 4 * self.base), shapes, strict=True))
         if (first < 0).any() or (abs(second - 2 * first) > UNEVEN * second).any():
             raise self._uncovered(path, "does not grow in proportion to the width", by_width)
-        if ((first > 0) & (second == 2 * first) & (first != shapes[0])).any():
+        is_rounded = (first % self.base > 0) & (abs(first - shapes[0]) <= first / 20)
+        if ((first > 0) & (second == 2 * first) & (first != shapes[0]) & ~is_rounded).any():
             how = "has a part that grows and one that does not, as for concatenated inputs; make "
             raise self._uncovered(path, how + "them two arrays", by_width)
         if (count := np.count_nonzero(first)) > 2:
@@ -99,6 +100,27 @@ class Growth:
     def _base_sizes(self) -> dict[str, float]:
         return self._initial_sizes(self.base)
 
+    @cached_property
+    def priors(self) -> list[str]:
+        """The output biases that start at set values other than zero, such as the classes' odds.
+
+        The factor on the outputs must not shrink those. A random one fades, as the readout does.
+        """
+        trace, paths = (
+            self.traces[self.base],
+            [p for p, role in self.roles.items() if role is Role.OUTPUT_BIAS],
+        )
+
+        def biases(key: Array) -> list[Array]:
+            by_path = dict(zip(trace.tree.paths, trace.init(key), strict=True))
+            return [jnp.asarray(by_path[path], "f") for path in paths]
+
+        def two_draws() -> list[Array]:
+            return lax.map(biases, jax.random.split(jax.random.key(0)))  # type: ignore[no-any-return]
+
+        draws = zip(paths, jax.device_get(brief_jit()(two_draws)()) if paths else (), strict=True)
+        return [path for path, (one, two) in draws if one.any() and (one == two).all()]
+
     def sizes_at(self, width: int, a: float) -> dict[str, float]:
         """The root mean square that the rule gives each array that grows, at this width."""
         r, sizes = width / self.base, self._base_sizes
@@ -134,8 +156,10 @@ class Growth:
         """The factors at this width. `a` is 1 for muP, and 1/2 for NTK scaling."""
         self.check_in_proportion(width)
         rescaling = self.rates_at(width, a)
-        for path, own in self._own_factors(width).items() if width != self.base else ():
-            rescaling.resizing[path] = rescaling.r ** rescaling.powers(path).size / own
+        if width != self.base:
+            for path, own in self._own_factors(width).items():
+                rescaling.resizing[path] = rescaling.r ** rescaling.powers(path).size / own
+            rescaling.resizing.update(dict.fromkeys(self.priors, 1 / rescaling.output))
         return rescaling
 
 

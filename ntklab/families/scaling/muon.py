@@ -14,7 +14,7 @@ import jax
 import optax
 
 from ntklab.autodiff.parameters import path_text
-from ntklab.autodiff.sites import ALL_PRODUCTS
+from ntklab.autodiff.sites import ALL_PRODUCTS, Site
 from ntklab.families.scaling.sums import terms_of
 from ntklab.families.scaling.traces import Traces
 
@@ -26,32 +26,39 @@ class MatrixAxes(NamedTuple):
     outputs: tuple[int, ...]
 
 
-def _axes_of(shape: tuple[int, ...], growing: tuple[int, ...], terms: int | None) -> MatrixAxes:
-    """The axes of an array of which two are `growing`, and whose product sums so many `terms`.
+def _axes_of(shape: tuple[int, ...], growing: tuple[int, ...], terms: int, size: int) -> MatrixAxes:
+    """The axes of an array of which two are `growing`, as matrices that each have this `size`.
 
     One growing axis is among the inputs, and one among the outputs. The inputs are those whose
-    sizes multiply to `terms`: the first, as in Flax, or else the last, as in Equinox.
+    sizes multiply to the `terms` that its product sums: the first, as in Flax, or else the last, as
+    in Equinox.
     """
     first, second = growing
+    starts = range(first, -1, -1)
     cuts = [
         MatrixAxes(tuple(range(start, middle)), tuple(range(middle, len(shape))))
-        for start in range(first, -1, -1)
+        for start in [start for start in starts if math.prod(shape[start:]) == size] or starts
         for middle in range(second, first, -1)
     ]
     both = [*cuts, *(MatrixAxes(cut.outputs, cut.inputs) for cut in cuts)]
     return next((c for c in both if math.prod(shape[i] for i in c.inputs) == terms), cuts[0])
 
 
+def _use_at(site: Site) -> tuple[int, int]:
+    """The terms that a weight's product sums, and the entries of each matrix that it takes."""
+    operation, batch = site.operation, list[int]()
+    if operation.name == "dot_general":
+        batch = operation.eqn.params["dimension_numbers"][1][operation.inputs.index(site.operand)]
+    return terms_of(operation), site.operand.size // math.prod(site.operand.shape[i] for i in batch)
+
+
 def hidden_matrices(traces: Traces) -> dict[str, MatrixAxes]:
     """The axes of each array of which two grow with the width, by its path."""
     growing, trace = traces.growing_axes(4 * traces.base), traces[4 * traces.base]
-    terms = {
-        trace.tree.paths[site.weight]: terms_of(site.operation)
-        for site in trace.sites.all
-        if site.operation.name in ALL_PRODUCTS
-    }
+    products = (site for site in trace.sites.all if site.operation.name in ALL_PRODUCTS)
+    uses = {trace.tree.paths[site.weight]: _use_at(site) for site in products}
     return {
-        path: _axes_of(trace.shapes[path], axes, terms.get(path))
+        path: _axes_of(trace.shapes[path], axes, *uses.get(path, (0, 0)))
         for path, axes in growing.items()
         if len(axes) == 2
     }

@@ -74,12 +74,13 @@ def muon_matrices(
     model: Architecture, network: Network, width: int
 ) -> list[tuple[MatrixAxes, float] | None]:
     """For each array of a network that Muon trains: its axes, and the factor on its update."""
-    if not isinstance(network, FunctionNetwork) or network.like_mlp:
+    if not references.is_code(model.source):
         # Its weights are √width times those that act, and under muP these get Muon's step.
         rate = width**-model.scaling.square_power
         axes = [range(len(leaf.shape)) if leaf.square else None for leaf in network.layout.leaves]
         return [each and (MatrixAxes(tuple(each[:-1]), (each[-1],)), rate) for each in axes]  # type: ignore[misc]
-    if isinstance(network, RescaledNetwork):
+    network = cast(RescaledNetwork, network)
+    if model.scaling.is_rescaled:
         rescaling, matrices = network.rescaling, hidden_matrices(network.growth.traces)
         rates = {path: rescaling.update(path, True) / rescaling.gain(path) for path in matrices}
     else:
@@ -144,4 +145,5 @@ class RescaledNetwork(FunctionNetwork):
     def was_scaled_otherwise(self) -> bool:
         """Whether scaling rule 1, which went by shapes alone, gave it other factors."""
         has_new_roles = not {Role.NARROWING, Role.LAST}.isdisjoint(self.rescaling.roles.values())
-        return has_new_roles or not any(jax.tree.leaves(self.rescaling.takes_factor))
+        has_factor = any(jax.tree.leaves(self.rescaling.takes_factor))
+        return has_new_roles or not has_factor or bool(self.growth.priors)

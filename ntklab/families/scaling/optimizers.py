@@ -90,6 +90,10 @@ def named_optimizer(traces: Traces, name: str, learning_rate: Any, **options: An
     """optax's optimizer of this name; or for muon, the one for this model's hidden matrices."""
     if checks.choice("optimizer", name, OPTIMIZERS) != "muon":
         return getattr(optax, name)(learning_rate, **options)
+    for option in filter(
+        options.get, ["consistent_rms", "adaptive", "muon_weight_dimension_numbers"]
+    ):
+        raise Refusal(f"muon's option {option} changes how its step goes with the width; omit it")
     matrices = hidden_matrices(traces)
     by_name = paths_by_name(matrices, traces[traces.base].functions.weights_in)
     return muon(lambda _, path: matrices.get(by_name.get(path, "")), learning_rate, **options)

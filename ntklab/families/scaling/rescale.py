@@ -1,6 +1,5 @@
 """The public functions `rescale` and `coordinate_check`, for a model in the user's own loop."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,15 +11,15 @@ import optax
 from jax import Array
 
 from ntklab import checks, references
-from ntklab.autodiff import inputs, parameters, trials
+from ntklab.autodiff import inputs, trials
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import full_precision, times
 from ntklab.checks import Refusal
-from ntklab.families.building import Functions, functions_of
+from ntklab.families.building import arguments_of, functions_of
 from ntklab.families.given import tree_inputs
+from ntklab.families.scaling.apply import RescaledApply
 from ntklab.families.scaling.check import Subject, check_at_usual_widths, refuse_unless_it_scales
 from ntklab.families.scaling.growth import Growth
-from ntklab.families.scaling.network import mark_gains
 from ntklab.families.scaling.optimizers import is_adaptive, named_optimizer, scaled_optimizer
 from ntklab.families.scaling.rule import Rescaling, why_not_under_sgd
 from ntklab.families.scaling.traces import Traces
@@ -36,7 +35,7 @@ class Rescaled(NamedTuple):
             A batch x may follow the key.
         apply: `apply(params, x)` gives the rescaled outputs, in evaluation mode; an NNX module
             stays in its own mode. With any further arguments it calls the model's own `apply`
-            with them, and rescales the outputs, which must come first.
+            with them.
         wrap: Takes an optax optimizer with the rate that suits the base width, and gives the one
             for this width. That takes all of the parameters, or just the weights among them.
             `wrap("muon", rate, **options)` gives Muon for the hidden matrices and Adam for the
@@ -46,18 +45,6 @@ class Rescaled(NamedTuple):
     init: Callable[..., Any]
     apply: Callable[..., Any]
     wrap: Callable[..., optax.GradientTransformation]
-
-
-def _rescaled_apply(functions: Functions, rescaling: Rescaling) -> Callable[..., Any]:
-    """`Rescaled.apply`. It marks the weights with their gains, by which a `Watch` weights them."""
-
-    def rescaled(params: Any, *arguments: Any, **keywords: Any) -> Any:
-        mark_gains(rescaling, functions.weights_in, params)
-        is_plain = len(arguments) == 1 and not keywords and not parameters.is_nnx(params)
-        apply = functions.apply if is_plain else functions.own_apply
-        return rescaling.with_factor((apply or functions.apply)(params, *arguments, **keywords))
-
-    return rescaled
 
 
 def _check_can_be_scaled(growth: Growth, a: float, optimizer: Any, params: Any) -> None:
@@ -109,15 +96,17 @@ def _traces_of(build: Any, x: Inputs, base_width: int, outputs: int | None) -> T
     base = checks.whole("base_width", base_width)
     if not callable(build):
         raise Refusal(f"build must be a function of the width, not {type(build).__name__}")
-    given, name = inspect.signature(build).parameters, references.name_of(build).rpartition(":")[2]
-    needed = [key for key, p in given.items() if p.default is p.empty and key != "rngs"]
+    name = references.name_of(build).rpartition(":")[2]
+    needed = [each for each in arguments_of(build) if each.default is each.empty]
+    needed = [each for each in needed if each.name != "rngs"]
     count = checks.whole("outputs", 1 if outputs is None else outputs)
     more = {"outputs": count} if outputs is not None or len(needed) > 1 else {}
     return Traces(name, lambda width: functions_of(name, build, {"width": width} | more), x, base)
 
 
-def _first_inputs(x: Any, count: int) -> Inputs:
-    return jax.tree.map(jnp.asarray, inputs.first(tree_inputs(x, name="x")[0], count))
+def _first_inputs(x: Any) -> Inputs:
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(jnp.asarray, inputs.first(tree_inputs(x, name="x")[0], 2))
 
 
 def rescale(
@@ -162,10 +151,10 @@ def rescale(
     >>> round(float(params[1].std()) * 8)  # the readout keeps its size at the base width
     1
     """
-    width, x = checks.whole("width", width), _first_inputs(x, 2)
+    width, x = checks.whole("width", width), _first_inputs(x)
     a = -RESCALED_OUTPUT[checks.choice("to", to, RESCALED_OUTPUT)]
     traces = _traces_of(build, x, base_width, outputs)
-    with trials.as_refusals(traces.name), full_precision():
+    with trials.as_refusals(traces.name), full_precision(), jax.core.eval_context():
         rescaling = (growth := Growth(traces)).at(width, a)
         refuse_unless_it_scales(growth, a, x, width)
     functions = traces[width].functions
@@ -175,7 +164,9 @@ def rescale(
         factors = [rescaling.resizing.get(path, 1) for path in tree.paths]
         return tree.joined(list(map(times, arrays, factors)))
 
-    return Rescaled(init, _rescaled_apply(functions, rescaling), partial(_wrap, growth, rescaling))
+    return Rescaled(
+        init, RescaledApply(functions, growth, rescaling), partial(_wrap, growth, rescaling)
+    )
 
 
 def coordinate_check(
@@ -216,7 +207,7 @@ def coordinate_check(
     >>> ntklab.coordinate_check(build, np.eye(3), base_width=32, to=None).first_broken
     '1'
     """
-    x = _first_inputs(x, 2)
+    x = _first_inputs(x)
     a = -RESCALED_OUTPUT[checks.choice("to", "mup" if to is None else to, RESCALED_OUTPUT)]
     traces = _traces_of(build, x, base_width, outputs)
     rate = checks.optional(checks.positive)("learning_rate", learning_rate)
@@ -227,7 +218,7 @@ def coordinate_check(
                 "one; and learning_rate goes only with a name"
             )
         optimizer = (lambda _: given) if hasattr(given, "update") else given
-    with trials.as_refusals(traces.name), full_precision():
+    with trials.as_refusals(traces.name), full_precision(), jax.core.eval_context():
         growth = None if to is None else Growth(traces)
         if growth and not isinstance(optimizer, str):
             _check_can_be_scaled(growth, a, optimizer(traces.base), _stand_ins(growth))

@@ -28,6 +28,14 @@ TIED = (
     "as tied embeddings are. So its factor must be on the outputs, but they are not linear in it "
     "alone. Return the logits, and leave any softmax, tanh or added term to the loss; or untie it"
 )
+NORMALIZED = (
+    "a normalization after a fixed-size layer, which magnifies that layer's small start. Leave "
+    "that normalization out, or let the layer grow with the width"
+)
+MERGED = (
+    "{name} cannot be rescaled: {layers} are multiplied together before they meet the inputs, so "
+    "their product changes as no hidden matrix may. Apply one after the other, as in (h @ a) @ b"
+)
 
 
 class Role(Enum):
@@ -63,6 +71,11 @@ def powers_of(role: Role, a: float) -> Powers:
 
 def roles_in(sums: WidthSums) -> dict[str, Role]:
     """The role of each array of weights, by its path."""
+    if sums.merged:
+        raise Refusal(MERGED.format(name=sums.trace.name, layers=listed(sums.merged)))
+    if sums.batch_normalized and sums.trace.functions.train:  # a trial is in evaluation mode
+        first = sums.batch_normalized[0]
+        raise Refusal(f"{sums.trace.name} cannot be rescaled: at {first} it has {NORMALIZED}")
     narrowing = [layer for layer in sums.narrowing if not sums.is_at_outputs(layer)]
     with_factor = {layer.weight for layer in narrowing}
     for layer in sums.layers:
@@ -113,24 +126,12 @@ class Rescaling:
         """r^-a, the factor on the outputs."""
         return float(self.r**-self.a)
 
-    def with_factor(self, result: Any) -> Any:
-        """What the model's own `apply` gave, with the factor on those outputs that take it.
-
-        The outputs may be the first part of a tuple, as they are beside a new state.
-        """
-        if not any(flags := jax.tree.leaves(self.takes_factor)):
-            return result
-        structure: Any
-        arrays, structure = jax.tree.flatten(result)
-        if structure == jax.tree.structure(self.takes_factor):
-            factors = [self.output if takes else 1 for takes in flags]
-            return jax.tree.unflatten(structure, list(map(times, arrays, factors)))
-        if isinstance(result, tuple):
-            return self.with_factor(result[0]), *result[1:]
-        raise Refusal(
-            f"called in this way the model returns {structure}, and called with its inputs alone "
-            f"{jax.tree.structure(self.takes_factor)}, so nothing shows which outputs to scale. "
-            "Return the same outputs in both, with anything else after them in a tuple"
+    def with_factor(self, outputs: Any) -> Any:
+        """The model's outputs, with the factor on those that take it."""
+        return jax.tree.map(
+            lambda takes, array: times(array, self.output if takes else 1),
+            self.takes_factor,
+            outputs,
         )
 
     def gain(self, path: str) -> float:

@@ -7,9 +7,9 @@ to 8 experts. But only in the router's product does the number of summed terms g
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -45,17 +45,19 @@ def terms_of(operation: Operation) -> int:
 
 
 @dataclass(eq=False)
-class Layer:
-    """A weight's site, or a product of two activations; with the bias and the factors after it.
+class MeasuredLayer:
+    """A place at which a model is measured, with the bias and the factors that follow it.
 
     Attributes:
-        weight: The weight's place among the arrays. For attention's scores, or another product of
-            activations, it is the last weight before them.
-        operand: The weight as it enters; for a lookup, the rows. It is None for scores.
+        kind: A weight's site; scores, which are a product of two activations that sums over the
+            width; another such sum, if it is a readout; or an output that has no readout.
+        weight: The weight's place among the arrays; for the other kinds, the last one before it.
+        operand: The weight as it enters; for a lookup, the rows. It is None for the other kinds.
         operations: The first, and then each that only reshapes, sums, shifts or multiplies.
         factors: The other values that it is multiplied by, each with its power, 1 or -1.
     """
 
+    kind: Literal["weight", "scores", "sum", "output"]
     weight: int
     operand: Value | None
     operations: list[Operation]
@@ -71,12 +73,15 @@ class Layer:
         return math.prod(map(terms_of, self.operations))
 
 
-def _layer_from(sites: Sites, weight: int, first: Operation, operand: Value | None) -> Layer:
+def _layer_from(
+    sites: Sites, weight: int, first: Operation, operand: Value | None
+) -> MeasuredLayer:
     """Follow an operation's result for as long as one linear operation alone takes it."""
     graph, is_scores = sites.graph, operand is None
     others = [value for value in first.inputs if value is not operand and value.is_float]
-    layer = Layer(weight, first.outputs[0] if first.name == "gather" else operand, [first], [])
-    if first.name in MULTIPLYING:
+    operand = first.outputs[0] if first.name == "gather" else operand
+    layer = MeasuredLayer("scores" if is_scores else "weight", weight, operand, [first], [])
+    if first.name in (*MULTIPLYING, "reduce_sum"):
         layer.factors += [(v, -1 if first.name == "div" else 1) for v in others]
     is_gated = False  # once another activation multiplies it, a later sum is no longer its own
     while (value := layer.result) not in graph.outputs and len(graph.users[value]) == 1:
@@ -150,10 +155,10 @@ class WidthSums:
     def name_of(self, weight: int) -> str:
         return str(self.trace.tree.layers[weight]) if weight >= 0 else "the inputs"
 
-    def sums_over_width(self, layer: Layer) -> bool:
+    def sums_over_width(self, layer: MeasuredLayer) -> bool:
         return not self.growing.isdisjoint(layer.operations)
 
-    def _scores(self) -> Iterator[Layer]:
+    def _scores(self) -> Iterator[MeasuredLayer]:
         """The products of two activations that sum over the width, other than a norm."""
         for operation, weight in _latest_weights(self.sites).items():
             is_product = operation.name in ("mul", *ALL_PRODUCTS)
@@ -164,23 +169,54 @@ class WidthSums:
                     yield layer
 
     @cached_property
-    def layers(self) -> list[Layer]:
-        """A layer for each site of a weight, and for all scores; in the order of the model."""
-        places = {operation: place for place, operation in enumerate(self.graph.operations)}
-        layers = [_layer_from(self.sites, *site) for site in self.sites.all] + [*self._scores()]
-        floats = [layer for layer in layers if layer.result.is_float]
-        return sorted(floats, key=lambda layer: places[layer.operations[0]])
+    def _of_weights(self) -> list[MeasuredLayer]:
+        layers = (_layer_from(self.sites, *site) for site in self.sites.all)
+        return [layer for layer in layers if layer.result.is_float]
+
+    def _ends_without_weights(self) -> Iterator[MeasuredLayer]:
+        """The readouts that are plain sums, and the fixed-size outputs that have no readout."""
+        graph, latest = self.graph, _latest_weights(self.sites)
+        known = {op for layer in self._of_weights + self.scores for op in layer.operations}
+        for operation in (op for op in graph.operations if op in self.growing - known):
+            if operation.outputs[0] in self.at_outputs:
+                layer = _layer_from(self.sites, latest[operation], operation, None)
+                yield replace(layer, kind="sum")
+        read_out = self.at_outputs | graph.downstream(layer.result for layer in self.narrowing)
+        for output, has_fixed_size in zip(graph.outputs, self.has_fixed_size, strict=False):
+            is_wanted = has_fixed_size and output.is_float and output in self.sites.activations
+            if (
+                is_wanted
+                and output not in read_out
+                and (last := graph.producer[output]) not in known
+            ):
+                yield MeasuredLayer("output", latest[last], None, [last], [])
 
     @cached_property
-    def narrowing(self) -> list[Layer]:
+    def layers(self) -> list[MeasuredLayer]:
+        """All layers, in the order of the model."""
+        places = {operation: place for place, operation in enumerate(self.graph.operations)}
+        layers = [*self._of_weights, *self.scores, *self._ends_without_weights()]
+        return sorted(layers, key=lambda layer: places[layer.operations[0]])
+
+    @cached_property
+    def narrowing(self) -> list[MeasuredLayer]:
         """The layers whose weight sums over the width into a fixed size, such as the readout."""
-        of_weights = [layer for layer in self.layers if layer.operand]
+        of_weights = self._of_weights
         of_matrices = {layer.operand for layer in of_weights if self.axes[layer.weight] > 1}
         return [
             layer
             for layer in filter(self.sums_over_width, of_weights)
             if self.axes[layer.weight] == 1 and layer.operand not in of_matrices
         ]
+
+    def _is_mean(self, operation: Operation) -> bool:
+        """Whether this is a sum that is then divided by its number of terms."""
+        users = self.graph.users[operation.outputs[0]]
+        while len(users) == 1 and users[0].name in PASSING - {"reduce_sum"}:
+            users = self.graph.users[users[0].outputs[0]]
+        divisors = (user.inputs[1].constant for user in users if user.name == "div")
+        is_count = (np.array_equal(each, terms_of(operation)) for each in divisors)
+        return operation.name == "reduce_sum" and any(is_count)
 
     def _linear_operands(self, operation: Operation, after_sums: set[Value]) -> list[int]:
         """The places of those operands by which a factor on the result can be passed back."""
@@ -200,7 +236,8 @@ class WidthSums:
         Both are empty if a factor on the output would reach anything else, such as a softmax or an
         input that is added; or if it has no readout.
         """
-        ends = self.growing | self.repeated
+        sums = (op for op in self.growing | self.repeated if op.outputs[0] in self.sites.of_inputs)
+        ends = {operation for operation in sums if not self._is_mean(operation)}
         linear = HOMOGENEOUS | MULTIPLYING
         after_sums = self.graph.downstream(
             (end.outputs[0] for end in ends), lambda operation: operation.name in linear
@@ -211,6 +248,8 @@ class WidthSums:
             operation = self.graph.producer.get(value := unvisited.pop())
             if value in biases or operation in ends or _is_zero_or_mask(value):
                 continue
+            if operation in self.growing:  # a mean, which has its factor already
+                return set(), set()
             if not (operation and (places := self._linear_operands(operation, after_sums))):
                 return set(), set()
             steps |= {(operation, place) for place in places}
@@ -242,10 +281,10 @@ class WidthSums:
         return set() if last & inner else values
 
     @staticmethod
-    def _reaches(layer: Layer, values: set[Value]) -> bool:
+    def _reaches(layer: MeasuredLayer, values: set[Value]) -> bool:
         return any(operation.outputs[0] in values for operation in layer.operations)
 
-    def is_at_outputs(self, layer: Layer) -> bool:
+    def is_at_outputs(self, layer: MeasuredLayer) -> bool:
         """Whether the factor on the outputs applies to this layer."""
         return self._reaches(layer, self.at_outputs)
 
@@ -254,7 +293,7 @@ class WidthSums:
         """The values that a sum over the width is computed from."""
         return self.graph.upstream(value for each in self.growing for value in each.inputs)
 
-    def _names_of(self, layers: Iterable[Layer]) -> list[str]:
+    def _names_of(self, layers: Iterable[MeasuredLayer]) -> list[str]:
         return list(dict.fromkeys(self.name_of(each.weight) for each in layers if each.operand))
 
     @cached_property
@@ -270,8 +309,8 @@ class WidthSums:
         return self._names_of(layer for layer in self.layers if layer.result in behind)
 
     @cached_property
-    def scores(self) -> list[Layer]:
-        return [layer for layer in self.layers if layer.operand is None]
+    def scores(self) -> list[MeasuredLayer]:
+        return list(self._scores())
 
     @cached_property
     def fading(self) -> set[Value]:
@@ -289,6 +328,38 @@ class WidthSums:
                 if not passes or operation.name in ("exp", "logistic"):
                     fading -= set(operation.outputs) - sources
         return fading
+
+    @cached_property
+    def batch_normalized(self) -> list[str]:
+        """The narrowing layers that are divided by the root of a running variance."""
+        graph, is_weight = self.graph, self.trace.tree.is_weight
+        state = graph.downstream(
+            v for v, flag in zip(graph.inputs, is_weight, strict=False) if not flag
+        )
+        roots = (op.outputs[0] for op in graph.operations if op.name in ("sqrt", "rsqrt"))
+        scales = graph.downstream(state.intersection(roots) - self.sites.of_inputs)
+        scales -= self.sites.of_inputs
+        return self._names_of(
+            layer for layer in self.narrowing if not scales.isdisjoint(v for v, _ in layer.factors)
+        )
+
+    @cached_property
+    def merged(self) -> list[str]:
+        """The arrays that are multiplied together before they meet the inputs, as A B in LoRA.
+
+        Each has one growing axis, and their product has two.
+        """
+        vectors = {self.graph.inputs[weight]: weight for weight, n in self.axes.items() if n == 1}
+        operands = (
+            self.graph.upstream(site.operand for site in self.sites.all) - self.sites.of_inputs
+        )
+        for operation in self.graph.operations:
+            result, is_product = operation.outputs[0], operation.name in ALL_PRODUCTS
+            if is_product and result in operands and operation not in self.growing:
+                sides = [vectors.keys() & self.graph.upstream([v]) for v in operation.inputs[:2]]
+                if all(sides):
+                    return sorted(self.name_of(vectors[v]) for side in sides for v in side)
+        return []
 
     @cached_property
     def before_scores(self) -> set[Value]:

@@ -21,7 +21,7 @@ from ntklab.autodiff.graph import Value
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.sites import ALL_PRODUCTS
 from ntklab.families.scaling.growth import count_of
-from ntklab.families.scaling.sums import Layer, WidthSums
+from ntklab.families.scaling.sums import MeasuredLayer, WidthSums
 
 STEPS = (
     3  # after a readout or a gate that starts at zero, the layers before it move from the second
@@ -29,7 +29,7 @@ STEPS = (
 ENTRIES = 4096  # a value's root mean square is taken over about so many of its entries
 
 
-class Reading(NamedTuple):
+class LayerReading(NamedTuple):
     """What a trial finds at one layer. Each is a root mean square over its result's entries."""
 
     size: float
@@ -58,13 +58,13 @@ class Scaled(NamedTuple):
     """The length of c for an output that grows with the width, which a readout would give it."""
 
 
-def layers_by_name(sums: WidthSums) -> dict[str, list[Layer]]:
+def layers_by_name(sums: WidthSums) -> dict[str, list[MeasuredLayer]]:
     """The model's layers, with all uses of a weight together; but a tied table's two apart."""
-    named, first_uses = defaultdict[str, list[Layer]](list), dict[int, bool]()
+    named, first_uses = defaultdict[str, list[MeasuredLayer]](list), dict[int, bool]()
     for layer in sums.layers:
         name, is_product = sums.name_of(layer.weight), layer.operations[0].name in ALL_PRODUCTS
-        if layer.operand is None:
-            name = f"the scores after {name}"
+        if layer.kind != "weight":
+            name = f"the {layer.kind} after {name}"
         elif first_uses.setdefault(layer.weight, is_product) != is_product:
             name += " in a product" if is_product else " outside its product"
         named[name].append(layer)
@@ -92,8 +92,8 @@ def _typical_update(entries: Any) -> float:
     return float(np.sqrt(np.sum(squares**2) / np.sum(squares)))
 
 
-class Trial:
-    """The compiled programs for one width. Call it with a seed, to get each layer's `Reading`.
+class WidthTrial:
+    """The compiled programs for one width. Call it with a seed, to get each layer's `LayerReading`.
 
     Args:
         sums: The model at this width, with its sums over the width.
@@ -176,7 +176,7 @@ class Trial:
             return (np.asarray(array) * (size / own)).astype(array.dtype)
         return array
 
-    def __call__(self, seed: int) -> dict[str, Reading]:
+    def __call__(self, seed: int) -> dict[str, LayerReading]:
         arrays, change, state = self._draw.result()(jax.random.key(seed))
         arrays = list(map(self._resized, self.trace.tree.paths, arrays))
         step, measure = self._step.result(), self._measure.result()
@@ -186,7 +186,7 @@ class Trial:
         found = first, *measure(arrays, change)
         first, last, changes = (dict(zip(self.wanted, each, strict=True)) for each in found)
 
-        def reading(layer: Layer) -> list[float]:
+        def reading(layer: MeasuredLayer) -> list[float]:
             aligned = math.nan
             if layer.operations[0].name in (*ALL_PRODUCTS, "gather") or layer.terms > 1:
                 aligned = layer.terms * _size_of_factors(layer, last)
@@ -197,10 +197,10 @@ class Trial:
 
         with np.errstate(all="ignore"):  # a weight that has not moved gives NaN, and is left out
             return {
-                name: Reading(*map(_rms, np.nan_to_num(list(map(reading, uses))).T))
+                name: LayerReading(*map(_rms, np.nan_to_num(list(map(reading, uses))).T))
                 for name, uses in self.layers.items()
             }
 
 
-def _size_of_factors(layer: Layer, values: dict[Value, Array]) -> float:
+def _size_of_factors(layer: MeasuredLayer, values: dict[Value, Array]) -> float:
     return math.prod(_rms(np.asarray(values[v], float) ** power) for v, power in layer.factors)
