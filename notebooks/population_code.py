@@ -27,11 +27,10 @@ import ntklab
 plt.rcParams["figure.constrained_layout.use"] = True
 
 # %% [markdown]
-# ## Two codes for an angle
+# ## A recording
 #
-# Each has 180 neurons, whose preferred angles are evenly spaced. They differ only in the width of
-# their tuning. We scale both to the same mean square, so that the same ridge means the same in
-# both.
+# Here are the spike counts of 180 neurons that are tuned to an angle, in four trials at each of 180
+# angles. For a recording of your own, put it in place of `spikes`, or run `ntklab kernel`.
 
 # %%
 angle = np.linspace(0, 2 * np.pi, 180, endpoint=False)
@@ -46,6 +45,47 @@ def kernel(responses):
     return responses @ responses.T / responses.shape[1]
 
 
+spikes = np.random.default_rng(1).poisson(code(10), (4, 180, 180))  # (repeats, stimuli, neurons)
+recorded, signal = ntklab.gram_spectrum(kernel(spikes.mean(axis=0))), ntklab.signal_spectrum(spikes)
+print(signal.statement)
+
+figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4))
+left.plot(np.degrees(angle), spikes[:, :, 90].T, ".", markersize=3)
+left.set(title="One neuron's four trials", xlabel="Stimulus (degrees)", ylabel="Spikes")
+ntklab.plots.spectrum(recorded, ax=right, signal=signal)
+plt.show()
+
+true = ntklab.gram_spectrum(kernel(code(10))).eigenvalues
+assert np.allclose(signal.eigenvalues[: signal.trusted], true[: signal.trusted], rtol=0.3)
+assert recorded.eigenvalues[60] > 1000 * true[60]
+
+# %% [markdown]
+# The noise puts a floor under the plain spectrum. The signal's spectrum, which compares two halves
+# of the trials, falls through that floor. It bends, so no power law describes it well.
+#
+# ## Trials of one stimulus are one example
+#
+# Give each angle a random label, which nothing could generalize. If the trials are split at random,
+# the readout seems to learn it, because it is tested on angles that it was trained on. With the
+# stimuli named, it does no better than answering 0.
+
+# %%
+rows, stimulus = spikes[:, ::9].reshape(-1, 180), np.tile(np.arange(20), 4)
+random = np.random.default_rng(0).choice([-0.1, 0.1], (20, 100))[stimulus]  # 100 sets at once
+leaky = ntklab.gram_learning_curve(kernel(rows), random, [60], ridge=0.1).measured[0]
+honest = ntklab.gram_learning_curve(kernel(rows), random, [15], 0.1, stimulus=stimulus).measured[0]
+print(f"Random labels: an error of {leaky:.2f} by trials, and of {honest:.2f} by stimuli.")
+assert leaky < 0.5 and honest > 0.8
+
+# %% [markdown]
+# ## Two codes for an angle
+#
+# Now leave the noise out, and compare that narrow code with a broad one.
+# Each has 180 neurons, whose preferred angles are evenly spaced. They differ only in the width of
+# their tuning. We scale both to the same mean square, so that the same ridge means the same in
+# both.
+
+# %%
 codes = {"narrow": code(10), "broad": code(40)}
 
 figure, axes = plt.subplots(1, 2, figsize=(10, 3), sharey=True)
@@ -113,25 +153,3 @@ right.imshow(kernel(mixed), extent=(0, 360, 360, 0))
 right.set(title="Their population's kernel", xlabel="θ′", ylabel="θ")
 plt.show()
 assert np.allclose(kernel(mixed), kernel(codes["narrow"]))
-
-# %% [markdown]
-# ## A recording
-#
-# Real responses are noisy. Draw spike counts from the narrow code, once for each stimulus. The
-# noise adds a floor to the spectrum, which acts like a ridge. The target is still learned.
-
-# %%
-spikes = np.random.default_rng(1).poisson(2 * codes["narrow"]) / 2
-recorded = ntklab.gram_spectrum(kernel(spikes), targets["fast"])
-curve = ntklab.gram_learning_curve(recorded, targets["fast"], [10, 14, 20, 30, 45], ridge=0.01)
-
-figure, axes = plt.subplots(1, 3, figsize=(13, 4))
-ntklab.plots.spectrum(recorded, ax=axes[:2])
-ntklab.plots.learning_curve(curve, ax=axes[2])
-plt.show()
-assert recorded.eigenvalues[60] > 1000 * modes["narrow"].eigenvalues[60]
-assert curve.measured[-1] < curve.measured[0] / 4
-
-# %% [markdown]
-# For a recording of your own, put its responses in place of `spikes`, or run `ntklab kernel
-# responses.csv`.

@@ -43,6 +43,7 @@ from .prediction.gram_descent import gram_training_curve as gram_training_curve
 from .prediction.predict import predict as predict
 from .prediction.sample_size import samples_needed as samples_needed
 from .prediction.search import SampleSize as SampleSize
+from .prediction.signal import signal_spectrum as signal_spectrum
 from .report.page import write_report as write_report
 from .results.extrapolation import extrapolate as extrapolate
 from .results.formats import open_run as open_run
@@ -63,6 +64,7 @@ from .theory.descent import training_curve as training_curve
 from .theory.gram import GramSpectrum as GramSpectrum
 from .theory.gram import gram_spectrum as gram_spectrum
 from .theory.large_d import large_d_curve as large_d_curve
+from .theory.signal import SignalSpectrum as SignalSpectrum
 from .theory.spectrum import Spectrum as Spectrum
 from .training.snapshot import Snapshot as Snapshot
 from .training.train import Trained as Trained

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from ntklab.cli.main import run
 from ntklab.lecture.catalogue import FIGURES, STANDARD
-from ntklab.lecture.ledger import Ledger
+from ntklab.lecture.record import FigureRecord
 
 FOLDER = Path(__file__).resolve().parents[1] / "figures"
 
-code, ledger = run(["figures", *sys.argv[1:], "--out", str(FOLDER)]), Ledger(FOLDER, False)
+code = run(["figures", *sys.argv[1:], "--out", str(FOLDER)])
+record = FigureRecord(FOLDER, False)
 for name in FIGURES:
-    if ledger.holds(name, {"quick": False, "settings": {}}):
+    if record.holds(name, {"quick": False, "settings": {}}):
         shutil.copy(FOLDER / f"{name}.csv", STANDARD)
 sys.exit(code)

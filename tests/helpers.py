@@ -32,13 +32,14 @@ def words_in(figure):
 
 def computed(config, out, data=None):
     """Compute a sweep or a curve in the folder `out`, without drawing it."""
-    from ntklab.results.exports import export
+    from ntklab.results.exports import export, finishing
     from ntklab.runs.progress import Progress
     from ntklab.studies import driver
 
     with driver.completed(config, out, data, Progress()) as folder:
         run, _ = folder.assemble()
-        export(run, folder.path)
+        with finishing(folder.path) as new:
+            export(run, new.path)
     return run
 
 

@@ -53,17 +53,19 @@ def _warm_up(kind: RunKind) -> None:
 def _finish(out: str, target_error: float | None, style: Any, dpi: Any, call_all: Any) -> None:
     """Write the files of a run whose cells are all stored, and print its results."""
     from ntklab.plots.save import writers_of
+    from ntklab.results.exports import finishing
     from ntklab.runs.folder import RunFolder
 
     run, _ = (folder := RunFolder(out)).assemble()
-    kind, writers = kind_of(run), writers_of(run, folder.path, style, dpi)
-    further = f"To judge them: ntklab verify {shlex.quote(out)}"
-    if not kind.verdict:  # otherwise `ntklab verify` writes the report
-        from ntklab.report.page import report_on
+    kind, further = kind_of(run), f"To judge them: ntklab verify {shlex.quote(out)}"
+    with finishing(folder.path) as new:
+        writers = writers_of(run, new, style, dpi)
+        if not kind.verdict:  # otherwise `ntklab verify` writes the report
+            from ntklab.report.page import report_on
 
-        writers.insert(0, partial(report_on, run, folder, target_error, style))
-        further = f"The report is {folder.report_path}"
-    call_all(writers)
+            writers.insert(0, partial(report_on, run, new, target_error, style))
+            further = f"The report is {folder.report_path}"
+        call_all(writers)
     show(*kind.load("tables")(run))
     for each in kind.load("notes")(run):
         say(f"Note: {each}")
@@ -154,23 +156,20 @@ def predict(
         samples: Numbers of training examples to predict at, besides the config's own.
         overwrite: Replace a prediction.csv or prediction.png that is not ntklab's, or was edited.
     """
-    from ntklab.plots.save import save_figure
-    from ntklab.results.exports import write_table
-    from ntklab.runs.written import refuse_users_files, write_listed
+    from ntklab.plots.save import save_with_table
+    from ntklab.runs.ledger import refuse_users_files
 
-    folder = Path(out).expanduser()
-    table, picture = folder / "prediction.csv", folder / "prediction.png"
+    picture = Path(out, "prediction.png").expanduser()
     if not overwrite:
-        refuse_users_files([table, picture])
+        refuse_users_files([picture.with_suffix(".csv"), picture])
     with ntklab.plots.styled(style, dpi):
         progress = TerminalProgress("forecasts")
         forecast = ntklab.predict(config, target_error, samples=samples, progress=progress)
         _show_with_notes(forecast)
         for name in (name for name in ("best_setting", "answer") if name in forecast.attrs):
             say(forecast.attrs[name])
-        folder.mkdir(parents=True, exist_ok=True)
-        write_listed(table, partial(write_table, forecast.to_dataframe().reset_index()))
-        save_figure(ntklab.plots.prediction(forecast), picture, write_listed)
+        table = forecast.to_dataframe().reset_index()
+        save_with_table(ntklab.plots.prediction(forecast), table, picture, overwrite)
     say(f"The plot is {picture}, beside its numbers.")
     return 0
 
@@ -185,16 +184,13 @@ def extrapolate(
         widths: The widths to give, of which one may be inf. Omitted: four times the sweep's widest,
             and inf.
     """
-    from ntklab.plots.save import save_figure
-    from ntklab.results.exports import write_table
-    from ntklab.runs.written import write_result
+    from ntklab.plots.save import save_with_table
 
     run, path = ntklab.open_run(folder), Path(folder, "extrapolation.png").expanduser()
     with ntklab.plots.styled(style, dpi):
         _show_with_notes(wide := ntklab.extrapolate(run, widths or None))
         table = wide.to_dataframe().reset_index()
-        write_result(path.with_suffix(".csv"), partial(write_table, table))
-        save_figure(ntklab.plots.extrapolation(run, widths=widths or None), path)
+        save_with_table(ntklab.plots.extrapolation(run, widths=widths or None), table, path)
     say(f"The plot is {path}, beside its numbers.")
     return 0
 
@@ -213,10 +209,9 @@ def coordinates(
         out: Where the plot and its numbers go.
         overwrite: Replace a coordinate_check.csv or .png that is not ntklab's, or was edited.
     """
-    from ntklab.plots.save import save_figure
+    from ntklab.plots.save import save_with_table
     from ntklab.report.tables import Table
-    from ntklab.results.exports import write_table
-    from ntklab.runs.written import refuse_users_files, write_listed
+    from ntklab.runs.ledger import refuse_users_files
     from ntklab.studies.coordinates import check_config
 
     picture = Path(out, "coordinate_check.png").expanduser()
@@ -232,9 +227,7 @@ def coordinates(
         ]
         show(Table("Exponents of the width", ["layer", "initial size", "change"], rows))
         say(check.statement)
-        picture.parent.mkdir(parents=True, exist_ok=True)
-        write_listed(picture.with_suffix(".csv"), partial(write_table, table))
-        save_figure(ntklab.plots.coordinate_check(check), picture, write_listed)
+        save_with_table(ntklab.plots.coordinate_check(check), table, picture, overwrite)
     say(f"The plot is {picture}, beside its numbers.")
     return 0 if check.holds else 1
 
@@ -243,6 +236,9 @@ def kernel(
     file: str,
     *,
     out: str = "runs/kernel",
+    stimulus: str | None = None,
+    neurons: tuple[str, ...] = (),
+    readout: str = "means",
     target_error: float | None = None,
     samples: tuple[int, ...] = (),
     ridge: float = 0.0,
@@ -256,9 +252,15 @@ def kernel(
     """Find what a population of neurons, or any kernel, learns from how many examples.
 
     Args:
-        file: A table of responses, with a row for each stimulus. Or an NPZ file with such responses
-            x or a matrix gram, and any target y.
+        file: A table of responses, with a row for each trial. Or an NPZ, NPY or MAT file with such
+            responses x, or x of shape (repeats, stimuli, neurons), or a matrix gram; and any y.
         out: Where the plots and their numbers go.
+        stimulus: The column or the array that names each row's stimulus; or the word row, if each
+            row is a stimulus of its own.
+        neurons: The columns that are neurons, with * as a wildcard; or the array of the responses.
+            Omitted: all, if their names differ only in their digits.
+        readout: With repeats, what the readout sees of each stimulus: the means of its trials, or
+            single trials.
         target_error: Also say how many examples reach this error.
         samples: The numbers of examples in the learning curve. Omitted: a ladder of them.
         ridge: The ridge of the regression, which is added to the kernel's diagonal.
@@ -266,39 +268,41 @@ def kernel(
         overwrite: Replace files in that folder that are not ntklab's, or were edited.
         format: The format of the plots: png, pdf or svg.
     """
+    from ntklab.data.recordings import read_recording
     from ntklab.plots.save import FORMATS, save_figure
     from ntklab.report.kernel_tables import curve_table, spectrum_table
-    from ntklab.runs.written import is_users_file, refuse_users_files, write_listed
-    from ntklab.studies.kernel import study_kernel
+    from ntklab.runs.csv_files import write_table
+    from ntklab.runs.ledger import refuse_users_files
+    from ntklab.runs.outputs import replacing
+    from ntklab.studies.kernel import Questions, study_kernel
 
     folder, names = Path(out).expanduser(), ("spectrum", "learning_curve")
     suffixes = "csv", checks.choice("format", format, FORMATS)
+    questions = Questions(readout, samples, ridge, data.noise_var, target_error)
     if (folder / "run.json").exists():
         raise Refusal(f"{folder} holds a run, whose plots would be replaced; choose another --out")
     if not overwrite:
         refuse_users_files(folder / f"{name}.{suffix}" for name in names for suffix in suffixes)
     with ntklab.plots.styled(style, dpi):
-        data, progress = replace(data, source=file), TerminalProgress("stages")
-        study = study_kernel(data, target, samples, ridge, target_error, progress)
-        folder.mkdir(parents=True, exist_ok=True)
-        for old in (folder / f"{name}.{suffix}" for name in names for suffix in ("csv", *FORMATS)):
-            if not is_users_file(old):  # it would go on showing an earlier kernel
-                old.unlink(missing_ok=True)
-
-        def save(name: str, table: Any, result: Any) -> None:
-            write_listed(folder / f"{name}.csv", partial(table.to_csv, index=False))
-            figure = getattr(ntklab.plots, name)(result)
-            save_figure(figure, folder / f"{name}.{format}", write_listed)
-
+        recording = read_recording(replace(data, source=file, stimulus=stimulus), target, neurons)
+        study = study_kernel(recording, questions, TerminalProgress("stages"))
         show(spectrum_table(modes := study.spectrum_table()))
-        save("spectrum", modes, study.modes)
+        results = {"spectrum": (modes, ntklab.plots.spectrum(study.modes, signal=study.signal))}
+        if study.signal:
+            say(study.signal.statement)
         if study.curve:
-            show(curve_table(curve := study.curve_table(), modes.target_power.sum()))
-            save("learning_curve", curve, study.curve)
-    for text in study.notes:
-        say(f"Note: {text}")
-    if study.needed:
-        say(study.needed.statement)
+            show(curve_table(curve := study.curve_table(), study.mean_square))
+            results["learning_curve"] = curve, ntklab.plots.learning_curve(study.curve)
+        for text in study.notes:
+            say(f"Note: {text}")
+        if study.needed:
+            say(study.needed.statement)
+        # An earlier file of another format would go on showing an earlier kernel.
+        earlier = [f"{name}.{suffix}" for name in names for suffix in ("csv", *FORMATS)]
+        with replacing(folder, earlier, overwrite) as new:
+            for name, (table, figure) in results.items():
+                write_table(table, new.path / f"{name}.csv")
+                save_figure(figure, new.path / f"{name}.{format}")
     say(f"The plots and their numbers are in {folder}.")
     return 0
 
@@ -382,6 +386,7 @@ def plot(
         format: The format of the files: png, pdf or svg.
     """
     from ntklab.plots.save import FORMATS, save_figure
+    from ntklab.runs.outputs import replacing
 
     if not others:
         say("\n".join(map(str, ntklab.plot_run(folder, format, style=style, dpi=dpi))))
@@ -389,7 +394,9 @@ def plot(
     path = Path(folder, f"comparison.{checks.choice('format', format, FORMATS)}").expanduser()
     with ntklab.plots.styled(style, dpi):
         figure = ntklab.plots.compare({str(Path(run)): run for run in (folder, *others)})
-        say(str(save_figure(figure, path)))
+        with replacing(path.parent) as new:
+            save_figure(figure, new.path / path.name)
+    say(str(path))
     return 0
 
 

@@ -12,7 +12,8 @@ Scaling = Literal["feature", "shared", "none"]
 MOST_EXAMPLES, MOST_DIMENSIONS, HIGHEST_DEGREE = 10**7, 10**6, 1000
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab", ".test")
 PARQUET_SUFFIXES, EXCEL_SUFFIXES = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls")
-FILE_SUFFIXES = (".npz", *TABLE_SUFFIXES, *PARQUET_SUFFIXES, *EXCEL_SUFFIXES)
+ARRAY_SUFFIXES = (".npz", ".mat")
+FILE_SUFFIXES = (*ARRAY_SUFFIXES, *TABLE_SUFFIXES, *PARQUET_SUFFIXES, *EXCEL_SUFFIXES)
 
 
 def is_file(source: str) -> bool:
@@ -44,7 +45,7 @@ class Data:
     """The source of the examples, and how many are used.
 
     Attributes:
-        source: sphere, digits, openml:NAME, or the path of a table or of an .npz file.
+        source: sphere, digits, openml:NAME, or the path of a table or of an .npz or .mat file.
         train: Training examples. Omitted: 16 on the sphere, 64 digits, and up to 256 of a file.
         test: Test examples. Omitted: all of your own test set; otherwise up to 128 in a sweep,
             and 2000 in a learning curve on the sphere.
@@ -72,6 +73,8 @@ class Data:
         as_is: Arrays: inputs and labels reach your model with their types and shapes, as tokens
             and sequences must. Nothing is flattened or standardized.
         sheet: Excel: the name of the sheet to read. Omitted: the only one that holds a table.
+        stimulus: The column or the array that names each row's stimulus. The rows of one stimulus
+            are averaged into one example. The word row says that no rows are repeats.
 
     >>> Data("digits", train=200).train
     200
@@ -100,6 +103,7 @@ class Data:
     resample: bool = key(False, checks.flag)
     as_is: bool = key(False, checks.flag)
     sheet: str | None = key(None, checks.single_name)
+    stimulus: str | None = key(None, checks.single_name)
 
     def __post_init__(self) -> None:
         checks.check_keys(self, "data.")
@@ -113,6 +117,11 @@ class Data:
         if self.as_is and (self.image_shape or self.scaling not in (None, "none")):
             raise Refusal(
                 "data.as_is leaves the inputs as they are; remove data.scaling and data.image_shape"
+            )
+        if self.stimulus not in (None, "row") and (self.as_is or self.test_source):
+            raise Refusal(
+                "data.stimulus does not go with data.as_is or data.test_source; average the trials "
+                "of each stimulus yourself"
             )
         if self.flip and self.noise_var:
             raise Refusal("data.flip and data.noise_var are two kinds of label noise; choose one")

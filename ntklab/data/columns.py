@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -11,6 +12,7 @@ from ntklab.checks import Refusal, listed
 from ntklab.config import Data
 from ntklab.data.cells import Column, are_numbers, features_in, holds_text, labels_in
 from ntklab.data.examples import FEWEST_ROWS, RawRows, joined
+from ntklab.data.repeats import EACH_ROW
 
 # Patterns for the names of columns, and for the name of a row of totals.
 UNNAMED = r"Unnamed: \d+(?:\.\d+)?|\.\.\.\d+"  # as pandas and R write a blank name again
@@ -29,6 +31,8 @@ class Sheet(NamedTuple):
     source: str
     cells: pd.DataFrame
     names: dict[int, str]
+    categories: tuple[str, ...] = ()
+    """The columns that the file itself declares to hold categories."""
 
     @classmethod
     def of(cls, source: str, frame: pd.DataFrame) -> "Sheet":
@@ -182,12 +186,27 @@ def _check_no_ids(sheet: Sheet, features: pd.DataFrame, data: Data) -> None:
             )
 
 
+def stimulus_column(sheet: Sheet, data: Data) -> np.ndarray | None:
+    """The values of the column that `data.stimulus` names, if it names one."""
+    if data.stimulus in (frame := sheet.named()):
+        column = Column(sheet.source, frame[data.stimulus], data.decimal)
+        return labels_in([column], as_classes=True)[0]
+    if data.stimulus not in (None, EACH_ROW):
+        raise Refusal(
+            f"{sheet.source} has no column {data.stimulus!r} of stimuli, but {listed(frame, 30)}"
+        )
+    return None
+
+
 def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> RawRows:
     """The features and labels of a table, and of the table of test rows if one follows it.
 
     Unless it `has_target`, all columns are features, and the labels are zeros.
     """
     sheet, frames = sheets[0], [sheet.named() for sheet in sheets]
+    stimulus = stimulus_column(sheet, data)
+    if stimulus is not None and data.stimulus != data.target_column:
+        frames = [frame.drop(columns=data.stimulus, errors="ignore") for frame in frames]
     keys = {
         "target_column": set(filter(None, [data.target_column])),
         "drop": set(data.drop),
@@ -221,6 +240,8 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
         pairs = zip(sheets, frames, strict=True)
         return [Column(each.source, cells[name], data.decimal) for each, cells in pairs]
 
+    as_classes = target in sheet.categories
+    data = replace(data, categorical=(*data.categorical, *set(sheet.categories) - {target}))
     features = [features_in(cells(name), data) for name in inputs]
     x = np.concatenate([block.T for block, _ in features]).T  # by columns, which is faster
     _check_no_ids(sheet, inputs, data)
@@ -236,7 +257,7 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
                 "the one that holds the labels"
             )
     zeros = [np.zeros(len(each)) for each in frames]
-    y = labels_in(cells(target), data.classes) if has_target else zeros
+    y = labels_in(cells(target), data.classes or as_classes) if has_target else zeros
     for each_sheet, each_frame in zip(sheets, frames, strict=True):
         _check_no_totals(each_sheet, each_frame, left_out)
     text = "".join(
@@ -258,4 +279,6 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
         target=target,
         left_out=text + ("" if sheet.names else " It has no header, so its columns are numbered."),
         where=where,
+        as_classes=as_classes,
+        stimulus=stimulus,
     )

@@ -12,7 +12,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 from ntklab import checks
 from ntklab.checks import Refusal, listed
 from ntklab.config import Data
-from ntklab.data import labels, splitting, trees
+from ntklab.config.data import is_file
+from ntklab.data import labels, repeats, splitting, trees
 from ntklab.data.task import Form, Image, check_is_no_tree
 
 FEWEST_ROWS = 4
@@ -33,6 +34,7 @@ class RawRows(NamedTuple):
         left_out: Sentences for the description, on what the reader left out.
         notes: Doubts that the user should be warned of.
         where: For a table: a function from a label's index to its file, row and column in words.
+        stimulus: What names each row's stimulus, if `data.stimulus` gives that.
     """
 
     x: Any
@@ -46,6 +48,7 @@ class RawRows(NamedTuple):
     left_out: str = ""
     notes: Sequence[str] = ()
     where: Callable[[int], str] | None = None
+    stimulus: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,10 +162,50 @@ def _image_of(rows: RawRows, data: Data) -> Image | None:
     return declared._replace(is_declared=True)
 
 
+def _averaged(rows: RawRows, as_classes: bool) -> RawRows:
+    """One row for each stimulus, with the mean of its trials. They must have one class."""
+    stimulus, names = repeats.numbered(rows.stimulus, "data.stimulus")
+    if rows.own_test or len(stimulus) != len(rows.y):
+        raise Refusal(
+            f"data.stimulus needs one value for each of the {len(rows.y)} rows of {rows.source}, "
+            "and no test set of your own"
+        )
+    y = rows.y[np.unique(stimulus, return_index=True)[1]]
+    if (differs := (y[stimulus] != rows.y).reshape(len(stimulus), -1).any(axis=1)).any():
+        if as_classes or rows.y.dtype.kind not in "iuf":
+            name = names[stimulus[differs.argmax()]]
+            raise Refusal(f"the trials of stimulus {name} have different classes; give each one")
+        y = repeats.means_by_stimulus(checks.labels("y", rows.y, len(stimulus)), stimulus)
+    text = f" Each row is the mean of a stimulus's trials, of which there were {len(stimulus)}."
+    x = repeats.means_by_stimulus(rows.x, stimulus)
+    return rows._replace(x=x, y=y, left_out=text + rows.left_out, where=None)
+
+
+def _check_no_repeats(x: np.ndarray, y: np.ndarray, source: str) -> None:
+    """Refuse rows that are plainly noisy repeats with one label, unless each cluster is a class.
+
+    Either they cluster; or the labels are many real numbers, and each row's nearest has the same.
+    """
+    clusters = repeats.clusters_in(repeats.distances_of_rows(x), len(x), y)
+    are_whole, values, count = (y % 1 == 0).all(), len(np.unique(y, axis=0)), len(x) / clusters.size
+    are_stimuli = clusters.are_repeats and count >= max(8, 1.5 * values * are_whole)
+    if clusters.same_label > 0.8 and (
+        are_stimuli or (not are_whole and 20 <= values <= len(x) / 2)
+    ):
+        raise Refusal(
+            f"the rows of {source} look like several noisy trials of each stimulus, so a random "
+            "split would test on stimuli that were trained on. Set data.stimulus to "
+            "the column or the array that names them, or average them yourself. "
+            f"If each row is an example of its own, set data.stimulus to {repeats.EACH_ROW}"
+        )
+
+
 def from_rows(rows: RawRows, data: Data) -> Examples:
     """Flatten each example, leave out constant features, and turn classes into one-hot labels."""
     source = rows.source
     rows = rows._replace(x=checks.finite_array(f"x in {source}", rows.x))
+    if rows.stimulus is not None:
+        rows = _averaged(rows, data.classes or rows.as_classes)
     check_enough(rows)
     rows, image = without_test_rows(rows), _image_of(rows, data)
     features, count = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
@@ -172,6 +215,8 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
     used, names = ~constant | rows.keep_constant | (data.scaling == "none"), np.array(rows.names)
     what, as_classes = f"the target {rows.target!r} in {source}", data.classes or rows.as_classes
     targets = labels.encode(rows.y, what, as_classes, rows.where)
+    if not (data.stimulus or rows.own_test) and (is_file(data.source) or data.source == "arrays"):
+        _check_no_repeats(features, targets.y, source)
     text = f"Read {source}: {count} rows"
     text += f" and {rows.own_test} test rows" if rows.own_test else ""
     text += f", {used.sum()} features" + (f" ({listed(names[used])})" if len(names) else "")
@@ -181,7 +226,8 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
         text += f" Left out because constant: {which}."
         features, image = features[:, used], image and image._replace(kept=used)
     notes = (*rows.notes, *targets.notes)
-    if targets.classes and not (known := targets.y[:count].any(axis=0)).all():
-        unseen = listed(np.array(targets.classes)[~known])
+    is_unseen = targets.y[count:].any(axis=0) & ~targets.y[:count].any(axis=0)
+    if targets.classes and is_unseen.any():
+        unseen = listed(np.array(targets.classes)[is_unseen])
         notes += (f"The test set has classes that {source} has no training row of: {unseen}.",)
     return Examples(features, targets.y, targets.classes, text, image, rows.own_test, notes)

@@ -36,7 +36,7 @@ def marks_of_missing(words: Collection[str], pattern: str = MISSING) -> list[str
     return [word for word in words if is_mark(word) and not (signs and word == "-")]
 
 
-def _normalized(y: np.ndarray, name_of_y: str) -> np.ndarray:
+def normalized(y: np.ndarray, name_of_y: str) -> np.ndarray:
     """Text labels with one kind of space and of accent, so that look-alikes are equal."""
     distinct, index = np.unique(y, return_inverse=True)
     try:
@@ -105,7 +105,7 @@ def encode(
         y = np.array(y.tolist())
     is_text = y.dtype.kind in "US"
     values = (
-        _normalized(y, name_of_y).reshape(len(y), -1)
+        normalized(y, name_of_y).reshape(len(y), -1)
         if is_text
         else checks.labels(name_of_y, y, len(y))
     )
@@ -123,9 +123,13 @@ def encode(
     if values.shape[1] > 1:
         if is_text or not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
             raise Refusal(f"{name_of_y} must be one column of classes, or one-hot rows")
-        values = values.argmax(axis=1)[:, None]
-    distinct, index, counts = np.unique(values[:, 0], return_inverse=True, return_counts=True)
-    if len(distinct) > max(len(y) // 2, 2):
+        # A column that no row uses stays, so that the outputs keep their places.
+        distinct, index = np.arange(values.shape[1]), values.argmax(axis=1)
+    else:
+        distinct, index = np.unique(values[:, 0], return_inverse=True)
+    if np.count_nonzero(counts := np.bincount(index, minlength=len(distinct))) > max(
+        len(y) // 2, 2
+    ):
         raise Refusal(
             f"{name_of_y} has {len(distinct)} different values in {len(y)} rows "
             f"({checks.listed(distinct, 3)}), too many for classes; check data.target_column and "

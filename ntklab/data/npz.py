@@ -1,10 +1,7 @@
-"""Read the examples in NPZ files."""
+"""Read the examples in NPZ and MAT files."""
 
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +10,12 @@ import numpy as np
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.config import Data
+from ntklab.data.array_files import opened_arrays
 from ntklab.data.as_is import joined_as_is
 from ntklab.data.examples import RawRows, joined
+from ntklab.data.repeats import EACH_ROW
 
 PART = r"[./]"  # the arrays x.tokens and x.mask, or x/tokens and x/mask, are the parts of a dict x
-
-
-@contextmanager
-def opened_npz(path: Path) -> Iterator[Any]:
-    """Open an NPZ file. An array that cannot be read within the block is refused."""
-    if not zipfile.is_zipfile(path):
-        raise Refusal(f"{path} is not an NPZ file; write it with numpy.savez(path, x=x, y=y)")
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            yield file
-    except Refusal:
-        raise
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise Refusal(f"{path} is damaged ({error}); write it again") from None
-    except ValueError:
-        raise Refusal(
-            f"{path} holds pickled Python objects, which are never loaded; save x and y as "
-            "arrays of numbers, or y as strings (y.astype(str)). Save a dict of inputs as "
-            "arrays named x.NAME"
-        ) from None
 
 
 def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
@@ -46,9 +25,9 @@ def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
         One pair (x, y), or a pair for training and a pair for testing; and the names of the other
         arrays in the file.
     """
-    with opened_npz(path) as file:
+    with opened_arrays(path) as file:
         names: dict[str, dict[str, str]] = {}  # by x, y_test and so on, and then by part
-        for name in sorted(file.files):  # x rather than X
+        for name in sorted(file):  # x rather than X
             whole, *part = re.split(PART, name, maxsplit=1)
             names.setdefault(whole.lower(), {})["".join(part)] = name
         names = {whole: {"": own[""]} if "" in own else own for whole, own in names.items()}
@@ -57,7 +36,7 @@ def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
         if not endings or (lacks_half and "" not in endings):
             raise Refusal(
                 f"{path} must hold arrays named x and y, or x_train, y_train, x_test and y_test, "
-                f"but has {checks.listed(file.files)}. Name the parts of an input x.NAME"
+                f"but has {checks.listed(file)}. Name the parts of an input x.NAME"
             )
         endings = [""] if endings[0] == "" and endings != ["", "_test"] else endings
         used = [name for end in endings for each in "xy" for name in names[each + end].values()]
@@ -67,7 +46,7 @@ def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
             return parts.get("", parts)
 
         pairs = [(read(f"x{end}"), read(f"y{end}")) for end in endings]
-        return pairs, [name for name in file.files if name not in used]
+        return pairs, [name for name in file if name not in used]
 
 
 def read_npz(paths: Sequence[Path], data: Data) -> RawRows:
@@ -79,6 +58,16 @@ def read_npz(paths: Sequence[Path], data: Data) -> RawRows:
             f"{checks.listed(paths)}: there are two test sets, one of them by data.test_source; "
             "keep one"
         )
-    others = checks.listed(dict.fromkeys(name for _, names in contents for name in names))
+    unused = dict.fromkeys(name for _, names in contents for name in names)
+    others = checks.listed(name for name in unused if name != data.stimulus)
     text = f" Left out, the other arrays: {others}." if others else ""
-    return (joined_as_is if data.as_is else joined)(str(paths[0]), *parts)._replace(left_out=text)
+    rows = (joined_as_is if data.as_is else joined)(str(paths[0]), *parts)
+    with opened_arrays(paths[0]) as file:
+        return rows._replace(left_out=text, stimulus=stimulus_in(file, paths[0], data.stimulus))
+
+
+def stimulus_in(file: Mapping[str, Any], path: Path, name: str | None) -> np.ndarray | None:
+    """The array that `data.stimulus` names, if it names one."""
+    if name and name not in (*file, EACH_ROW):
+        raise Refusal(f"{path} has no array {name!r} for the stimuli, but {checks.listed(file)}")
+    return np.squeeze(file[name]) if name and name in file else None

@@ -10,7 +10,13 @@ import numpy as np
 
 from ntklab.checks import Refusal
 from ntklab.config import Data
-from ntklab.config.data import EXCEL_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, is_file
+from ntklab.config.data import (
+    ARRAY_SUFFIXES,
+    EXCEL_SUFFIXES,
+    PARQUET_SUFFIXES,
+    TABLE_SUFFIXES,
+    is_file,
+)
 from ntklab.data.examples import RawRows
 from ntklab.data.npz import read_npz
 
@@ -110,15 +116,15 @@ class Source(NamedTuple):
 ROW_KEYS = ("classes", "scaling", "flip", "image_shape")
 COLUMN_KEYS = (*ROW_KEYS, "target_column", "drop", "keep", "categorical")
 PARSING_KEYS = ("header", "separator", "decimal", "encoding", "skip_rows", "sheet")
-TABLE_KEYS = (*COLUMN_KEYS, "decimal", "skip_rows", "test_source")
+TABLE_KEYS = (*COLUMN_KEYS, "decimal", "skip_rows", "test_source", "stimulus")
 SOURCES = (
     Source(lambda name: name == "digits", _digits, ("classes", "scaling", "flip")),
     Source(lambda name: name.startswith("openml:") and name != "openml:", _openml, COLUMN_KEYS),
-    Source(_ends_in(".npz"), _npz, (*ROW_KEYS, "test_source", "as_is")),
+    Source(_ends_in(*ARRAY_SUFFIXES), _npz, (*ROW_KEYS, "test_source", "as_is", "stimulus")),
     Source(_ends_in(*TABLE_SUFFIXES), _table, (*TABLE_KEYS, "header", "separator", "encoding")),
     Source(_ends_in(*PARQUET_SUFFIXES), _table, TABLE_KEYS),
     Source(_ends_in(*EXCEL_SUFFIXES), _table, (*TABLE_KEYS, "header", "sheet")),
-    Source(lambda name: name == ARRAYS, _from_python, (*ROW_KEYS, "as_is")),
+    Source(lambda name: name == ARRAYS, _from_python, (*ROW_KEYS, "as_is", "stimulus")),
     Source(lambda name: name == TASK, _from_python, ("flip",)),
 )
 
@@ -129,7 +135,7 @@ def source_of(name: str) -> Source:
         if source.matches(name):
             return source
     raise Refusal(
-        f"data.source must be sphere, digits, or the path of an .npz file or of a table "
+        f"data.source must be sphere, digits, or the path of an .npz or .mat file or of a table "
         f"({', '.join(TABLE_SUFFIXES)}, .parquet, .xlsx), or openml:NAME, not {name!r}"
     )
 

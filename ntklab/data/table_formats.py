@@ -37,14 +37,20 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
 def _parquet(path: Path, data: Data) -> Sheet:
     with _reading(path, "Parquet"):
-        frame = pd.read_parquet(path)
+        from pyarrow import parquet
+
+        frame, schema = pd.read_parquet(path), parquet.read_schema(path)
+    # pandas reads categories that are numbers as plain numbers, although it has declared them.
+    columns = (schema.pandas_metadata or {}).get("columns", [])
+    declared = {str(each["name"]) for each in columns if each["pandas_type"] == "categorical"}
+    declared |= set(map(str, frame.select_dtypes("category")))
     # A named index is a column that pandas has set aside, and would be one in a CSV file too.
     frame = frame.reset_index(drop=not all(frame.index.names), allow_duplicates=True)
     sheet = Sheet.of(str(path), frame)
     cells = sheet.cells.dropna(how="all").drop(index=list(data.skip_rows), errors="ignore")
     if len(cells) < 2:
         raise Refusal(f"{path} has too few rows: {len(cells)}")
-    return sheet._replace(cells=cells)
+    return sheet._replace(cells=cells, categories=tuple(sorted(map(str.strip, declared))))
 
 
 def _chosen_sheet(path: Path, book: dict[str, pd.DataFrame], wanted: str | None) -> str:

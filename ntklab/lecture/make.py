@@ -1,6 +1,7 @@
 """Compute the figures' numbers, store them, and draw from what was stored."""
 
 import io
+import json
 import os
 import shutil
 import threading
@@ -21,10 +22,13 @@ from ntklab.config.runs import MOST_REPEATS, check_width
 from ntklab.lecture.beyond import GRIDS
 from ntklab.lecture.catalogue import FIGURES, STANDARD, chosen_figures
 from ntklab.lecture.figure import LectureFigure, settings_words
-from ntklab.lecture.ledger import Ledger
+from ntklab.lecture.record import FigureRecord
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.plots.style import Style, styled
+from ntklab.runs import ledger
+from ntklab.runs.csv_files import read_table, write_table
 from ntklab.runs.executors import sharing_blas
+from ntklab.runs.outputs import replacing
 from ntklab.runs.progress import Progress, Unfinished
 
 
@@ -78,40 +82,61 @@ def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _pictures(name: str, ledger: Ledger, formats: Sequence[str], is_new: bool) -> list[Path]:
+def _pictures(name: str, folder: Path, formats: Sequence[str], is_new: bool) -> list[Path]:
     """The picture files to draw. If the table `is_new`, formats drawn earlier are redrawn too."""
-    drawn = [f for f in FORMATS if is_new and f"{name}.{f}" in ledger.files(name)]
-    suffixes = [*formats, *(f for f in drawn if (ledger.folder / f"{name}.{f}").exists())]
+    earlier = [path for f in FORMATS if is_new and (path := folder / f"{name}.{f}").exists()]
+    suffixes = [*formats, *(path.suffix[1:] for path in filter(ledger.is_listed, earlier))]
     suffixes += ["gif"] if FIGURES[name].is_animated else []
-    return [ledger.folder / f"{name}.{suffix}" for suffix in dict.fromkeys(suffixes)]
+    return [folder / f"{name}.{suffix}" for suffix in dict.fromkeys(suffixes)]
 
 
-def _check_nothing_is_lost(ledger: Ledger, name: str, pictures: list[Path], is_rough: bool) -> None:
+def _check_nothing_is_lost(
+    record: FigureRecord, name: str, pictures: list[Path], is_rough: bool
+) -> None:
     """Refuse to replace a user's picture, or a full figure with one that `is_rough`."""
-    table = ledger.folder / f"{name}.csv"
-    ledger.check_are_ours(name, pictures)
-    if is_rough and not ledger.is_rough(name) and any(path.exists() for path in (table, *pictures)):
+    table = record.folder / f"{name}.csv"
+    ledger.refuse_users_files(pictures)
+    if is_rough and not record.is_rough(name) and any(path.exists() for path in (table, *pictures)):
         raise Refusal(
-            f"{ledger.folder} holds the full version of {name}, which a rough one would replace; "
+            f"{record.folder} holds the full version of {name}, which a rough one would replace; "
             "nothing was changed. Leave out --quick, choose another --out, or add --overwrite"
         )
 
 
-def _draw(name: str, ledger: Ledger, paths: Sequence[Path]) -> None:
-    """Draw a figure from its stored table, into each of these files."""
-    out, write = ledger.folder, partial(ledger.write, name)
-    table = pd.read_csv(out / f"{name}.csv")
-    figure = FIGURES[name].of_table(name, ledger.is_rough(name), table)
-    picture = figure.picture(table)
-    for path in paths:
-        if path.suffix == ".gif":
-            write(path, partial(_save_gif, figure.frames(table)))
-        else:
-            save_figure(picture, path, write)
-    if (grid := GRIDS / f"{name}.toml").exists() and not (
-        figure.changes or (out / grid.name).exists()
-    ):
-        shutil.copy(grid, out)
+def _store(
+    name: str,
+    record: FigureRecord,
+    pictures: Sequence[Path],
+    numbers: tuple[pd.DataFrame | None, dict[str, Any]] | None,
+) -> None:
+    """Draw a figure from its CSV file, and replace its files together.
+
+    `numbers` are a new table and how it was made; the table None stands for the standard one.
+    Without them the figure is drawn from the file that its folder has.
+    """
+    file, (table, options) = record.folder / f"{name}.csv", numbers or (None, {})
+    with replacing(record.folder, overwrite=True) as new:  # the user's files were refused before
+        if numbers:
+            file = new.path / file.name
+            if table is None:
+                shutil.copyfile(STANDARD / file.name, file)
+            else:
+                write_table(table, file, digits=8)
+        table = read_table(file)
+        figure = FIGURES[name].of_table(name, options.get("quick", record.is_rough(name)), table)
+        picture = figure.picture(table)
+        for path in (new.path / path.name for path in pictures):
+            if path.suffix == ".gif":
+                _save_gif(figure.frames(table), path)
+            else:
+                save_figure(picture, path)
+        entries = record.with_figure(name, list(new.path.iterdir()), options)
+        text = json.dumps(entries, indent=2, sort_keys=True) + "\n"
+        (new.path / ledger.FIGURES).write_text(text, "utf-8")
+        grid = GRIDS / f"{name}.toml"
+        if grid.exists() and not (figure.changes or (record.folder / grid.name).exists()):
+            shutil.copy(grid, new.path)
+    record.entries = entries
 
 
 def _asked(
@@ -127,8 +152,8 @@ def _asked(
     return FIGURES[name].of(name, quick, sizes | dict(settings))
 
 
-def _record(figure: LectureFigure) -> dict[str, Any]:
-    """What the ledger holds of how a figure's numbers were made."""
+def _options(figure: LectureFigure) -> dict[str, Any]:
+    """What the record holds of how a figure's numbers were made."""
     return {"quick": figure.quick, "settings": figure.changes}
 
 
@@ -192,29 +217,25 @@ def make_figures(
         raise Refusal("each figure has settings of its own, so name the figures to change")
     quick = checks.flag("quick", quick) and not redraw
     asked = {name: _asked(name, quick, widths, seeds, settings) for name in chosen}
-    ledger = Ledger(folder, overwrite)
+    record = FigureRecord(folder, overwrite)
     if redraw:
         stale = [name for name in chosen if not (folder / f"{name}.csv").exists()]
     else:
-        stale = [name for name in chosen if not ledger.holds(name, _record(asked[name]))]
-    pictures = {name: _pictures(name, ledger, formats, name in stale) for name in chosen}
+        stale = [name for name in chosen if not record.holds(name, _options(asked[name]))]
+    pictures = {name: _pictures(name, folder, formats, name in stale) for name in chosen}
     for name in () if checks.flag("overwrite", overwrite) else chosen:
         table = folder / f"{name}.csv"
-        if not redraw or table.name in ledger.files(name):  # redraw accepts an unlisted CSV
-            ledger.check_are_ours(name, [table])
-        _check_nothing_is_lost(ledger, name, pictures[name], quick and name in stale)
+        if not redraw or ledger.is_listed(table):  # redraw accepts an unlisted CSV
+            ledger.refuse_users_files([table])
+        _check_nothing_is_lost(record, name, pictures[name], quick and name in stale)
     with styled(style, dpi):
         folder.mkdir(parents=True, exist_ok=True)
         progress, failures = progress or Progress(), dict[str, Exception]()
         work = 0 if redraw else sum(FIGURES[name].seconds for name in stale)
         progress.begin(len(chosen), len(chosen) + work)
 
-        def compute(name: str) -> None:
-            fill: Any = partial(shutil.copyfile, STANDARD / f"{name}.csv")
-            if not redraw:
-                table = _compute(asked[name], progress, stop)
-                fill = partial(table.to_csv, index=False, float_format="%.8g")
-            ledger.write(name, folder / f"{name}.csv", fill, **_record(asked[name]))
+        def compute(name: str) -> tuple[pd.DataFrame | None, dict[str, Any]]:
+            return None if redraw else _compute(asked[name], progress, stop), _options(asked[name])
 
         def origin(name: str) -> str:
             if name in stale:
@@ -223,7 +244,7 @@ def make_figures(
                     asked[name].changes,
                 )
             else:
-                source, changes = " from its stored numbers", ledger.settings(name)
+                source, changes = " from its stored numbers", record.settings(name)
             return source + (f", with {' '.join(settings_words(changes))}" if changes else "")
 
         with _ahead() as (pool, stop):
@@ -232,9 +253,8 @@ def make_figures(
             for name in chosen:
                 progress.say(f"Making {folder / name}{origin(name)}")
                 try:
-                    if name in stale:
-                        computed[name].result()
-                    _draw(name, ledger, pictures[name])
+                    numbers = computed[name].result() if name in stale else None
+                    _store(name, record, pictures[name], numbers)
                 except Exception as error:
                     failures[name] = error
                 progress.advance(1, 1)

@@ -18,6 +18,7 @@ from ntklab.results.datasets import ROUNDED_ERROR, Run, mean_and_error, opened
 from ntklab.theory.curves import LearningCurve
 from ntklab.theory.descent import TrainingCurve
 from ntklab.theory.gram import GramSpectrum
+from ntklab.theory.signal import SignalSpectrum
 from ntklab.theory.spectrum import Spectrum
 
 ERROR_BARS = "Points: mean over trials. Bars: one standard error."
@@ -117,14 +118,21 @@ def error_by_degree(run: Run | LearningCurve | TrainingCurve, ax: Ax = None) -> 
 
 
 def spectrum(
-    run: Run | GramSpectrum | Spectrum, ax: Ax = None, *, label: str | None = None
+    run: Run | GramSpectrum | Spectrum,
+    ax: Ax = None,
+    *,
+    label: str | None = None,
+    signal: SignalSpectrum | None = None,
 ) -> Figure:
     """The kernel's eigenvalues, and how much of any target lies in the leading ones.
 
     It takes a stored curve, a `GramSpectrum` or a `Spectrum`. `label` names it in the legend.
+    A `signal`, from `signal_spectrum`, is drawn beside a `GramSpectrum`.
     """
+    if signal and not isinstance(run, GramSpectrum):
+        raise Refusal("a signal's spectrum is drawn beside the gram_spectrum of the same responses")
     if isinstance(run, GramSpectrum | Spectrum):
-        return theory.spectrum(run, ax, label)
+        return theory.spectrum(run, ax, label, signal)
     run = _curve_with(run, "log_eigenvalue")
     on_sphere = "degree" in run.dims  # a level is then a degree, and otherwise a mode
     shown = run.isel(level=slice(max(DEGREES_SHOWN, run.sizes["degree"]))) if on_sphere else run

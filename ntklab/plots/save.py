@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
@@ -15,9 +16,12 @@ from ntklab.checks import Refusal
 from ntklab.config.kinds import kind_of
 from ntklab.plots.style import Style, styled
 from ntklab.results.exports import export
+from ntklab.runs.csv_files import write_table
 from ntklab.runs.folder import RunFolder, open_run
-from ntklab.runs.written import write_result
+from ntklab.runs.ledger import is_ours
+from ntklab.runs.outputs import NewOutputs, replacing
 
+Writer = Callable[[], object]
 FORMATS = ("png", "pdf", "svg")
 SAVE_OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same file
     ".pdf": {"metadata": {"CreationDate": None}},
@@ -33,13 +37,24 @@ def plots_of(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     return kind_of(run).load("plots")(run)
 
 
-def save_figure(figure: Figure, path: Path, write: Callable[..., None] = write_result) -> Path:
-    """Write a figure in the format that the suffix names. Call it under `styled`.
-
-    `write` puts the file in place. By default it sets a user's file of that name aside.
-    """
-    write(path, lambda file: figure.savefig(file, **SAVE_OPTIONS.get(path.suffix, {})))
+def save_figure(figure: Figure, path: Path) -> Path:
+    """Write a figure in the format that the suffix names. Call it under `styled`."""
+    figure.savefig(path, **SAVE_OPTIONS.get(path.suffix, {}))
     return path
+
+
+def save_with_table(
+    figure: Figure, table: pd.DataFrame, picture: Path, overwrite: bool = False
+) -> None:
+    """Replace a picture, and the CSV file of its numbers beside it. Call it under `styled`."""
+    with replacing(picture.parent, overwrite=overwrite) as new:
+        write_table(table, new.path / picture.with_suffix(".csv").name)
+        save_figure(figure, new.path / picture.name)
+
+
+def _draw(run: xr.Dataset, name: str, path: Path, style: Style, dpi: float | None) -> None:
+    with styled(style, dpi):
+        save_figure(plots_of(run)[name](run), path)
 
 
 def draw_run(
@@ -52,24 +67,28 @@ def draw_run(
 ) -> list[Path]:
     """Draw a run's plots into `folder`: all, or `only` those named."""
     checks.choice("format", format, FORMATS)
-    chosen = {name: draw for name, draw in plots_of(run).items() if only is None or name in only}
-    with styled(style, dpi):
-        return [save_figure(draw(run), folder / f"{n}.{format}") for n, draw in chosen.items()]
+    names = [name for name in plots_of(run) if only is None or name in only]
+    with replacing(folder) as new:
+        for name in names:
+            _draw(run, name, new.path / f"{name}.{format}", style, dpi)
+    return [folder / f"{name}.{format}" for name in names]
 
 
 def writers_of(
-    run: xr.Dataset, folder: Path, style: Style = None, dpi: float | None = None
-) -> list[Callable[[], object]]:
+    run: xr.Dataset, new: NewOutputs, style: Style = None, dpi: float | None = None
+) -> list[Writer]:
     """A function to write each file of a finished run. They can be called in any order.
 
     Its plots are PNG, and also in any format that is already there: a PDF drawn earlier would
     otherwise go on showing old numbers.
     """
-    names = list(plots_of(run))
-    drawn_before = [f for f in FORMATS if any((folder / f"{name}.{f}").exists() for name in names)]
-    formats = dict.fromkeys(["png", *drawn_before])
-    plots = [partial(draw_run, run, folder, f, style, dpi, [n]) for f in formats for n in names]
-    return [*plots, partial(export, run, folder)]
+    names, folder = list(plots_of(run)), new.path.parent
+    drawn_before = [f for f in FORMATS if any(is_ours(folder / f"{n}.{f}") for n in names)]
+    paths = [new.path / f"{n}.{f}" for f in dict.fromkeys(["png", *drawn_before]) for n in names]
+    return [
+        *(partial(_draw, run, path.stem, path, style, dpi) for path in paths),
+        partial(export, run, new.path),
+    ]
 
 
 def warm_up() -> None:

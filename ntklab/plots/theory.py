@@ -14,6 +14,7 @@ from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.theory.curves import LearningCurve
 from ntklab.theory.descent import TrainingCurve
 from ntklab.theory.gram import GramSpectrum
+from ntklab.theory.signal import SignalSpectrum
 from ntklab.theory.spectrum import Spectrum
 
 SAMPLES, TEST_ERROR = "Training examples P", "Test error (mean squared)"
@@ -56,13 +57,32 @@ def draw_spectrum(
             style.log_scale(axes, "x")
 
 
-def spectrum(modes: GramSpectrum | Spectrum, ax: Ax, label: str | None) -> Figure:
+def _draw_signal(axes: Axes, signal: SignalSpectrum) -> None:
+    """Draw the cross-validated spectrum: as a line where it can be trusted, and then as dots."""
+    modes, values = np.arange(1, len(signal.eigenvalues) + 1), _on_log_axis(signal.eigenvalues)
+    label, end = (
+        "Signal" + (f", α = {signal.exponent:.2f}" if signal.exponent else ""),
+        signal.trusted,
+    )
+    (line,) = axes.plot(modes[:end], values[:end], marker="o", markersize=3, label=label)
+    faint: Any = {"color": line.get_color(), "markersize": 4, "alpha": 0.5}
+    axes.plot(modes[end:], values[end:], ".", label="Signal, not\nto be trusted", **faint)
+
+
+def spectrum(
+    modes: GramSpectrum | Spectrum, ax: Ax, label: str | None, signal: SignalSpectrum | None = None
+) -> Figure:
     """The eigenvalues, and the target's cumulative power if a Gram matrix's modes have one."""
     on_sphere = isinstance(modes, Spectrum) and modes.dim is not None
     cumulative = modes.cumulative_power if isinstance(modes, GramSpectrum) else None
     values = modes.eigenvalues[: DEGREES_SHOWN if on_sphere else None]
-    with panels(ax, 1 if cumulative is None else 2, "", _on_zeros(values)) as drawn:
-        draw_spectrum(drawn, values, cumulative, on_sphere, label)
+    note = "Values of 0 or below are not shown." if signal else _on_zeros(values)
+    with panels(ax, 1 if cumulative is None else 2, "", note) as drawn:
+        draw_spectrum(
+            drawn, values, cumulative, on_sphere, label or ("With the noise" if signal else None)
+        )
+        if signal:
+            _draw_signal(drawn[0], signal)
         if isinstance(modes, Spectrum) and not on_sphere:
             drawn[0].set_xlabel("Level, from 1")
     return figure_of(drawn)

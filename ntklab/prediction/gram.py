@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ntklab import checks
+from ntklab.checks import Refusal
 from ntklab.data import splitting
 from ntklab.prediction.gram_regression import Simulation, least_ridge, simulate_regression
 from ntklab.prediction.search import SampleSize, fewest_examples
@@ -107,6 +109,17 @@ def surely_needed(
     return SampleSize(count, text)
 
 
+def _points(
+    gram: Gram, y: ArrayLike, noise_var: float, stimulus: ArrayLike | None, initial: Any = None
+) -> Points:
+    """The points that the arguments of `gram_learning_curve` describe."""
+    if stimulus is None:
+        return Points.of(given_pool(gram, y, noise_var, initial))
+    if initial is not None:
+        raise Refusal("initial does not go with stimulus; average the trials of each stimulus")
+    return Points.of_trials(gram, y, stimulus, noise_var)
+
+
 def gram_learning_curve(
     gram: Gram,
     y: ArrayLike,
@@ -115,6 +128,7 @@ def gram_learning_curve(
     noise_var: float = 0.0,
     *,
     initial: ArrayLike | None = None,
+    stimulus: ArrayLike | None = None,
 ) -> LearningCurve:
     """Predict the held-out error of kernel regression on P points drawn from a set of M.
 
@@ -131,11 +145,13 @@ def gram_learning_curve(
         ridge: The absolute ridge: it is not scaled by P or by the size of the kernel.
         noise_var: The variance of noise on each entry of the training labels alone.
         initial: For an uncentred network, its NNGP kernel on the same points.
+        stimulus: If the points are repeated trials: a name or a number for the stimulus of each.
+            P then counts stimuli, and each split takes one random trial of every stimulus.
 
     >>> gram_learning_curve(np.eye(40), np.ones(40), [5]).error  # this kernel generalizes nothing
     array([1.])
     """
-    points = Points.of(given_pool(gram, y, noise_var, initial))
+    points = _points(gram, y, noise_var, stimulus, initial)
     curve, simulation = simulated_curve(points, samples, ridge)
     for note in singular_note(points.pool.modes.spectrum, curve.samples):
         checks.warn(note)
@@ -143,7 +159,13 @@ def gram_learning_curve(
 
 
 def gram_samples_needed(
-    gram: Gram, y: ArrayLike, error: float, ridge: float = 0.0, noise_var: float = 0.0
+    gram: Gram,
+    y: ArrayLike,
+    error: float,
+    ridge: float = 0.0,
+    noise_var: float = 0.0,
+    *,
+    stimulus: ArrayLike | None = None,
 ) -> SampleSize:
     """The fewest of the M points from which kernel regression reaches an `error` on the others.
 
@@ -156,7 +178,7 @@ def gram_samples_needed(
     3
     """
     checks.positive("the target error", error)
-    points = Points.of(given_pool(gram, y, noise_var))
+    points = _points(gram, y, noise_var, stimulus)
     ridge = max(checks.non_negative("ridge", ridge), least_ridge(points.pool.kernel))
     curve, simulation = simulated_curve(points, searched_sizes(points), ridge)
     return surely_needed(points, curve, simulation, error, ridge)

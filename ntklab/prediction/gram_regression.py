@@ -49,13 +49,13 @@ def _errors_in_order(
     # The noise is a few further outputs, whose test labels are 0.
     draws = NOISE_DRAWS if pool.modes.noise else 0
     noise = (pool.modes.noise / NOISE_DRAWS) ** 0.5 * rng.standard_normal((most, draws))
-    y = np.c_[pool.y[order[:most]], noise]
-    y_test = np.pad(pool.y_test[order], ((0, 0), (0, draws)))
+    rows, y, y_test = points.in_order(order, most, rng)
+    y, y_test = np.c_[y, noise], np.pad(y_test, ((0, 0), (0, draws)))
     is_trained = np.arange(most)[:, None] < sizes
     # Copies follow each other in the order, and those of a training point are not tested.
     number_in_order = np.r_[0, np.cumsum(np.diff(groups[order]) != 0)]
     is_tested = number_in_order[:, None] > np.r_[-1, number_in_order][sizes]
-    rows, errors = pool.kernel.gram[order[:most]], []
+    errors = []
     for ridge in ridges:
         kernel = rows[:, order[:most]]
         kernel[np.diag_indices(most)] += ridge

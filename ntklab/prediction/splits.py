@@ -4,10 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
+from ntklab import checks
+from ntklab.checks import Refusal
 from ntklab.data import splitting
+from ntklab.data.repeats import numbered
 from ntklab.prediction.simulation import Estimate
-from ntklab.theory.pool import Pool
+from ntklab.theory.gram import GramSpectrum, as_gram
+from ntklab.theory.pool import Gram, Pool, given_pool
 
 
 def duplicate_groups(gram: Float[np.ndarray, "M M"]) -> Int[np.ndarray, " M"]:
@@ -19,16 +24,57 @@ def duplicate_groups(gram: Float[np.ndarray, "M M"]) -> Int[np.ndarray, " M"]:
     return np.unique(first, return_inverse=True)[1]
 
 
+class SingleTrials(NamedTuple):
+    """Several trials of each of M stimuli, of which a split takes one for each stimulus."""
+
+    gram: Float[np.ndarray, "trial trial"]
+    y: Float[np.ndarray, "trial C"]
+    stimulus: Int[np.ndarray, " trial"]
+
+    def drawn(self, rng: np.random.Generator) -> Int[np.ndarray, " M"]:
+        """A random trial of each stimulus."""
+        order = rng.permutation(len(self.stimulus))
+        return order[np.unique(self.stimulus[order], return_index=True)[1]]
+
+
 class Points(NamedTuple):
     """M points that are to be split into training and test sets."""
 
     pool: Pool
     groups: Int[np.ndarray, " M"]
     """The `duplicate_groups`. A group goes whole into training or into testing."""
+    trials: SingleTrials | None = None
+    """If the points are stimuli that have several trials: those. The `pool` has one of each."""
 
     @classmethod
     def of(cls, pool: Pool) -> "Points":
         return cls(pool, duplicate_groups(pool.kernel.gram))
+
+    @classmethod
+    def of_trials(cls, gram: Gram, y: ArrayLike, stimulus: ArrayLike, noise_var: float) -> "Points":
+        """The stimuli of some trials, from the kernel between those and the label of each."""
+        matrix = gram.gram if isinstance(gram, GramSpectrum) else as_gram("gram", gram)[0]
+        numbers, _ = numbered(stimulus)
+        if len(numbers) != len(matrix):
+            raise Refusal(f"gram has {len(matrix)} rows, but {len(numbers)} stimuli are named")
+        trials = SingleTrials(matrix, checks.labels("y", y, len(matrix)), numbers)
+        chosen = trials.drawn(np.random.default_rng(0))
+        pool = given_pool(matrix[np.ix_(chosen, chosen)], trials.y[chosen], noise_var)
+        return cls.of(pool)._replace(trials=trials)
+
+    def in_order(
+        self, order: Int[np.ndarray, " M"], most: int, rng: np.random.Generator
+    ) -> tuple[Float[np.ndarray, "P M"], Float[np.ndarray, "P C"], Float[np.ndarray, "M C"]]:
+        """For the first `most` points of an order: their kernel with all points, and their labels.
+
+        The third result is the test labels of all points, in that order.
+        """
+        if (trials := self.trials) is None:
+            pool, first = self.pool, order[:most]
+            return pool.kernel.gram[first], pool.y[first], pool.y_test[order]
+        chosen = trials.drawn(rng)
+        first = chosen[order[:most]]
+        return trials.gram[np.ix_(first, chosen)], trials.y[first], trials.y[chosen[order]]
 
     def groups_for(self, samples: int) -> Int[np.ndarray, " M"]:
         """The groups; or one for each point, if whole groups could leave none to test on."""

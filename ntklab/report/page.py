@@ -29,9 +29,9 @@ from ntklab.plots.words import title_of, what_was_trained
 from ntklab.report import tables
 from ntklab.report.terms import Glossary
 from ntklab.results.datasets import config_of, slices
-from ntklab.runs.files import UNREADABLE, write_whole
+from ntklab.runs.files import UNREADABLE
 from ntklab.runs.folder import RunFolder
-from ntklab.runs.written import write_result
+from ntklab.runs.outputs import NewOutputs, replacing
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("ntklab.report", "."),
@@ -141,18 +141,18 @@ def write_report(
     tolerance of `verify`, and is not remembered.
     """
     folder = RunFolder(path)
-    return report_on(folder.assemble()[0], folder, tolerance, style)
+    run, _ = folder.assemble()
+    with replacing(folder.path) as new:
+        report_on(run, new, tolerance, style)
+    return folder.report_path
 
 
-def report_on(run: xr.Dataset, folder: RunFolder, tolerance: float | None, style: Style) -> Path:
-    """`write_report`, for a run that is already open."""
-    remembered = folder.path / "report.json"
+def report_on(run: xr.Dataset, new: NewOutputs, tolerance: float | None, style: Style) -> None:
+    """`write_report` for a run that is already open, as one of its folder's `new` outputs."""
     remembers = not kind_of(run).is_judged_by_sizes
     if tolerance is None and remembers:
         with suppress(*UNREADABLE):
-            tolerance = json.loads(remembered.read_text())["tolerance"]
-    html = render(run, tolerance, style)
-    write_result(folder.report_path, lambda file: file.write_text(html, encoding="utf-8"))
+            tolerance = json.loads((new.path.parent / "report.json").read_text())["tolerance"]
+    (new.path / "report.html").write_text(render(run, tolerance, style), encoding="utf-8")
     if tolerance is not None and remembers:
-        write_whole(remembered, json.dumps({"tolerance": float(tolerance)}))
-    return folder.report_path
+        (new.path / "report.json").write_text(json.dumps({"tolerance": float(tolerance)}))

@@ -1,29 +1,30 @@
 """The files that hold a finished run for other programs: results.nc and summary.csv."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
 import xarray as xr
 
 from ntklab.results.summary import summarize
-from ntklab.runs.written import write_result
+from ntklab.runs.csv_files import write_table
+from ntklab.runs.outputs import NewOutputs, replacing
+
+SUMMARY = "summary.csv"
 
 
 def export(run: xr.Dataset, folder: Path) -> None:
-    """Write results.nc and summary.csv into the run's folder."""
+    """Write results.nc and summary.csv into this folder."""
     # In memory first, because HDF5 does not survive a full disk.
-    netcdf = run.to_netcdf(engine="h5netcdf")
-    write_result(folder / "results.nc", lambda file: file.write_bytes(netcdf))
-    write_result(folder / "summary.csv", partial(write_table, summarize(run)))
+    (folder / "results.nc").write_bytes(run.to_netcdf(engine="h5netcdf"))
+    write_table(summarize(run), folder / SUMMARY)
 
 
-def write_table(table: pd.DataFrame, file: Path) -> None:
-    """Write a table without its index as CSV, in which text stays text."""
-    table.map(_as_text).rename(columns=_as_text).to_csv(file, index=False)
-
-
-def _as_text(value: Any) -> Any:
-    """Put a quote before text that begins like a formula, which a spreadsheet would run."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+@contextmanager
+def finishing(folder: Path) -> Iterator[NewOutputs]:
+    """`replacing`, for all of a run's outputs. If its numbers have changed, its report goes."""
+    with replacing(folder) as new:
+        yield new
+        earlier = folder / SUMMARY
+        if not (earlier.is_file() and earlier.read_bytes() == (new.path / SUMMARY).read_bytes()):
+            new.outdated |= {"report.html", "extrapolation.csv", "extrapolation.png"}

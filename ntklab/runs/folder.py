@@ -21,9 +21,10 @@ import numpy as np
 from ntklab import checks
 from ntklab.checks import Refusal
 from ntklab.config.stored import FORMAT, Manifest, first_format, read_manifest
-from ntklab.runs import files, written
+from ntklab.runs import files, ledger
 from ntklab.runs.files import PARTIAL, UNREADABLE
 from ntklab.runs.leaks import leak_in
+from ntklab.runs.outputs import finish_swaps
 from ntklab.variables import NamedArrays
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ Cell = dict[str, Any]
 CellAxes = dict[str, list]
 """The coordinates along each axis. A run has a cell for every combination."""
 # A folder counts as empty if the names of all its files begin like one of these.
-HARMLESS = (".lock", ".DS_Store", PARTIAL, written.LIST, "prediction.")
+HARMLESS = (".lock", ".DS_Store", PARTIAL, ledger.LIST, "prediction.")
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -98,6 +99,7 @@ class RunFolder:
         """Refuse a file, or a folder that holds anything but a run."""
         if self.path.is_file():
             raise Refusal(f"{self.path} is a file; choose a new or empty folder")
+        finish_swaps(self.path)
         names = sorted(entry.name for entry in self.path.glob("*"))
         others = [name for name in names if not name.startswith(HARMLESS)]
         if self.manifest_path.name in names:
@@ -110,6 +112,7 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         """The contents of run.json. From now on, only the cells of that run count."""
+        finish_swaps(self.path)
         self._adopt(manifest := read_manifest(self.path))
         return manifest
 
@@ -117,15 +120,16 @@ class RunFolder:
         self.run_id = manifest["run_id"]
         self.state_id = manifest.get("state_id") or self.run_id
 
-    def write_manifest(self, manifest: Manifest) -> None:
+    def write_record(self, manifest: Manifest, common: NamedArrays) -> None:
+        """Store run.json, and the variables that belong to no one cell, such as a theory curve."""
         axes = {
             axis: ["inf" if value == math.inf else value for value in values]  # JSON has no inf
             for axis, values in manifest["axes"].items()
         }
         text = json.dumps({"format_version": FORMAT, **manifest, "axes": axes}, indent=2)
         files.write_whole(self.manifest_path, text + "\n")
+        files.save_named_arrays(self.path / "common.npz", common)
         self._adopt(manifest)
-        (self.path / "cells").mkdir(exist_ok=True)
 
     def cell_path(self, cell: Cell) -> Path:
         return self.path / "cells" / f"{cell_name(cell)}.npz"
@@ -163,10 +167,6 @@ class RunFolder:
         """The cells that are stored, finished or in mid-training."""
         names = {path.stem for part in ("cells", "state") for path in self.path.glob(f"{part}/*")}
         return [cell for cell in cells_of(manifest["axes"]) if cell_name(cell) in names]
-
-    def write_common(self, arrays: NamedArrays) -> None:
-        """Store the variables that belong to no one cell, such as a theory curve."""
-        files.save_named_arrays(self.path / "common.npz", arrays)
 
     def assemble(self) -> tuple["xr.Dataset", list[Cell]]:
         """The run as one dataset, and the cells that it lacks, which are NaN in it."""

@@ -23,8 +23,8 @@ from ntklab.notes import Note
 from ntklab.runs import devices, executors, processes, slurm
 from ntklab.runs.devices import Hardware
 from ntklab.runs.folder import Cell, RunFolder, cell_names, cells_of
+from ntklab.runs.outputs import replacing
 from ntklab.runs.progress import Progress
-from ntklab.runs.written import set_aside
 from ntklab.studies.resume import Resumed, check_same_inputs, identity, resume
 from ntklab.studies.study import Study
 
@@ -121,10 +121,6 @@ def _say_what_is_stored(
             names = cell_names(damaged, len(damaged))
             progress.say(f"Damaged or foreign, so computed again: {names}")
         progress.say(f"Resuming: {total - len(missing)} of {total} cells are stored.")
-    if missing and resumed.stored and folder.report_path.exists():
-        set_aside(folder.report_path)
-        folder.report_path.unlink(missing_ok=True)
-        progress.say(f"Removed {folder.report_path}, which the new cells make out of date.")
 
 
 @contextmanager
@@ -169,8 +165,10 @@ def completed(
         here = devices.environment(hardware.description)
         if missing and here not in manifest["environments"]:
             manifest["environments"].append(here)
-        folder.write_manifest(manifest)
-        folder.write_common(common.arrays)
+        with replacing(folder.path) as new:
+            RunFolder(new.path).write_record(manifest, common.arrays)
+        folder.read_manifest()
+        (folder.path / "cells").mkdir(exist_ok=True)
         _say_what_is_stored(resumed, folder, len(cells), missing, progress)
         if missing:
             work = executors.Work(study, folder, resumed.config, hardware, progress)

@@ -1,7 +1,7 @@
 """What a recorded population, or any other kernel, can learn, and from how many examples."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,33 +9,66 @@ import pandas as pd
 
 from ntklab import checks
 from ntklab.checks import Refusal
-from ntklab.config import Data
 from ntklab.data import splitting
-from ntklab.data.responses import read_recording
+from ntklab.data.recordings import Recording
+from ntklab.data.repeats import means_by_stimulus
+from ntklab.machine import gigabytes, host_memory
 from ntklab.prediction import gram as on_gram
 from ntklab.prediction.gram_regression import FLOOR, Simulation, least_ridge
 from ntklab.prediction.search import SampleSize
+from ntklab.prediction.signal import signal_of
 from ntklab.prediction.splits import Points
 from ntklab.runs.progress import Progress
 from ntklab.theory.curves import LearningCurve
 from ntklab.theory.gram import GramSpectrum, gram_spectrum
 from ntklab.theory.pool import given_pool
+from ntklab.theory.signal import SignalSpectrum
 
 SIZES_SHOWN = 16  # unless the user chooses them
+MATRICES, FOR_SIGNAL = 6, 7  # so many M × M matrices exist at once, and so many more with repeats
+READOUTS = {
+    "means": "The readout sees the mean of each stimulus's trials; --readout trials gives it "
+    "single trials.",
+    "trials": "The readout sees single trials: one of each stimulus, drawn anew for each split.",
+}
+
+
+@dataclass(frozen=True)
+class Questions:
+    """What is asked of a recording. The attributes are the flags of `ntklab kernel`."""
+
+    readout: str = "means"
+    samples: Sequence[int] = ()
+    ridge: float = 0.0
+    noise_var: float = 0.0
+    target_error: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("readout", self.readout, READOUTS)
+        checks.axis(checks.whole, least=0)("samples", self.samples)
+        checks.non_negative("ridge", self.ridge)
+        checks.optional(checks.positive)("target_error", self.target_error)
 
 
 class KernelStudy(NamedTuple):
-    """The results of `ntklab kernel`. There is no `curve` without a target."""
+    """The results of `ntklab kernel`. `signal` needs repeats, and `curve` a target."""
 
     modes: GramSpectrum
+    signal: SignalSpectrum | None
     notes: list[str]
     curve: LearningCurve | None = None
     needed: SampleSize | None = None
+    mean_square: float = np.nan
+    """The target's."""
 
     def spectrum_table(self) -> pd.DataFrame:
         """A row for each mode."""
         modes = self.modes
         columns = {"mode": range(1, len(modes.gram) + 1), "eigenvalue": modes.eigenvalues}
+        if self.signal:  # it has no modes for stimuli that were shown only once
+            columns["signal_eigenvalue"] = pd.Series(self.signal.eigenvalues).reindex(
+                range(len(modes.gram))
+            )
         power = {"target_power": modes.power, "cumulative_power": modes.cumulative_power}
         return pd.DataFrame(columns | ({} if modes.power is None else power))
 
@@ -69,41 +102,63 @@ def _part_of(curve: LearningCurve, kept: np.ndarray, floor: float) -> LearningCu
     return replace(curve, **{k: v[kept] for k, v in values.items() if isinstance(v, np.ndarray)})
 
 
-def study_kernel(
-    data: Data,
-    has_target: bool,
-    samples: Sequence[int],
-    ridge: float,
-    target_error: float | None,
-    progress: Progress,
-) -> KernelStudy:
-    """Read the file `data.source`, and find its spectrum and any learning curve.
+def _check_fits(recording: Recording, is_by_trials: bool) -> None:
+    trials = recording.trials
+    count, matrices = len(trials.counts), MATRICES + FOR_SIGNAL * trials.has_repeats
+    needed = 8 * (matrices * count**2 + 2 * is_by_trials * len(trials.x) ** 2)
+    if needed > host_memory():
+        raise Refusal(
+            f"the spectrum of {count:,} stimuli takes about {gigabytes(needed)}, and there are "
+            f"{gigabytes(host_memory())}; save a random part of the stimuli"
+            + ", or use --readout means"
+            * is_by_trials
+        )
+
+
+def study_kernel(recording: Recording, questions: Questions, progress: Progress) -> KernelStudy:
+    """Find a recording's spectrum, and any learning curve.
 
     The curve is given at `samples`, by default a ladder of sizes. The number of examples that
-    reach a `target_error` comes from the same simulation.
+    reach a `target_error` comes from the same simulation. An example is a stimulus, however many
+    trials it has.
     """
-    asked = checks.axis(checks.whole, least=0)("samples", samples)
-    checks.non_negative("ridge", ridge)
-    checks.optional(checks.positive)("target_error", target_error)
+    trials, y, notes = recording.trials, recording.y, list(recording.notes)
+    asked, target_error = sorted(questions.samples), questions.target_error
+    is_by_trials = trials.has_repeats and questions.readout == "trials"
+    progress.say(recording.description)
+    if y is None and questions != Questions():
+        raise Refusal(
+            f"a learning curve needs a target, and {trials.source} gives none; add an array y to "
+            "an NPZ file, or set data.target_column for a table"
+        )
+    _check_fits(recording, is_by_trials)
     progress.begin(3, 4)
     progress.advance(0, 0)
-    gram, y, description, notes = read_recording(data, has_target)
-    progress.say(description)
-    if y is None and (asked or ridge or data.noise_var or target_error):
-        raise Refusal(
-            f"a learning curve needs a target, and {data.source} gives none; add an array y to an "
-            "NPZ file, or set data.target_column for a table"
+    mean_y = None if y is None else means_by_stimulus(y, trials.stimulus)
+    modes = gram_spectrum(trials.kernel_of_means(), mean_y)
+    progress.advance(1, 1)
+    signal = signal_of(trials) if np.count_nonzero(trials.counts > 1) > 1 else None
+    if signal and (once := np.count_nonzero(trials.counts == 1)):
+        notes.append(
+            f"The signal's spectrum leaves out the {once} stimuli that have only one trial."
         )
     progress.advance(1, 1)
-    modes = gram_spectrum(gram, y)
-    progress.advance(1, 1)
-    if y is None:
+    if y is None or mean_y is None:
         progress.advance(1, 2)
-        return KernelStudy(modes, notes)
+        return KernelStudy(modes, signal, notes)
 
-    points = Points.of(given_pool(modes, y, data.noise_var))
+    if trials.has_repeats:
+        progress.say(f"{READOUTS[questions.readout]} A split keeps each stimulus on one side.")
+    if is_by_trials:
+        points = Points.of_trials(
+            trials.kernel_of_trials(), y, trials.stimulus, questions.noise_var
+        )
+        if trials.missing:
+            notes.append("In a single trial, a missing response counts as that neuron's mean.")
+    else:
+        points = Points.of(given_pool(modes, mean_y, questions.noise_var))
     shown = _sizes_to_show(points, asked)
-    ridge = max(ridge, least_ridge(modes))  # beyond the rank, the formula needs it too
+    ridge = max(questions.ridge, least_ridge(points.pool.kernel))  # the formula needs it too
     sizes = np.union1d(shown, on_gram.searched_sizes(points)) if target_error else shown
     curve, simulation = on_gram.simulated_curve(
         points, sizes, ridge, lambda part: progress.advance(0, 2 * part)
@@ -115,9 +170,9 @@ def study_kernel(
     kept = np.isin(sizes, shown)
     curve = _part_of(curve, kept, FLOOR * points.pool.modes.power.sum())
     notes += on_gram.doubts(points, curve, Simulation(*(values[kept] for values in simulation)))
-    if repeats := len(y) - 1 - points.groups.max():
+    if repeats := len(mean_y) - 1 - points.groups.max():
         notes.append(
             f"{repeats} stimuli evoke the same responses as another, and are never tested on when "
             "that one is trained on."
         )
-    return KernelStudy(modes, notes, curve, needed)
+    return KernelStudy(modes, signal, notes, curve, needed, points.pool.modes.power.sum())

@@ -9,6 +9,7 @@ from ntklab.config import CurveConfig, RunConfig, SweepConfig
 from ntklab.data.sources import GivenData
 from ntklab.plots.save import writers_of
 from ntklab.plots.style import Style, style_settings
+from ntklab.results.exports import finishing
 from ntklab.runs.progress import Progress
 from ntklab.studies import driver
 
@@ -24,8 +25,9 @@ def _study(
     style_settings(style, dpi)  # a bad style is refused now, and not after the training
     with driver.completed(config, out, data, progress or Progress()) as folder:
         run, _ = folder.assemble()
-        for write in writers_of(run, folder.path, style, dpi):
-            write()
+        with finishing(folder.path) as new:
+            for write in writers_of(run, new, style, dpi):
+                write()
     return run
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ from ntklab.checks import Refusal
 from ntklab.config.stored import FORMAT, Manifest
 from ntklab.data.task import hash_arrays
 from ntklab.notes import Note
-from ntklab.runs import devices
+from ntklab.runs import devices, ledger
 from ntklab.runs.folder import RunFolder, attributes_of
+from ntklab.runs.outputs import NewOutputs, replacing
 from ntklab.runs.stack import stacked
-from ntklab.runs.written import set_aside
 from ntklab.variables import NamedArrays
 
 
@@ -71,17 +72,17 @@ def dataset_of(record: WatchRecord) -> xr.Dataset:
     return run.assign_attrs(attributes_of(_manifest(record, "watch"), []))
 
 
-def _keep_earlier_run(folder: RunFolder) -> None:
-    """Move all that the folder holds into a new folder under `kept`."""
-    kept = folder.path / "kept"
-    names = (kept / f"watch-{number}" for number in itertools.count(1))
-    (place := next(name for name in names if not name.exists())).mkdir(parents=True)
-    ours = "cells", "common.npz", ".written", "results.nc", "summary.csv", "report.*"
-    plots = "laziness.*", "progress.*", "layers.*"
-    for path in [path for name in (*ours, *plots) for path in folder.path.glob(name)]:
-        path.rename(place / path.name)
-    (place / "run.json").write_bytes(folder.manifest_path.read_bytes())
-    checks.warn(f"{folder.path} held another watch, which is kept as {place}")
+def _copy_earlier_watch(folder: Path, new: NewOutputs) -> Path:
+    """Add the watch that a folder holds to its `new` files, under kept/. Return its place there."""
+    names = (Path("kept", f"watch-{number}") for number in itertools.count(1))
+    place = next(name for name in names if not (folder / name).exists())
+    outputs = ledger.our_files(folder)
+    records = [folder / name for name in ("run.json", "common.npz", "cells/all.npz", ledger.LIST)]
+    (new.path / place / "cells").mkdir(parents=True)
+    for path in filter(Path.exists, [*records, *outputs]):
+        shutil.copy2(path, new.path / place / path.relative_to(folder))
+    new.outdated |= {path.name for path in outputs}
+    return folder / place
 
 
 def save(record: WatchRecord, path: str | os.PathLike[str]) -> Path:
@@ -89,19 +90,21 @@ def save(record: WatchRecord, path: str | os.PathLike[str]) -> Path:
     from ntklab.plots.save import writers_of  # a loop that never saves need not load matplotlib
 
     with (folder := RunFolder(path)).locked(checks.warn):
-        if folder.manifest_path.exists():
-            if (stored := folder.read_manifest())["kind"] != "watch":
-                raise Refusal(
-                    f"{folder.path} holds a {stored['kind']}; nothing was changed. Save the watch "
-                    "in another folder"
-                )
-            if stored["run_id"] != record.run_id:
-                _keep_earlier_run(folder)
-        folder.write_manifest(_manifest(record, folder.path.name))
-        folder.write_common({})
-        folder.write_cell({}, record.variables)
-        set_aside(folder.report_path)
-        folder.report_path.unlink(missing_ok=True)  # it would go on showing the earlier rows
-        for write in writers_of(folder.assemble()[0], folder.path):
-            write()
+        stored = folder.read_manifest() if folder.manifest_path.exists() else None
+        if stored and stored["kind"] != "watch":
+            raise Refusal(
+                f"{folder.path} holds a {stored['kind']}; nothing was changed. Save the watch in "
+                "another folder"
+            )
+        # An earlier report would go on showing the earlier rows.
+        with replacing(folder.path, outdated=[folder.report_path.name]) as new:
+            is_another = stored and stored["run_id"] != record.run_id
+            kept = _copy_earlier_watch(folder.path, new) if is_another else None
+            (new.path / "cells").mkdir()
+            (staged := RunFolder(new.path)).write_record(_manifest(record, folder.path.name), {})
+            staged.write_cell({}, record.variables)
+            for write in writers_of(staged.assemble()[0], new):
+                write()
+    if kept:
+        checks.warn(f"{folder.path} held another watch, which is kept as {kept}")
     return folder.path

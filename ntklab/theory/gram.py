@@ -12,6 +12,10 @@ from ntklab.checks import Refusal
 # A kernel's own arithmetic can leave errors of this size, relative to its top eigenvalue: the
 # ReLU recursion keeps eight digits between parallel inputs, and float32 keeps seven.
 ROUNDING_SIZED = 1e-6
+BETWEEN_REPEATS = (
+    "If it is the kernel between two repeats, give the repeats themselves, as responses of shape "
+    "(repeats, stimuli, neurons), to ntklab kernel or to ntklab.signal_spectrum"
+)
 
 
 def as_gram(name: str, value: ArrayLike) -> tuple[Float[np.ndarray, "P P"], float]:
@@ -30,7 +34,7 @@ def as_gram(name: str, value: ArrayLike) -> tuple[Float[np.ndarray, "P P"], floa
             raise Refusal(
                 f"{name} is not symmetric: entry [{i}, {j}] is {gram[i, j]:.6g}, and entry "
                 f"[{j}, {i}] is {gram[j, i]:.6g}. Pass the kernel of the inputs with themselves, "
-                "or (K + K.T) / 2 if the difference is noise"
+                f"or (K + K.T) / 2 if the difference is rounding. {BETWEEN_REPEATS}"
             )
     single = getattr(value, "dtype", None) == np.float32
     return gram, float(np.finfo(np.float32 if single else np.float64).eps)
@@ -70,9 +74,8 @@ def eigenmodes(
     if values[-1] < -ROUNDING_SIZED * top:
         raise Refusal(
             f"{name} is not a kernel matrix: it has the eigenvalue {values[-1]:.6g}, and a kernel "
-            f"is positive semidefinite. {_worst_entry(gram, vectors[:, -1])}. Compute it again as "
-            "inner products, not distances, and save all its digits; or set its negative "
-            "eigenvalues to 0"
+            f"is positive semidefinite. {_worst_entry(gram, vectors[:, -1])}. {BETWEEN_REPEATS}. "
+            "Otherwise compute it again as inner products, not distances, and save all its digits"
         )
     floor = max(2 * np.sqrt(len(gram)) * rounding * top, -10 * values[-1])
     return np.maximum(values, 0.0), vectors, float(floor)

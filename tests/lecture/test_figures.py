@@ -8,7 +8,7 @@ from PIL import Image
 
 import ntklab
 from ntklab.lecture.catalogue import FIGURES
-from ntklab.lecture.ledger import Ledger
+from ntklab.runs.ledger import is_ours
 
 GALLERY = TESTS.parent / "figures"
 
@@ -275,5 +275,5 @@ def test_names_are_listed_and_in_the_gallery(cli):
     for name in FIGURES:
         assert name in errors and name in listing and (gallery / f"{name}.png").exists()
         for file in gallery.glob(f"{name}.*"):
-            assert file.suffix == ".toml" or Ledger(gallery, False).is_unedited(name, file)
+            assert file.suffix == ".toml" or is_ours(file)
         assert f"({name}.png)" in (gallery / "README.md").read_text("utf-8")

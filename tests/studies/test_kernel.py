@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import ntklab
 from ntklab import plots
 from ntklab.config import Data
-from ntklab.data.responses import read_recording
+from ntklab.data.recordings import read_recording
 
 ANGLES = np.linspace(0, 2 * np.pi, 120, endpoint=False)
 WAVE = np.cos(ANGLES) + 0.5 * np.sin(3 * ANGLES)
@@ -153,8 +153,8 @@ def test_the_command_gives_tables_plots_and_the_examples(cli, tmp_path):
 )
 def test_a_table_gives_what_its_arrays_do(tmp_path, frame, saving, keys, has_target):
     frame.to_csv(tmp_path / "r.csv", **saving)
-    gram, y, *_ = read_recording(Data(tmp_path / "r.csv", **keys))
-    np.testing.assert_allclose(gram, kernel(X), rtol=1e-12)
+    trials, y, *_ = read_recording(Data(tmp_path / "r.csv", **keys))
+    np.testing.assert_allclose(trials.kernel_of_means(), kernel(X), rtol=1e-12)
     assert y is None if not has_target else np.allclose(y[:, 0], Y)
 
 
@@ -164,8 +164,8 @@ def test_a_table_gives_what_its_arrays_do(tmp_path, frame, saving, keys, has_tar
         (FRAME.mask(FRAME.iloc[3, 2] == FRAME), {}, "row 5, column 'neuron_2'.*missing.*fill it"),
         (FRAME.assign(neuron_3=np.nan), {}, "all of column 'neuron_3' is missing"),
         (FRAME, {"index": False, "header": False}, "neuron or the target.*--no-target"),
-        (FRAME.assign(angle=ANGLES[::5], y=Y), {}, "'angle' is not named like the neurons"),
-        (FRAME.assign(angle=ANGLES[::5], reward=Y), {}, "angle, reward may be"),
+        (FRAME.assign(angle=ANGLES[::5], y=Y), {}, r"no one pattern.*--neurons 'neuron_\*'"),
+        (FRAME.assign(angle=ANGLES[::5], reward=Y), {}, "no one pattern fits .*angle, reward"),
         (FRAME.T.add_prefix("s").rename_axis("neuron"), {}, "a row for each neuron.*transpose"),
     ],
 )
@@ -188,12 +188,13 @@ def test_an_ambiguous_table_is_refused(tmp_path, frame, saving, message):
 def test_bad_arrays_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "r.npz", **arrays)
     with pytest.raises(ntklab.Refusal, match=message):
-        read_recording(Data(tmp_path / "r.npz"))
+        read_recording(Data(tmp_path / "r.npz")).trials.kernel_of_means()
 
 
 def test_spike_counts_do_not_overflow(tmp_path):
     np.savez(tmp_path / "r.npz", x=(counts := (250 * X).astype(np.uint8)))
-    np.testing.assert_allclose(read_recording(Data(tmp_path / "r.npz")).gram, kernel(1.0 * counts))
+    trials = read_recording(Data(tmp_path / "r.npz")).trials
+    np.testing.assert_allclose(trials.kernel_of_means(), kernel(1.0 * counts))
 
 
 def test_the_plots_take_the_theorys_results():

@@ -1,0 +1,102 @@
+"""Repeated trials of one stimulus: their means, and how to notice them if nobody has said so.
+
+Trials of one stimulus are one example, seen several times. If a split parts them, a model is tested
+on stimuli that it was trained on, and seems to learn even random labels.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ntklab.checks import Refusal
+from ntklab.data.labels import normalized
+
+EACH_ROW = "row"  # as `data.stimulus`: every row is a stimulus of its own
+FEWEST_ROWS, PROBES, MOST_TRIALS = 24, 200, 128  # of the search for repeats
+
+SquaredDistances = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n M"]]
+"""From the indices of some rows to their squared distances from all M rows."""
+
+
+def numbered(stimulus: Any, name: str = "stimulus") -> tuple[Int[np.ndarray, " trial"], list[str]]:
+    """A number for each trial's stimulus, from 0 in the order of their names; and those names."""
+    import pandas as pd
+
+    given = np.asarray(stimulus)
+    if given.ndim != 1:
+        raise Refusal(f"{name} must have one value for each trial, not the shape {given.shape}")
+    if given.dtype.kind in "US" or pd.api.types.infer_dtype(given, skipna=False) == "string":
+        given = normalized(given, name)
+    numbers, names = pd.factorize(given, sort=True)
+    if (numbers < 0).any():
+        raise Refusal(f"{name} has no value at index {numbers.argmin()}; fill it in")
+    return numbers, [f"{each:g}" if isinstance(each, float) else str(each) for each in names]
+
+
+def sums_by_stimulus(values: np.ndarray, stimulus: Int[np.ndarray, " trial"]) -> np.ndarray:
+    """The sum of the rows of `values` over each stimulus's trials, in float64."""
+    order = np.argsort(stimulus, kind="stable")
+    firsts = np.flatnonzero(np.diff(stimulus[order], prepend=-1))
+    return np.add.reduceat(values[order], firsts, axis=0, dtype=float)
+
+
+def means_by_stimulus(values: np.ndarray, stimulus: Int[np.ndarray, " trial"]) -> np.ndarray:
+    """The mean of each column over the trials that have it, or NaN. Every stimulus must occur."""
+    is_there = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):
+        totals = sums_by_stimulus(np.where(is_there, values, 0), stimulus)
+        return totals / sums_by_stimulus(is_there, stimulus)  # type: ignore[no-any-return]
+
+
+def distances_of_rows(x: Float[np.ndarray, "M N"]) -> SquaredDistances:
+    squares = np.einsum("ij,ij->i", x, x)
+    return lambda rows: squares[rows, None] + squares - 2 * x[rows] @ x.T
+
+
+def distances_in_kernel(gram: Float[np.ndarray, "M M"]) -> SquaredDistances:
+    return lambda rows: gram.diagonal()[rows, None] + gram.diagonal() - 2 * gram[rows]
+
+
+class Clusters(NamedTuple):
+    """What the nearest neighbours of some rows show."""
+
+    are_repeats: bool
+    """Whether most lie in clusters, and all about equally far from their nearest, as noise in many
+    neurons makes them. Without repeats, up to about half of the rows lie in clusters by chance."""
+    size: float
+    """The usual number of rows in a cluster."""
+    same_label: float
+    """The share of the rows whose nearest has exactly their label; 0 without labels."""
+
+
+def clusters_in(distances: SquaredDistances, count: int, y: np.ndarray | None) -> Clusters:
+    """Look for clusters around up to PROBES of the `count` rows. Exact copies are passed over.
+
+    A row's cluster ends where its neighbours' distances jump by the largest factor. It counts if
+    the furthest member has the same cluster around it.
+    """
+    if count < FEWEST_ROWS:
+        return Clusters(False, 1, 0)
+    probes = np.random.default_rng(0).permutation(count)[:PROBES]
+    around = distances(probes)
+    copies = np.sum(around <= 1e-9 * around.mean(), axis=1)
+    most = min(MOST_TRIALS, count // 4)
+    order = np.argsort(around, axis=1)
+    places = np.minimum(copies[:, None] + np.arange(most + 1), count - 1)
+    neighbours = np.take_along_axis(order, places, axis=1)
+    near = np.fmax(np.take_along_axis(around, neighbours, axis=1), np.finfo(float).tiny)
+    last = np.argmax(np.diff(np.log(near)), axis=1)
+    sizes, furthest = copies + last + 1, neighbours[np.arange(len(probes)), last]
+    others = np.argsort(distances(furthest), axis=1)
+    is_closed = np.array(
+        [set(a[:n]) == set(b[:n]) for a, b, n in zip(order, others, sizes, strict=True)]
+    )
+    low, high = np.quantile(near[:, 0], [0.25, 0.75])
+    is_same = 0 if y is None else (y[probes] == y[neighbours[:, 0]]).all(axis=1)
+    return Clusters(
+        are_repeats=bool(is_closed.mean() >= 0.5 + 1.5 / len(probes) ** 0.5 and high < 3 * low),
+        size=float(np.median(sizes[is_closed])) if is_closed.any() else 1,
+        same_label=float(np.mean(is_same)),
+    )
