@@ -28,7 +28,7 @@ import ntklab
 from ntklab.data.sources import read_examples
 from ntklab.data.task import TaskSizes
 from ntklab.execution import memory
-from ntklab.runs.devices import environment, find_hardware
+from ntklab.execution.devices import environment, find_hardware
 from ntklab.training.clock import Clock
 from ntklab.training.plan import Plan
 

@@ -22,8 +22,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import ntklab
 from ntklab.autodiff.function import trained_part
 from ntklab.execution import memory
-from ntklab.families.network import sharding_of
-from ntklab.runs.devices import Hardware
+from ntklab.execution.devices import Hardware
+from ntklab.networks.network import sharding_of
 from ntklab.training import loop, measure
 from ntklab.training.autodiff import Autodiff, Linearized, Start
 from ntklab.training.clock import CAPACITY, Segment

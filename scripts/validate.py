@@ -11,7 +11,7 @@ from collections import Counter
 
 import ntklab
 from ntklab import MLP, CurveConfig, Data, SweepConfig, Training
-from ntklab.runs.progress import Progress
+from ntklab.execution.progress import Progress
 from ntklab.studies import driver
 
 

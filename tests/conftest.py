@@ -21,8 +21,8 @@ from jaxtyping import install_import_hook
 # left out, so that tests see the errors that users see.
 install_import_hook(
     [
-        *("ntklab.sphere", "ntklab.theory.series", "ntklab.theory.rodrigues"),
-        *("ntklab.training.square", "ntklab.results.fit", "ntklab.data.sphere_task"),
+        *("ntklab.theory.sphere", "ntklab.theory.series", "ntklab.theory.rodrigues"),
+        *("ntklab.training.square", "ntklab.theory.power_law", "ntklab.data.sphere_task"),
     ],
     "helpers.typechecked",
 )

@@ -32,8 +32,8 @@ def words_in(figure):
 
 def computed(config, out, data=None):
     """Compute a sweep or a curve in the folder `out`, without drawing it."""
-    from ntklab.results.exports import export, finishing
-    from ntklab.runs.progress import Progress
+    from ntklab.analysis.exports import export, finishing
+    from ntklab.execution.progress import Progress
     from ntklab.studies import driver
 
     with driver.completed(config, out, data, Progress()) as folder:

@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS
 
 import ntklab
-from ntklab.variables import OF_CURVES, OF_SWEEPS
+from ntklab.config.variables import OF_CURVES, OF_SWEEPS
 
 ROOT = TESTS.parent
 ON_MODELS = "".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/model*.md")))

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
+from ntklab._util.bar import Bar
 from ntklab.autodiff import inputs
 from ntklab.autodiff.convolutions import with_fast_convolutions
 from ntklab.autodiff.inputs import Inputs
-from ntklab.bar import Bar
 
 WORKING_NUMBERS = 2**25  # the most numbers that a block's intermediate arrays should hold
 PATIENCE = 5.0

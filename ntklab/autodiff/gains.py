@@ -12,7 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from ntklab import checks
+from ntklab._util import checks
 from ntklab.autodiff.jaxprs import called_by
 
 MARK = "ntklab gain "

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ntklab import checks
+from ntklab._util import checks
 from ntklab.autodiff.jax_tools import placed_like
 from ntklab.autodiff.jaxprs import uses
 

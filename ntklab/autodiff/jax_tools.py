@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 from ntklab.config.placement import NO_CPU
 
 # These two have moved since JAX 0.7, and no version has them in both places.

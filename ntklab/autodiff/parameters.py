@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 
 # The leaves that count as arrays. All others, such as plain Python numbers, are constants.
 ARRAY_TYPES = jax.Array | np.ndarray | np.inexact

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ntklab import checks
+from ntklab._util import checks
 from ntklab.autodiff import inputs
 from ntklab.autodiff.blocks import rows_in_blocks
 from ntklab.autodiff.compiling import brief_jit, numbers_in, quick_jit

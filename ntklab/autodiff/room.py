@@ -1,9 +1,9 @@
 """Refuse at once an empirical kernel that cannot fit in memory."""
 
+from ntklab._util.checks import Refusal
+from ntklab._util.machine import gigabytes, host_memory
 from ntklab.autodiff.backward import Backward
 from ntklab.autodiff.jax_tools import current_device
-from ntklab.checks import Refusal
-from ntklab.machine import gigabytes, host_memory
 
 FEW_BYTES = 1e8  # so many always fit, and asking the system takes a millisecond
 

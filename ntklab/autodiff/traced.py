@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import Float
 
-from ntklab import references
+from ntklab._util import references
 from ntklab.autodiff.backward import Backward, cost_of
 from ntklab.autodiff.compiling import KeepsItsPrograms
 from ntklab.autodiff.factors import Factor, FactorShape

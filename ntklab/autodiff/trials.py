@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.extend import core
 from jaxtyping import Bool, Shaped
 
+from ntklab._util.checks import Refusal, listed
 from ntklab.autodiff import inputs, parameters
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.function import Function, Params
@@ -21,7 +22,6 @@ from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_key, is_traced
 from ntklab.autodiff.jaxprs import coarsest_epsilon, uses, with_rewritten
 from ntklab.autodiff.traced import TracedFunction
-from ntklab.checks import Refusal, listed
 
 TRIAL_BATCH = 8  # a function is tried on so many examples
 # In one program and at one place in the batch, an example's outputs repeat to the last bit. Unless

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ntklab import checks
-from ntklab.checks import Refusal
-from ntklab.config import Data, RunConfig
-from ntklab.config.flags import (
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.cli.flags import (
     add_config_flags,
     add_flag,
     add_reading_flags,
@@ -18,6 +17,7 @@ from ntklab.config.flags import (
     descriptions,
     split_open_flags,
 )
+from ntklab.config import Data, RunConfig
 from ntklab.config.kinds import kind_of
 from ntklab.config.paths import strings_in
 from ntklab.config.stored import check_code_is_named, config_in
@@ -35,7 +35,7 @@ def _config(default: RunConfig, values: dict[str, Any], file: str | None, out: s
     if file:
         return default.with_values(read_toml(file)).with_values(values)
     if out and Path(out, "run.json").expanduser().is_file():
-        from ntklab.runs.folder import RunFolder  # --help need not wait for its imports
+        from ntklab.store.folder import RunFolder  # --help need not wait for its imports
 
         manifest = (folder := RunFolder(out)).read_manifest()
         if kind_of(manifest).config is type(default) and folder.begun(manifest):

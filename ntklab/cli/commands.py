@@ -16,19 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import ntklab
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import value_words
 from ntklab.cli.finisher import finisher
+from ntklab.cli.flags import values_of
 from ntklab.cli.terminal import TerminalProgress, say, show, show_warning
 from ntklab.config import CurveConfig, Data, RunConfig, SweepConfig
-from ntklab.config.flags import values_of
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.config.kinds import KINDS, RunKind, kind_of
-from ntklab.model.mlp import MLP
-from ntklab.notes import value_words
 
 
 def _list_cells(config: RunConfig, out: str | None) -> None:
-    from ntklab.machine import gigabytes
+    from ntklab._util.machine import gigabytes
     from ntklab.report.tables import Table
     from ntklab.studies import driver
 
@@ -52,9 +52,9 @@ def _warm_up(kind: RunKind) -> None:
 
 def _finish(out: str, target_error: float | None, style: Any, dpi: Any, call_all: Any) -> None:
     """Write the files of a run whose cells are all stored, and print its results."""
+    from ntklab.analysis.exports import finishing
     from ntklab.plots.save import writers_of
-    from ntklab.results.exports import finishing
-    from ntklab.runs.folder import RunFolder
+    from ntklab.store.folder import RunFolder
 
     run, _ = (folder := RunFolder(out)).assemble()
     kind, further = kind_of(run), f"To judge them: ntklab verify {shlex.quote(out)}"
@@ -157,7 +157,7 @@ def predict(
         overwrite: Replace a prediction.csv or prediction.png that is not ntklab's, or was edited.
     """
     from ntklab.plots.save import save_with_table
-    from ntklab.runs.ledger import refuse_users_files
+    from ntklab.store.ledger import refuse_users_files
 
     picture = Path(out, "prediction.png").expanduser()
     if not overwrite:
@@ -211,7 +211,7 @@ def coordinates(
     """
     from ntklab.plots.save import save_with_table
     from ntklab.report.tables import Table
-    from ntklab.runs.ledger import refuse_users_files
+    from ntklab.store.ledger import refuse_users_files
     from ntklab.studies.coordinates import check_config
 
     picture = Path(out, "coordinate_check.png").expanduser()
@@ -268,12 +268,12 @@ def kernel(
         overwrite: Replace files in that folder that are not ntklab's, or were edited.
         format: The format of the plots: png, pdf or svg.
     """
-    from ntklab.data.recordings import read_recording
+    from ntklab.data.recordings.read import read_recording
     from ntklab.plots.save import FORMATS, save_figure
     from ntklab.report.kernel_tables import curve_table, spectrum_table
-    from ntklab.runs.csv_files import write_table
-    from ntklab.runs.ledger import refuse_users_files
-    from ntklab.runs.outputs import replacing
+    from ntklab.store.csv_files import write_table
+    from ntklab.store.ledger import refuse_users_files
+    from ntklab.store.outputs import replacing
     from ntklab.studies.kernel import Questions, study_kernel
 
     folder, names = Path(out).expanduser(), ("spectrum", "learning_curve")
@@ -335,7 +335,7 @@ def verify(
     """
     from ntklab.plots.save import draw_run
     from ntklab.report.tables import verdict_table
-    from ntklab.runs.folder import RunFolder
+    from ntklab.store.folder import RunFolder
 
     checks.optional(checks.positive)("tolerance", tolerance)
     folders = {"fitted": Path(folder)} if folder else {n: Path(out, n) for n in ("ntk", "mup")}
@@ -386,7 +386,7 @@ def plot(
         format: The format of the files: png, pdf or svg.
     """
     from ntklab.plots.save import FORMATS, save_figure
-    from ntklab.runs.outputs import replacing
+    from ntklab.store.outputs import replacing
 
     if not others:
         say("\n".join(map(str, ntklab.plot_run(folder, format, style=style, dpi=dpi))))
@@ -476,8 +476,8 @@ def check(*, device: str = "auto") -> int:
     Args:
         device: auto, gpu or tpu. With the last two, it is an error if there is none.
     """
+    from ntklab.execution.devices import find_devices
     from ntklab.report.tables import Table
-    from ntklab.runs.devices import find_devices
     from ntklab.studies.machine_check import compare_with_cpu, speeds
 
     chosen = find_devices(checks.choice("device", device, ("auto", "gpu", "tpu")))[0]

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ntklab.runs.processes import end_with, usable_cores
+from ntklab.execution.processes import end_with, usable_cores
 
 Writer = Callable[[], object]
 Finish = Callable[[Callable[[Sequence[Writer]], None]], None]

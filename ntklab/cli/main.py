@@ -8,13 +8,13 @@ import traceback
 import warnings
 
 from ntklab import __version__
-from ntklab.checks import NTKLabWarning, Refusal
+from ntklab._util.checks import NTKLabWarning, Refusal
+from ntklab._util.references import USERS_CODE
 from ntklab.cli import terminal
 from ntklab.cli.arguments import parse
 from ntklab.cli.commands import COMMANDS
-from ntklab.references import USERS_CODE
-from ntklab.runs.cache import keep_compiled_programs, mend_cache_on_errors
-from ntklab.runs.progress import Terminated, Unfinished
+from ntklab.execution.cache import keep_compiled_programs, mend_cache_on_errors
+from ntklab.execution.progress import Terminated, Unfinished
 
 # 0 is success, and 1 a verdict other than "lazy", or a check that fails.
 REFUSED, UNFINISHED, CRASHED, INTERRUPTED = 2, 3, 4, 130

@@ -7,8 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from ntklab.bar import CLEAR_LINE, Bar
-from ntklab.runs.progress import Progress
+from ntklab._util.bar import CLEAR_LINE, Bar
+from ntklab.execution.progress import Progress
 
 if TYPE_CHECKING:
     from ntklab.report.tables import Table

@@ -1,10 +1,10 @@
-"""Write a config as the command line that makes it. `config.flags` reads one."""
+"""Write a config as the command line that makes it. `cli.flags` reads one."""
 
 import json
 import shlex
 from typing import Any
 
-from ntklab.config.flags import negated, value_of, values_of
+from ntklab.cli.flags import negated, value_of, values_of
 from ntklab.config.runs import RunConfig
 from ntklab.config.toml import flatten
 

@@ -5,8 +5,8 @@ import string
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from ntklab import checks
-from ntklab.checks import Refusal, key
+from ntklab._util import checks
+from ntklab._util.checks import Refusal, key
 
 Scaling = Literal["feature", "shared", "none"]
 MOST_EXAMPLES, MOST_DIMENSIONS, HIGHEST_DEGREE = 10**7, 10**6, 1000

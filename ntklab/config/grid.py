@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import Setting, as_text, setting_words
 from ntklab.config.runs import SweepConfig
 from ntklab.config.toml import flatten, nested
-from ntklab.notes import Setting, as_text, setting_words
-from ntklab.variables import name_problem
+from ntklab.config.variables import name_problem
 
 # A run has variables of these names, which hold the key's value. The coordinate takes their place.
 SAME_AS_KEYS = ("training.learning_rate", "training.weight_decay")

@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.config.runs import CurveConfig, RunConfig, SweepConfig
 
 
@@ -57,20 +57,20 @@ KINDS = {
         "sweep",
         SweepConfig,
         study="ntklab.studies.sweep:Sweep",
-        summary="ntklab.results.summary:summarize_sweep",
-        notes="ntklab.results.sweep_notes:sweep_notes",
+        summary="ntklab.analysis.summary:summarize_sweep",
+        notes="ntklab.analysis.sweep_notes:sweep_notes",
         plots="ntklab.plots.grid:sweep_plots",
         comparison="ntklab.plots.comparison:compare_sweeps",
         tables="ntklab.report.tables:sweep_tables",
-        verdict="ntklab.claims.exponents:judge_by_exponents",
-        answer="ntklab.claims.width:width_needed",
+        verdict="ntklab.analysis.claims.exponents:judge_by_exponents",
+        answer="ntklab.analysis.claims.width:width_needed",
     ),
     "curve": RunKind(
         "learning curve",
         CurveConfig,
         study="ntklab.studies.curve:Curve",
-        summary="ntklab.results.summary:summarize_curve",
-        notes="ntklab.results.curve_notes:curve_notes",
+        summary="ntklab.analysis.summary:summarize_curve",
+        notes="ntklab.analysis.curve_notes:curve_notes",
         plots="ntklab.plots.curve:curve_plots",
         comparison="ntklab.plots.comparison:compare_curves",
         tables="ntklab.report.tables:curve_tables",
@@ -79,22 +79,22 @@ KINDS = {
     "fine-tuning": RunKind(
         "fine-tuning",
         SweepConfig,
-        summary="ntklab.results.summary:summarize_sweep",
-        notes="ntklab.results.sweep_notes:sweep_notes",
+        summary="ntklab.analysis.summary:summarize_sweep",
+        notes="ntklab.analysis.sweep_notes:sweep_notes",
         plots="ntklab.plots.networks:network_plots",
         comparison="ntklab.plots.networks:compare_networks",
         tables="ntklab.report.tables:sweep_tables",
-        verdict="ntklab.claims.sizes:judge_by_sizes",
+        verdict="ntklab.analysis.claims.sizes:judge_by_sizes",
         is_judged_by_sizes=True,
     ),
     "watch": RunKind(
         "watch",
         None,
-        summary="ntklab.results.networks:summarize_watch",
+        summary="ntklab.analysis.networks:summarize_watch",
         plots="ntklab.plots.networks:network_plots",
         comparison="ntklab.plots.networks:compare_networks",
         tables="ntklab.report.tables:watch_tables",
-        verdict="ntklab.claims.sizes:judge_by_sizes",
+        verdict="ntklab.analysis.claims.sizes:judge_by_sizes",
         is_judged_by_sizes=True,
     ),
     "prediction": RunKind(

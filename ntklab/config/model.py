@@ -3,17 +3,17 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from ntklab import checks, references
-from ntklab.checks import Refusal
-from ntklab.model.architecture import Architecture
-from ntklab.model.custom import ONLY_YOURS, RESCALING_KEYS, Model
-from ntklab.model.mlp import MLP
+from ntklab._util import checks, references
+from ntklab._util.checks import Refusal
+from ntklab.config.descriptions.architecture import Architecture
+from ntklab.config.descriptions.custom import ONLY_YOURS, RESCALING_KEYS, Model
+from ntklab.config.descriptions.mlp import MLP
 
 # To add a family, add a row that names its `Architecture`. A user's own code is always a `Model`.
 FAMILIES = {
-    "mlp": "ntklab.model.mlp:MLP",
-    "convnet": "ntklab.model.custom:Model",
-    "resnet": "ntklab.model.custom:Model",
+    "mlp": "ntklab.config.descriptions.mlp:MLP",
+    "convnet": "ntklab.config.descriptions.custom:Model",
+    "resnet": "ntklab.config.descriptions.custom:Model",
 }
 MODEL_KEYS = ("source", *MLP.key_names(), "options", *RESCALING_KEYS)
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from ntklab import checks
-from ntklab.checks import Refusal, key
+from ntklab._util import checks
+from ntklab._util.checks import Refusal, key
 
 Device = Literal["auto", "cpu", "gpu", "tpu"]
 Executor = Literal["local", "slurm"]

@@ -6,15 +6,15 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from ntklab import checks, references
-from ntklab.checks import Refusal, key
+from ntklab._util import checks, references
+from ntklab._util.checks import Refusal, key
 from ntklab.config.data import Data
+from ntklab.config.descriptions.architecture import Architecture, check_model
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.config.model import MODEL_KEYS, model_with_keys
 from ntklab.config.placement import Placement, Slurm
 from ntklab.config.toml import flatten, nested, read_toml
 from ntklab.config.training import Training
-from ntklab.model.architecture import Architecture, check_model
-from ntklab.model.mlp import MLP
 
 SECTIONS: dict[str, Any] = {"model": MLP, "data": Data, "training": Training, "slurm": Slurm}
 OPEN_TABLES = ("model.options.", "slurm.options.", "grid.")  # the user names the keys in these

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ntklab import references
-from ntklab.checks import Refusal
+from ntklab._util import references
+from ntklab._util.checks import Refusal
 from ntklab.config.command import flag_of
 from ntklab.config.kinds import kind_of
 from ntklab.config.paths import code_in, strings_in, with_paths

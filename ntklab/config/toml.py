@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

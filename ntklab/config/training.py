@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 from jaxtyping import Int
 
-from ntklab import checks, references
-from ntklab.checks import Refusal, key
-from ntklab.model.losses import Loss, users_loss
-from ntklab.variables import PROBES
+from ntklab._util import checks, references
+from ntklab._util.checks import Refusal, key
+from ntklab.config.descriptions.losses import Loss, users_loss
+from ntklab.config.variables import PROBES
 
 Dtype = Literal["float32", "float64"]
 Precision = Literal["highest", "high", "default"]
@@ -20,8 +20,8 @@ Anchor = Literal["zero", "initial"]
 
 # To add a loss, add a row that names its `Loss` object.
 LOSSES = {
-    "squared": "ntklab.model.losses:SQUARED",
-    "cross_entropy": "ntklab.model.losses:CROSS_ENTROPY",
+    "squared": "ntklab.config.descriptions.losses:SQUARED",
+    "cross_entropy": "ntklab.config.descriptions.losses:CROSS_ENTROPY",
 }
 OPTIMIZERS = ("sgd", "adam", "adamw", "adamax", "adagrad", "lion", "muon", "radam", "rmsprop")
 # The optimizers that decay the weights apart from the gradient, with optax's default decay.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.config import Data
 from ntklab.data import trees
 from ntklab.data.examples import Examples, RawRows, check_enough, without_test_rows

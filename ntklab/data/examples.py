@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from ntklab import checks
-from ntklab.checks import Refusal, listed
+from ntklab._util import checks
+from ntklab._util.checks import Refusal, listed
 from ntklab.config import Data
 from ntklab.config.data import is_file
 from ntklab.data import labels, repeats, splitting, trees

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import warning
 from ntklab.config import Data
 from ntklab.data import labels, splitting, trees
 from ntklab.data.examples import Examples
@@ -20,7 +21,6 @@ from ntklab.data.population import (
 )
 from ntklab.data.readers import OPENML_IMAGES, TASK
 from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream, root_mean_square
-from ntklab.notes import warning
 
 
 def scaling_of(data: Data) -> str:

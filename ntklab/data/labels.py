@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 
 # Patterns for the words that surely mark a missing value, and for those that may. The first
 # begins with the empty word, and ends with MySQL's \N, punctuation, and Excel's error codes.

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from ntklab._util.notes import Note
 from ntklab.config import Data
 from ntklab.data.task import Task, TaskSizes
-from ntklab.notes import Note
 
 # The first coordinate of a `random_stream`, so that each purpose has numbers of its own.
 TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY, TEST_ORDER, ORDER = range(7)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.config import Data
 from ntklab.config.data import (
     ARRAY_SUFFIXES,
@@ -18,7 +18,7 @@ from ntklab.config.data import (
     is_file,
 )
 from ntklab.data.examples import RawRows
-from ntklab.data.npz import read_npz
+from ntklab.data.formats.npz import read_npz
 
 ARRAYS, TASK = "arrays", "task"  # the sources that a run records for data passed in from Python
 OPENML_IMAGES = {"openml:mnist_784": (28, 28), "openml:Fashion-MNIST": (28, 28)}
@@ -50,8 +50,8 @@ def files_of(data: Data) -> list[Path]:
 
 
 def _table(data: Data) -> RawRows:
-    from ntklab.data.columns import rows_of
-    from ntklab.data.table_formats import read_sheet
+    from ntklab.data.formats.tables.columns import rows_of
+    from ntklab.data.formats.tables.sheets import read_sheet
 
     return rows_of([read_sheet(path, data) for path in files_of(data)], data)
 
@@ -64,7 +64,7 @@ def _openml(data: Data) -> RawRows:
     import pandas as pd
     from sklearn import datasets
 
-    from ntklab.data.columns import Sheet, rows_of
+    from ntklab.data.formats.tables.columns import Sheet, rows_of
 
     name = data.source.partition(":")[2]
     which = {"data_id": int(name)} if name.isdecimal() else {"name": name}

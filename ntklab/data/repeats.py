@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.data.labels import normalized
 
 EACH_ROW = "row"  # as `data.stimulus`: every row is a stimulus of its own

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import warning
 from ntklab.config import Data, SweepConfig
 from ntklab.config.data import is_file
 from ntklab.data import readers
@@ -16,7 +17,6 @@ from ntklab.data.finite import Finite
 from ntklab.data.population import Population
 from ntklab.data.sphere_task import Sphere
 from ntklab.data.task import Task
-from ntklab.notes import warning
 
 GivenData = tuple[Any, Any] | Task
 """Data that is passed in from Python: arrays (x, y), or a task with its own test set."""

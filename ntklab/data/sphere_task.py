@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import sphere
+from ntklab._util.notes import warning
 from ntklab.data.population import SAMPLE, TARGET, CurveFacts, Draw, Population
 from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream
-from ntklab.notes import warning
+from ntklab.theory import sphere
 
 POLES = 64  # the number of random directions u_j in a `SphereTarget`
 CURVE_TEST = 2000  # the default number of test points in a learning curve

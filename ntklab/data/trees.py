@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 
 Tree = Any
 

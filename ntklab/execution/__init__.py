@@ -1,1 +1,1 @@
-"""Whether a cell fits where it is to run."""
+"""Where cells are computed, and whether they fit there. No science."""

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ntklab._util.checks import Refusal
+from ntklab._util.machine import gigabytes
 from ntklab.autodiff.blocks import WORKING_NUMBERS
-from ntklab.checks import Refusal
 from ntklab.data.sphere_task import POLES
 from ntklab.data.task import TaskSizes
-from ntklab.families.network import split_axis
+from ntklab.execution.arrays import UNPADDED, Allocation, arrays_of
+from ntklab.execution.devices import Hardware
 from ntklab.kernels.regression import CHOLESKY_FROM
-from ntklab.machine import gigabytes
-from ntklab.runs.devices import Hardware
-from ntklab.training.arrays import UNPADDED, Allocation, arrays_of
+from ntklab.networks.network import split_axis
 from ntklab.training.plan import MOST_SIMULATED, MOST_SIMULATED_ROWS, Plan
 
 PROCESS = 0.5e9  # the bytes of Python, JAX and the compiled programs

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ntklab._util.checks import Refusal
 from ntklab.autodiff.blocks import WORKING_NUMBERS, even_block, in_blocks
 from ntklab.autodiff.compiling import KeepsItsPrograms, thorough_jit
 from ntklab.autodiff.jax_tools import float64
 from ntklab.autodiff.jaxprs import largest_array
-from ntklab.checks import Refusal
 from ntklab.kernels import _neural_tangents
 
 

@@ -18,9 +18,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
+from ntklab.config.descriptions.activations import ACTIVATIONS
 from ntklab.kernels import _neural_tangents
-from ntklab.model.activations import ACTIVATIONS
 
 # tanh's kernel is good to about 1e-9 with TERMS_PER_VARIANCE terms for each unit of the
 # pre-activations' variance. A variance above MOST_VARIANCE is refused.

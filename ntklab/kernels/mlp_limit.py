@@ -10,10 +10,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ntklab.autodiff.jax_tools import jit_argument, static
+from ntklab.config.descriptions.activations import ACTIVATIONS
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.kernels import _neural_tangents, hermite
 from ntklab.kernels.analytic import Limit
-from ntklab.model.activations import ACTIVATIONS
-from ntklab.model.mlp import MLP
 
 
 @jit_argument

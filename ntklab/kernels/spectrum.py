@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import checks
-from ntklab.checks import Refusal
-from ntklab.model.architecture import kernel_width
-from ntklab.model.mlp import MLP
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.config.descriptions.architecture import kernel_width
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.theory import rodrigues
 from ntklab.theory.neurons import Neurons
 from ntklab.theory.quadrature import quadrature_spectrum

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.config import Data, SweepConfig, Training
 from ntklab.kernels.spectrum import sphere_spectrum
 from ntklab.lecture.figure import (

@@ -9,9 +9,10 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ntklab.checks import Refusal
-from ntklab.claims.rates import best_rates, comparable_finals, contenders
-from ntklab.claims.regimes import regimes, typical_final, typical_gap
+from ntklab._util.checks import Refusal
+from ntklab.analysis.claims.rates import best_rates, comparable_finals, contenders
+from ntklab.analysis.claims.regimes import regimes, typical_final, typical_gap
+from ntklab.analysis.datasets import median_interval
 from ntklab.config import SweepConfig
 from ntklab.lecture.figure import (
     Caption,
@@ -31,8 +32,7 @@ from ntklab.lecture.tools import (
 )
 from ntklab.plots import style
 from ntklab.plots.grid import with_intervals
-from ntklab.results.datasets import median_interval
-from ntklab.rules import MOST_DRIFT, MOST_GAP, is_lazy
+from ntklab.theory.rules import MOST_DRIFT, MOST_GAP, is_lazy
 
 GRIDS = Path(__file__).with_name("grids")
 LAZY_TO_RICH, CATAPULT, EDGE, TRANSFER = (

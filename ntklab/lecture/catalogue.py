@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ntklab import checks
+from ntklab._util import checks
 from ntklab.lecture import (
     batches,
     beyond,

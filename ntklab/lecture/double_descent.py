@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ntklab.config import Data, Training
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.data.sources import load_task
 from ntklab.data.task import accuracy, squared_error
-from ntklab.families.public import analytic_nngp, init
 from ntklab.kernels.regression import regress
 from ntklab.lecture.figure import (
     Caption,
@@ -29,7 +29,7 @@ from ntklab.lecture.tools import (
     quartile_points,
     quartiles,
 )
-from ntklab.model.mlp import MLP
+from ntklab.networks.evaluate import analytic_nngp, init
 from ntklab.plots import style
 from ntklab.training.routine import train_seeds
 from ntklab.training.seeds import cell_key

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ntklab import checks
+from ntklab._util import checks
 from ntklab.lecture.catalogue import FIGURES, STANDARD
 from ntklab.plots.layout import Ax
 

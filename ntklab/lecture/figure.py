@@ -11,10 +11,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab import checks
-from ntklab.checks import Check, Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Check, Refusal
+from ntklab.config.descriptions.activations import ACTIVATIONS
 from ntklab.config.runs import MOST_REPEATS, check_width
-from ntklab.model.activations import ACTIVATIONS
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of
 

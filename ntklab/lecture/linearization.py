@@ -8,9 +8,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ntklab.config import Training
+from ntklab.config.descriptions.custom import Model
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.config.runs import check_width
 from ntklab.data.task import Task
-from ntklab.families.public import analytic_ntk
 from ntklab.kernels.regression import regress
 from ntklab.lecture.figure import (
     Caption,
@@ -25,8 +26,7 @@ from ntklab.lecture.figure import (
     whole,
     widths_setting,
 )
-from ntklab.model.custom import Model
-from ntklab.model.mlp import MLP
+from ntklab.networks.evaluate import analytic_ntk
 from ntklab.plots import style
 from ntklab.training.routine import train_seeds
 from ntklab.training.setup import Setup

@@ -16,20 +16,20 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 from ntklab.config.runs import MOST_REPEATS, check_width
+from ntklab.execution.executors import sharing_blas
+from ntklab.execution.progress import Progress, Unfinished
 from ntklab.lecture.beyond import GRIDS
 from ntklab.lecture.catalogue import FIGURES, STANDARD, chosen_figures
 from ntklab.lecture.figure import LectureFigure, settings_words
 from ntklab.lecture.record import FigureRecord
 from ntklab.plots.save import FORMATS, save_figure
 from ntklab.plots.style import Style, styled
-from ntklab.runs import ledger
-from ntklab.runs.csv_files import read_table, write_table
-from ntklab.runs.executors import sharing_blas
-from ntklab.runs.outputs import replacing
-from ntklab.runs.progress import Progress, Unfinished
+from ntklab.store import ledger
+from ntklab.store.csv_files import read_table, write_table
+from ntklab.store.outputs import replacing
 
 
 def _laid_out_alike(frames: Iterable[Figure]) -> Iterator[Figure]:

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ntklab.analysis.summary import summarize
 from ntklab.config import CurveConfig, Data
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.kernels.spectrum import sphere_spectrum
 from ntklab.lecture.figure import (
     Caption,
@@ -26,11 +28,9 @@ from ntklab.lecture.tools import (
     range_note,
     run_once,
 )
-from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.plots.curve import ERROR_BARS
 from ntklab.plots.theory import SAMPLES
-from ntklab.results.summary import summarize
 from ntklab.theory.curves import learning_curve
 from ntklab.theory.large_d import large_d_curve
 

@@ -7,9 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ntklab.checks import Refusal
-from ntklab.claims.settings import INTERVAL
+from ntklab._util.checks import Refusal
+from ntklab.analysis.claims.settings import INTERVAL
+from ntklab.analysis.datasets import final, mean_and_spread
+from ntklab.analysis.extrapolation import extrapolate
 from ntklab.config import Data, SweepConfig, Training
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.config.runs import check_width
 from ntklab.lecture.figure import (
     Caption,
@@ -24,11 +27,8 @@ from ntklab.lecture.figure import (
     widths_setting,
 )
 from ntklab.lecture.tools import run_once
-from ntklab.model.mlp import MLP
 from ntklab.plots import style
-from ntklab.results.datasets import final, mean_and_spread
-from ntklab.results.extrapolation import extrapolate
-from ntklab.rules import FEWEST_SEEDS, errors_agree
+from ntklab.theory.rules import FEWEST_SEEDS, errors_agree
 
 DATA = Data(dim=12, train=96, test=512)
 # Each regime's title, with its parameterization and its output scale.

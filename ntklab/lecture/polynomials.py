@@ -23,7 +23,7 @@ from ntklab.lecture.tools import (
     quartiles,
 )
 from ntklab.plots import style
-from ntklab.sphere import gegenbauer
+from ntklab.theory.sphere import gegenbauer
 
 GRID, TRUE_DEGREE = np.linspace(-1, 1, 401), 2
 DEGREE = whole(0, 20)  # beyond it, rounding would spoil a fit through evenly spaced points

@@ -19,8 +19,8 @@ from ntklab.lecture.figure import (
 )
 from ntklab.plots import style
 from ntklab.plots.theory import SAMPLES, SIMULATED
-from ntklab.prediction.gram import simulated_curve
-from ntklab.prediction.splits import Points
+from ntklab.prediction.gram.curves import simulated_curve
+from ntklab.prediction.gram.splits import Points
 from ntklab.theory.gram import gram_spectrum
 from ntklab.theory.pool import given_pool
 

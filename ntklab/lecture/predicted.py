@@ -8,9 +8,11 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ntklab.analysis.summary import summarize
 from ntklab.config import CurveConfig, Data, SweepConfig, Training
+from ntklab.config.descriptions.mlp import MLP
+from ntklab.config.variables import label_of
 from ntklab.data.task import Task
-from ntklab.families.ensemble import ensemble
 from ntklab.kernels.spectrum import sphere_spectrum
 from ntklab.lecture.figure import (
     Caption,
@@ -36,15 +38,13 @@ from ntklab.lecture.tools import (
     range_note,
     run_once,
 )
-from ntklab.model.mlp import MLP
+from ntklab.networks.ensemble import ensemble
 from ntklab.plots import style
 from ntklab.plots.curve import ERROR_BARS
 from ntklab.plots.theory import SAMPLES
-from ntklab.results.summary import summarize
 from ntklab.theory.curves import learning_curve
 from ntklab.theory.descent import training_curve
 from ntklab.training.train import train
-from ntklab.variables import label_of
 
 NET, POWERS = MLP(depth=1), (0.0, 0.8, 0.2)
 examples_setting = partial(

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ntklab.checks import Refusal
-from ntklab.runs import ledger
-from ntklab.runs.outputs import finish_swaps
-from ntklab.user_files import digest
+from ntklab._util.checks import Refusal
+from ntklab._util.user_files import digest
+from ntklab.store import ledger
+from ntklab.store.outputs import finish_swaps
 
 
 class FigureRecord:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ntklab.checks import Refusal
-from ntklab.claims.exponents import LAZY_BELOW, fit_variable
+from ntklab._util.checks import Refusal
+from ntklab.analysis.claims.exponents import LAZY_BELOW, fit_variable
+from ntklab.analysis.datasets import final
 from ntklab.config import SweepConfig
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.config.runs import check_width
+from ntklab.config.variables import VARIABLES
 from ntklab.lecture.figure import (
     Caption,
     LectureFigure,
@@ -22,11 +25,8 @@ from ntklab.lecture.figure import (
 from ntklab.lecture.tools import (
     run_once,
 )
-from ntklab.model.mlp import MLP
 from ntklab.plots import style
 from ntklab.plots.sweep import AXIS_LABELS, SPREAD, size_axes
-from ntklab.results.datasets import final
-from ntklab.variables import VARIABLES
 
 REGIMES = {"ntk": "NTK (lazy)", "mup": "muP (learns features)"}
 SHOWN = ("weight_change", "feature_change", "kernel_drift")

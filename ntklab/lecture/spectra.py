@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.kernels.spectrum import sphere_spectrum
 from ntklab.lecture.figure import (
     Caption,
@@ -20,9 +21,8 @@ from ntklab.lecture.figure import (
 from ntklab.lecture.tools import (
     colour_bar,
 )
-from ntklab.model.mlp import MLP
 from ntklab.plots import style
-from ntklab.sphere import spherical_harmonics
+from ntklab.theory.sphere import spherical_harmonics
 
 
 @dataclass(frozen=True, kw_only=True)

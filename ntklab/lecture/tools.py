@@ -7,10 +7,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
+from ntklab._util.notes import Note
 from ntklab.config import RunConfig
-from ntklab.notes import Note
+from ntklab.execution.progress import Progress
 from ntklab.plots import style
-from ntklab.runs.progress import Progress
 from ntklab.studies import driver
 from ntklab.theory.curves import LOW_DIM
 

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.config import Training
+from ntklab.config.descriptions.mlp import MLP, layer_scales
 from ntklab.config.runs import check_width
+from ntklab.config.variables import WEIGHT_CHANGE
 from ntklab.data.task import Task, squared_error
-from ntklab.families.mlp import Layer
 from ntklab.lecture.figure import (
     Caption,
     LectureFigure,
@@ -32,14 +33,13 @@ from ntklab.lecture.tools import (
     quartile_points,
     quartiles,
 )
-from ntklab.model.mlp import MLP, layer_scales
+from ntklab.networks.mlp import Layer
 from ntklab.plots import style
 from ntklab.training.history import has_diverged
 from ntklab.training.probes import Probe
 from ntklab.training.routine import Record, train_seeds
 from ntklab.training.setup import Setup
 from ntklab.training.snapshot import Moment, Snapshot
-from ntklab.variables import WEIGHT_CHANGE
 
 X, Y = np.array([[-3.0], [0.5]]), np.array([[2.0], [-1.0]])
 STEPS = (0, 1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 300, 500, 1000)

@@ -9,15 +9,15 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import setting_words
+from ntklab.analysis.datasets import Run, axis_of, opened, slices
 from ntklab.config.kinds import kind_of
-from ntklab.notes import setting_words
 from ntklab.plots import style
 from ntklab.plots.curve import SAMPLES, trial_means
 from ntklab.plots.layout import Ax, Labelled, figure_of, panels
 from ntklab.plots.sweep import SPREAD, against_size, axis_label, size_axes
-from ntklab.results.datasets import Run, axis_of, opened, slices
 
 
 def compare_sweeps(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:

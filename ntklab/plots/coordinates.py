@@ -5,10 +5,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
+from ntklab.analysis.datasets import Run, config_of
 from ntklab.plots import style, sweep
 from ntklab.plots.layout import Ax, figure_of, panels
-from ntklab.results.datasets import Run, config_of
 from ntklab.theory.coordinates import CoordinateCheck
 
 MOST_NAMED = 7

@@ -9,12 +9,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
+from ntklab.analysis.datasets import ROUNDED_ERROR, Run, mean_and_error, opened
 from ntklab.plots import style, theory
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.theory import DEGREES_SHOWN, SAMPLES, TEST_ERROR
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import ROUNDED_ERROR, Run, mean_and_error, opened
 from ntklab.theory.curves import LearningCurve
 from ntklab.theory.descent import TrainingCurve
 from ntklab.theory.gram import GramSpectrum

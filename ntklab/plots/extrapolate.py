@@ -9,15 +9,15 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab.claims.settings import INTERVAL
-from ntklab.notes import setting_words
+from ntklab._util.notes import setting_words
+from ntklab.analysis.claims.settings import INTERVAL
+from ntklab.analysis.datasets import Run, grid_dims, mean_and_spread, opened, slices
+from ntklab.analysis.extrapolation import extrapolate, fitted_widths
 from ntklab.plots import style
 from ntklab.plots.forecast import width_label, with_band
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.sweep import axis_label, is_signed
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import Run, grid_dims, mean_and_spread, opened, slices
-from ntklab.results.extrapolation import extrapolate, fitted_widths
 
 KEY = (
     f"Dots: the sweep's means over seeds. Diamonds and lines: the law a + b / m. Bars and bands: "

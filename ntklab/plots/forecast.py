@@ -7,15 +7,15 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab.claims.settings import INTERVAL
+from ntklab._util.notes import setting_words
+from ntklab.analysis.claims.settings import INTERVAL
+from ntklab.analysis.datasets import all_settings, config_of, grid_dims, predicted_end
 from ntklab.config.kinds import is_fine_tuning
-from ntklab.notes import setting_words
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.sweep import AXIS_LABELS, axis_label, is_signed
 from ntklab.plots.theory import SAMPLES
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import all_settings, config_of, grid_dims, predicted_end
 
 MOST_SETTINGS = len(style.COLOURS)
 OVER_SETS = "Means over training sets."

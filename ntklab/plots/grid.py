@@ -12,17 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from ntklab import checks
-from ntklab.checks import Refusal
-from ntklab.claims.rates import comparable_finals, contenders
-from ntklab.claims.regimes import regimes, typical_final
-from ntklab.notes import Setting, setting_words, value_words
-from ntklab.plots import losses, style, sweep
-from ntklab.plots.coordinates import coordinate_check
-from ntklab.plots.extrapolate import extrapolation
-from ntklab.plots.layout import Ax, figure_of, panels
-from ntklab.plots.words import title_of
-from ntklab.results.datasets import (
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import Setting, setting_words, value_words
+from ntklab.analysis.claims.rates import comparable_finals, contenders
+from ntklab.analysis.claims.regimes import regimes, typical_final
+from ntklab.analysis.datasets import (
     RATES,
     Run,
     all_settings,
@@ -32,9 +27,14 @@ from ntklab.results.datasets import (
     median_interval,
     opened,
 )
-from ntklab.results.extrapolation import mup_limit
-from ntklab.rules import MOST_DRIFT, MOST_GAP
-from ntklab.variables import label_of
+from ntklab.analysis.extrapolation import mup_limit
+from ntklab.config.variables import label_of
+from ntklab.plots import losses, style, sweep
+from ntklab.plots.coordinates import coordinate_check
+from ntklab.plots.extrapolate import extrapolation
+from ntklab.plots.layout import Ax, figure_of, panels
+from ntklab.plots.words import title_of
+from ntklab.theory.rules import MOST_DRIFT, MOST_GAP
 
 MOST_PANELS = 12
 MOST_NAMED = 8  # a regime map with more columns than this names each regime by a letter

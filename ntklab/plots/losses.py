@@ -8,6 +8,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ntklab.analysis.datasets import Run, axis_of, config_of, mean_and_spread
+from ntklab.analysis.extrapolation import mup_limit
+from ntklab.analysis.sweep_notes import twin_holds
+from ntklab.config.variables import label_of
 from ntklab.plots import style, theory
 from ntklab.plots.layout import Ax, figure_of
 from ntklab.plots.sweep import (
@@ -22,11 +26,7 @@ from ntklab.plots.sweep import (
     theory_parts,
     why_empty,
 )
-from ntklab.results.datasets import Run, axis_of, config_of, mean_and_spread
-from ntklab.results.extrapolation import mup_limit
-from ntklab.results.sweep_notes import twin_holds
 from ntklab.theory.descent import TrainingCurve
-from ntklab.variables import label_of
 
 NAMES = "train_loss", "test_error"
 # The theory is a mean, so the points are too.

@@ -9,19 +9,19 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab import checks
-from ntklab.checks import Refusal
-from ntklab.claims.sizes import judge_by_sizes, tolerances_for
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import percent, setting_words
+from ntklab.analysis.claims.sizes import judge_by_sizes, tolerances_for
+from ntklab.analysis.datasets import Run, grid_dims, is_compared, opened
+from ntklab.analysis.networks import networks_of
 from ntklab.config.kinds import kind_of
-from ntklab.notes import percent, setting_words
+from ntklab.config.variables import VARIABLES, label_of
 from ntklab.plots import style
 from ntklab.plots.grid import across_grid
 from ntklab.plots.layout import Ax, Labelled, figure_of, panels
 from ntklab.plots.sweep import axis_label, check_is_compared
 from ntklab.plots.words import title_of
-from ntklab.results.datasets import Run, grid_dims, is_compared, opened
-from ntklab.results.networks import networks_of
-from ntklab.variables import VARIABLES, label_of
 
 PROGRESS = ("train_loss", "test_error", "train_accuracy", "test_accuracy", "weight_change")
 MOST_NETWORKS, MOST_BARS, MOST_MARKED = 10, 12, 30

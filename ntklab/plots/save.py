@@ -11,15 +11,15 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.analysis.exports import export
 from ntklab.config.kinds import kind_of
 from ntklab.plots.style import Style, styled
-from ntklab.results.exports import export
-from ntklab.runs.csv_files import write_table
-from ntklab.runs.folder import RunFolder, open_run
-from ntklab.runs.ledger import is_ours
-from ntklab.runs.outputs import NewOutputs, replacing
+from ntklab.store.csv_files import write_table
+from ntklab.store.folder import RunFolder, open_run
+from ntklab.store.ledger import is_ours
+from ntklab.store.outputs import NewOutputs, replacing
 
 Writer = Callable[[], object]
 FORMATS = ("png", "pdf", "svg")

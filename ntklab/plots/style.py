@@ -18,9 +18,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ntklab import checks
-from ntklab.checks import Refusal
-from ntklab.results.datasets import moments
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.analysis.datasets import moments
 
 Style = str | os.PathLike[str] | None
 STYLES, FOLDER = ("paper", "slides", "dark"), Path(__file__).with_name("styles")

@@ -10,16 +10,12 @@ from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntklab import checks
-from ntklab.checks import Refusal
-from ntklab.claims.catalogue import expectations
-from ntklab.claims.exponents import fit_variable
-from ntklab.claims.verdict import Claim
-from ntklab.config.kinds import kind_of
-from ntklab.plots import style
-from ntklab.plots.layout import Ax, figure_of, panels
-from ntklab.plots.words import title_of
-from ntklab.results.datasets import (
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.analysis.claims.catalogue import expectations
+from ntklab.analysis.claims.exponents import fit_variable
+from ntklab.analysis.claims.verdict import Claim
+from ntklab.analysis.datasets import (
     Run,
     axis_of,
     config_of,
@@ -30,9 +26,13 @@ from ntklab.results.datasets import (
     opened,
     trimmed,
 )
-from ntklab.results.divergence import SUBJECTS, batch_share
-from ntklab.results.sweep_notes import twin_holds
-from ntklab.variables import GAPS, VARIABLES, label_of
+from ntklab.analysis.divergence import SUBJECTS, batch_share
+from ntklab.analysis.sweep_notes import twin_holds
+from ntklab.config.kinds import kind_of
+from ntklab.config.variables import GAPS, VARIABLES, label_of
+from ntklab.plots import style
+from ntklab.plots.layout import Ax, figure_of, panels
+from ntklab.plots.words import title_of
 
 AXIS_LABELS = {"width": "Width m", "scale": "Output scale α"}
 SYMBOLS = {"width": "m", "scale": "α"}

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.plots import style
 from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.theory.curves import LearningCurve

@@ -5,11 +5,11 @@ from pathlib import PurePath
 
 import xarray as xr
 
-from ntklab import references
+from ntklab._util import references
+from ntklab._util.notes import setting_words
+from ntklab.analysis.datasets import config_of, grid_dims
+from ntklab.config.descriptions.custom import RESCALING_KEYS
 from ntklab.config.kinds import is_fine_tuning, kind_of
-from ntklab.model.custom import RESCALING_KEYS
-from ntklab.notes import setting_words
-from ntklab.results.datasets import config_of, grid_dims
 
 
 def what_was_trained(run: xr.Dataset) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Int
 
-from ntklab.notes import Note, merged_over_widths, note
-from ntklab.prediction.forecaster import Forecast
+from ntklab._util.notes import Note, merged_over_widths, note
 from ntklab.prediction.simulation import ACCURACY, TEST_ERROR, TRAIN_LOSS
+from ntklab.prediction.twin.forecaster import Forecast
 
 SETTLED = 0.03  # an error that fell by less than this share in the later half of training
 STILL_FALLING = (

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from ntklab.checks import Refusal
-from ntklab.notes import Note
-from ntklab.prediction.forecaster import Forecast
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import Note
 from ntklab.prediction.search import fewest_examples
 from ntklab.prediction.simulation import TEST_ERROR
+from ntklab.prediction.twin.forecaster import Forecast
 from ntklab.theory.descent import RESOLUTION
 
 PLATEAU = 1.01  # an error within this factor of the lowest is as good

@@ -8,17 +8,17 @@ from dataclasses import replace
 import jax
 import xarray as xr
 
-from ntklab import checks, references, variables
-from ntklab.checks import Refusal
-from ntklab.claims.settings import best_settings
-from ntklab.config import Data, SweepConfig, grid
+from ntklab._util import checks, references
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import Setting, setting_words
+from ntklab.analysis.claims.settings import best_settings
+from ntklab.config import Data, SweepConfig, grid, variables
 from ntklab.data.population import Population
 from ntklab.data.sources import GivenData, population_of, with_given
-from ntklab.notes import Setting, setting_words
-from ntklab.prediction.costs import MINUTE
+from ntklab.execution.devices import find_devices, find_hardware
+from ntklab.execution.progress import Progress, ProgressByParts
+from ntklab.prediction.routes.costs import MINUTE
 from ntklab.prediction.setting import Predicted, Prediction
-from ntklab.runs.devices import find_devices, find_hardware
-from ntklab.runs.progress import Progress, ProgressByParts
 
 TEXTS = ("route", "samples_needed_route")  # the variables that name a route
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ntklab import checks
+from ntklab._util import checks
 from ntklab.prediction.search import SampleSize, fewest_examples
-from ntklab.rules import AGREEMENT
 from ntklab.theory.curves import LearningCurve, learning_curve, tail_is_learned
+from ntklab.theory.rules import AGREEMENT
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
 MOST_SAMPLES = 10**15

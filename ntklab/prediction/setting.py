@@ -10,19 +10,21 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Int
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.config import SweepConfig
 from ntklab.data.population import Population
 from ntklab.data.sources import for_fine_tuning
 from ntklab.execution import memory
-from ntklab.prediction import costs, needed, routes
+from ntklab.execution.devices import Hardware
+from ntklab.execution.progress import ProgressByParts
+from ntklab.prediction import needed
 from ntklab.prediction.dataset import Forecasts
-from ntklab.prediction.forecaster import Forecast, Forecaster
 from ntklab.prediction.needed import Requirement
-from ntklab.prediction.pilots import Pilots
-from ntklab.prediction.registry import forecaster_for, why_no_forecast
-from ntklab.runs.devices import Hardware
-from ntklab.runs.progress import ProgressByParts
+from ntklab.prediction.routes import choice as routes
+from ntklab.prediction.routes import costs
+from ntklab.prediction.routes.pilots import Pilots
+from ntklab.prediction.twin.forecaster import Forecast, Forecaster
+from ntklab.prediction.twin.registry import forecaster_for, why_no_forecast
 from ntklab.training.plan import MOST_SIMULATED, Plan
 from ntklab.training.setup import Setup
 

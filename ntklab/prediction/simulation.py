@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ntklab.rules import AGREEMENT, MOST_DIVERGED, errors_agree
+from ntklab.theory.rules import AGREEMENT, MOST_DIVERGED, errors_agree
 
 # Standard errors, as shares of the mean. The simulation of a kernel aims at PRECISE, and gives no
 # test error whose standard error exceeds USABLE.

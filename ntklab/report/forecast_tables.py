@@ -3,10 +3,10 @@
 import numpy as np
 import xarray as xr
 
+from ntklab._util.notes import value_words
+from ntklab.analysis.datasets import all_settings, config_of, grid_dims, predicted_end
 from ntklab.config.kinds import is_fine_tuning
-from ntklab.notes import value_words
 from ntklab.report.tables import Table, number, with_standard_errors
-from ntklab.results.datasets import all_settings, config_of, grid_dims, predicted_end
 
 # The rows about the config's own run, with the format of their numbers. Each has a `linear_` twin.
 AT_THE_END = {

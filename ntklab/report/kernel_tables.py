@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from ntklab.analysis.curve_notes import gap_words
 from ntklab.report.tables import Table, number
-from ntklab.results.curve_notes import gap_words
 
 
 def spectrum_table(modes: pd.DataFrame) -> Table:

@@ -14,13 +14,14 @@ import jinja2
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ntklab.claims.verdict import verify
+from ntklab._util.notes import setting_words
+from ntklab.analysis.claims.verdict import verify
+from ntklab.analysis.datasets import config_of, slices
 from ntklab.config.command import flag_of
 from ntklab.config.kinds import kind_of
 from ntklab.config.paths import with_base_names
 from ntklab.config.toml import flatten
 from ntklab.data.readers import keys_of
-from ntklab.notes import setting_words
 from ntklab.plots.layout import texts_in
 from ntklab.plots.save import SAVE_OPTIONS, plots_of
 from ntklab.plots.style import Style, styled
@@ -28,10 +29,9 @@ from ntklab.plots.sweep import claim_plot
 from ntklab.plots.words import title_of, what_was_trained
 from ntklab.report import tables
 from ntklab.report.terms import Glossary
-from ntklab.results.datasets import config_of, slices
-from ntklab.runs.files import UNREADABLE
-from ntklab.runs.folder import RunFolder
-from ntklab.runs.outputs import NewOutputs, replacing
+from ntklab.store.files import UNREADABLE
+from ntklab.store.folder import RunFolder
+from ntklab.store.outputs import NewOutputs, replacing
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("ntklab.report", "."),

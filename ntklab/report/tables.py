@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ntklab.claims.regimes import typical_final
-from ntklab.claims.verdict import Claim, Verdict
-from ntklab.notes import value_words
-from ntklab.results.curve_notes import gap_words
-from ntklab.results.datasets import all_settings, axis_of, config_of, grid_dims, slices
-from ntklab.results.extrapolation import SCORES, mup_limit
-from ntklab.results.summary import summarize
+from ntklab._util.notes import value_words
+from ntklab.analysis.claims.regimes import typical_final
+from ntklab.analysis.claims.verdict import Claim, Verdict
+from ntklab.analysis.curve_notes import gap_words
+from ntklab.analysis.datasets import all_settings, axis_of, config_of, grid_dims, slices
+from ntklab.analysis.extrapolation import SCORES, mup_limit
+from ntklab.analysis.summary import summarize
 
 SWEEP_ROWS = (
     *("train_loss", "test_error", "linear_test_error", "limit_test_error"),

@@ -4,7 +4,7 @@ import re
 
 from markupsafe import Markup
 
-from ntklab.variables import VARIABLES
+from ntklab.config.variables import VARIABLES
 
 # Each term, with a pattern for its uses and its meaning.
 TERMS = {

@@ -1,1 +1,1 @@
-"""Sweeps, learning curves and predictions: which cells a run has, and what a cell computes."""
+"""Which cells a run has, and what each computes: sweeps, curves, watches and recordings."""

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import cast
 
-from ntklab import references
-from ntklab.checks import Refusal
+from ntklab._util import references
+from ntklab._util.checks import Refusal
 from ntklab.config import SweepConfig
+from ntklab.config.descriptions.custom import Model
 from ntklab.data.sources import load_task
-from ntklab.families import vetting
-from ntklab.families.function import FunctionNetwork
-from ntklab.families.scaling.check import Subject, check_at_usual_widths
-from ntklab.families.scaling.growth import Growth
-from ntklab.families.scaling.network import traces_of
-from ntklab.model.custom import Model
+from ntklab.networks.adapters import vetting
+from ntklab.networks.function_network import FunctionNetwork
+from ntklab.networks.scaling.check import Subject, check_at_usual_widths
+from ntklab.networks.scaling.growth import Growth
+from ntklab.networks.scaling.network import traces_of
 from ntklab.theory.coordinates import CoordinateCheck
 from ntklab.training.setup import Setup, numerics
 

@@ -8,33 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from ntklab import references, sphere
+from ntklab._util import references
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import note, warning
 from ntklab.autodiff import inputs
-from ntklab.checks import Refusal
 from ntklab.config import CurveConfig
+from ntklab.config.variables import NamedArrays
 from ntklab.data.population import INITIAL_FUNCTION, Draw
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import accuracy, random_stream, squared_error
 from ntklab.execution import memory
+from ntklab.execution.devices import Hardware
+from ntklab.execution.group import Group
 from ntklab.kernels.regression import ILL_CONDITIONED, regress
-from ntklab.notes import note, warning
-from ntklab.prediction.curve_theory import (
-    last_measured_degree,
-    theory_at_infinite_width,
-)
-from ntklab.prediction.learner import gaussian_function, initial_scale
-from ntklab.prediction.registry import forecaster_for, why_no_forecast
-from ntklab.runs.devices import Hardware
-from ntklab.runs.folder import Cell, CellAxes
-from ntklab.runs.group import Group
-from ntklab.studies.code_record import CodeRecord
+from ntklab.prediction.twin.curve_theory import last_measured_degree, theory_at_infinite_width
+from ntklab.prediction.twin.learner import gaussian_function, initial_scale
+from ntklab.prediction.twin.registry import forecaster_for, why_no_forecast
+from ntklab.store.code_record import CodeRecord
+from ntklab.store.folder import Cell, CellAxes
 from ntklab.studies.study import Common, Study, data_form
+from ntklab.theory import sphere
 from ntklab.training.converge import Ending, train_to_convergence
 from ntklab.training.plan import Plan
 from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup
 from ntklab.training.setup_notes import setup_notes
-from ntklab.variables import NamedArrays
 
 GROUP_WORK = 2e10  # the most operations in a group of several cells; small cells share a worker
 

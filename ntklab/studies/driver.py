@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import Note
 from ntklab.config import RunConfig, Slurm, paths
 from ntklab.config.command import to_command
+from ntklab.config.descriptions.parameterizations import SCALING_RULE
 from ntklab.config.kinds import KINDS
 from ntklab.config.stored import Manifest
 from ntklab.data.sources import GivenData, with_given
-from ntklab.model.parameterizations import SCALING_RULE
-from ntklab.notes import Note
-from ntklab.runs import devices, executors, processes, slurm
-from ntklab.runs.devices import Hardware
-from ntklab.runs.folder import Cell, RunFolder, cell_names, cells_of
-from ntklab.runs.outputs import replacing
-from ntklab.runs.progress import Progress
-from ntklab.studies.resume import Resumed, check_same_inputs, identity, resume
+from ntklab.execution import devices, executors, processes, slurm
+from ntklab.execution.devices import Hardware
+from ntklab.execution.progress import Progress
+from ntklab.store.folder import Cell, RunFolder, cell_names, cells_of
+from ntklab.store.outputs import replacing
+from ntklab.store.resume import Resumed, check_same_inputs, identity, resume
 from ntklab.studies.study import Study
 
 if TYPE_CHECKING:

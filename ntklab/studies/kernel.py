@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab._util.machine import gigabytes, host_memory
 from ntklab.data import splitting
-from ntklab.data.recordings import Recording
+from ntklab.data.recordings.read import Recording
 from ntklab.data.repeats import means_by_stimulus
-from ntklab.machine import gigabytes, host_memory
-from ntklab.prediction import gram as on_gram
-from ntklab.prediction.gram_regression import FLOOR, Simulation, least_ridge
+from ntklab.execution.progress import Progress
+from ntklab.prediction.gram import curves as on_gram
+from ntklab.prediction.gram.regression import FLOOR, Simulation, least_ridge
+from ntklab.prediction.gram.splits import Points
 from ntklab.prediction.search import SampleSize
-from ntklab.prediction.signal import signal_of
-from ntklab.prediction.splits import Points
-from ntklab.runs.progress import Progress
+from ntklab.studies.signal import signal_of
 from ntklab.theory.curves import LearningCurve
 from ntklab.theory.gram import GramSpectrum, gram_spectrum
 from ntklab.theory.pool import given_pool

@@ -11,10 +11,10 @@ import numpy as np
 
 from ntklab.autodiff.jax_tools import select_seed
 from ntklab.config import Data, SweepConfig, Training
+from ntklab.config.descriptions.mlp import MLP
 from ntklab.data.sources import load_task
-from ntklab.families.public_kernel import empirical_ntk
-from ntklab.model.mlp import MLP
-from ntklab.runs.devices import find_devices
+from ntklab.execution.devices import find_devices
+from ntklab.networks.empirical import empirical_ntk
 from ntklab.studies import driver
 from ntklab.training.descent import Descent
 from ntklab.training.setup import Setup, numerics

@@ -3,15 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ntklab import references
+from ntklab._util import references
+from ntklab._util.notes import Note
+from ntklab.config.variables import NamedArrays
 from ntklab.data import trees
 from ntklab.data.task import Task
-from ntklab.notes import Note
-from ntklab.runs.folder import Cell, CellAxes
-from ntklab.runs.group import Group
-from ntklab.studies.code_record import CodeRecord
+from ntklab.execution.group import Group
+from ntklab.store.code_record import CodeRecord
+from ntklab.store.folder import Cell, CellAxes
 from ntklab.training.routine import StateSaver
-from ntklab.variables import NamedArrays
 
 
 class Common(NamedTuple):

@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ntklab import references
+from ntklab._util import references
+from ntklab._util.checks import Refusal
+from ntklab._util.notes import Note, Setting, note, setting_words
 from ntklab.autodiff.blocks import even_block
-from ntklab.checks import Refusal
 from ntklab.config import Data, SweepConfig, Training, grid
+from ntklab.config.variables import NamedArrays
 from ntklab.data.population import Population
 from ntklab.data.sources import GivenData, for_fine_tuning, population_of
 from ntklab.data.task import Task
 from ntklab.execution import memory
-from ntklab.notes import Note, Setting, note, setting_words
-from ntklab.prediction.sweep_theory import SweepTheory
-from ntklab.runs.devices import Hardware
-from ntklab.runs.folder import Cell, CellAxes
-from ntklab.runs.group import Group
-from ntklab.studies.code_record import CodeRecord
+from ntklab.execution.devices import Hardware
+from ntklab.execution.group import Group
+from ntklab.prediction.twin.sweep_theory import SweepTheory
+from ntklab.store.code_record import CodeRecord
+from ntklab.store.folder import Cell, CellAxes
 from ntklab.studies.study import Common, Study, data_form
 from ntklab.training.history import history
 from ntklab.training.plan import Plan
@@ -33,7 +34,6 @@ from ntklab.training.probes import probes_of
 from ntklab.training.routine import SavedState, StateSaver, train_seeds
 from ntklab.training.setup import Setup
 from ntklab.training.setup_notes import setup_notes
-from ntklab.variables import NamedArrays
 
 CELL_OVERHEAD = 2e10  # compiling and probing a cell take as long as so many operations
 # On an accelerator, seeds train together while their joint step stays under so many operations. A

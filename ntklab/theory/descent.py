@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Complex, Float
 from numpy.typing import ArrayLike
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 from ntklab.theory.contour import Crossing, corners, crossings_of, nodes_on, until_settled
 from ntklab.theory.curves import few_samples_note, low_dim_note, target_of
 from ntklab.theory.densities import densities_of

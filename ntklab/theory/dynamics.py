@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Complex, Float
 from numpy.typing import ArrayLike
 
-from ntklab import checks, references
-from ntklab.checks import Refusal
+from ntklab._util import checks, references
+from ntklab._util.checks import Refusal
 from ntklab.theory.spectrum import non_negative_vector
 
 LAST_STEP = 1e18  # the largest number of steps that may be asked for

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from ntklab import checks
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
 
 # A kernel's own arithmetic can leave errors of this size, relative to its top eigenvalue: the
 # ReLU recursion keeps eight digits between parallel inputs, and float32 keeps seven.

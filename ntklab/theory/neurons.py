@@ -13,9 +13,9 @@ The mass is their product: the degree's part of the kernel's trace.
 import numpy as np
 from jaxtyping import Complex, Float
 
-from ntklab import sphere
-from ntklab.model.activations import ACTIVATIONS
-from ntklab.model.mlp import MLP, layer_scales
+from ntklab.config.descriptions.activations import ACTIVATIONS
+from ntklab.config.descriptions.mlp import MLP, layer_scales
+from ntklab.theory import sphere
 
 SEPARATE = 9  # each degree below this has its own matrix M_k. All higher degrees share one
 

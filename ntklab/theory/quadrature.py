@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import checks, sphere
-from ntklab.checks import Refusal
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.theory import sphere
 from ntklab.theory.spectrum import Spectrum
 
 ACCURACY = 1e-6  # the relative accuracy of each eigenvalue that is returned

@@ -14,10 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ntklab import sphere
-from ntklab.checks import Refusal
-from ntklab.model.mlp import MLP, layer_scales
-from ntklab.theory import series
+from ntklab._util.checks import Refusal
+from ntklab.config.descriptions.mlp import MLP, layer_scales
+from ntklab.theory import series, sphere
 from ntklab.theory.series import Series
 from ntklab.theory.spectrum import Spectrum
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import checks
+from ntklab._util import checks
 
 # A mode is trusted if the signal is at least this share of its variance in one half of the repeats.
 # For one mode among noise, the bias is then at most about a tenth.

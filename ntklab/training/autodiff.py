@@ -14,7 +14,7 @@ from ntklab.autodiff.convolutions import with_fast_convolutions
 from ntklab.autodiff.function import Params, add_change
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import jit_argument
-from ntklab.families.network import Network
+from ntklab.networks.network import Network
 from ntklab.training.loop import BatchRows, Change, Learner, Problem, State
 
 

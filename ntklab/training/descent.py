@@ -17,7 +17,7 @@ from ntklab.autodiff.function import Params, trained_part
 from ntklab.autodiff.jax_tools import current_device, float64
 from ntklab.autodiff.kernel import kernel_on, tangent_kernel
 from ntklab.autodiff.linearity import Expansion
-from ntklab.families.network import sharding_of
+from ntklab.networks.network import sharding_of
 from ntklab.theory.lanczos import top_eigenvalue
 from ntklab.training import loop, measure, twins
 from ntklab.training.autodiff import Autodiff, Start

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from ntklab.rules import BLOW_UP
+from ntklab.config.variables import TWINS, VARIABLES, NamedArrays
+from ntklab.theory.rules import BLOW_UP
 from ntklab.training import rounding
 from ntklab.training.routine import Record
 from ntklab.training.setup import Setup
-from ntklab.variables import TWINS, VARIABLES, NamedArrays
 
 # The variables that are known at step 0, and keep their values if the network diverges.
 KEPT_IF_DIVERGED = (

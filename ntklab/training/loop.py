@@ -16,11 +16,11 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ntklab import references
+from ntklab._util import references
 from ntklab.autodiff.compiling import quick_jit
 from ntklab.autodiff.jax_tools import over_seeds
 from ntklab.config.training import DECOUPLED_DECAYS
-from ntklab.families.scaling.muon import MatrixAxes, muon
+from ntklab.networks.scaling.muon import MatrixAxes, muon
 from ntklab.training.clock import CAPACITY, Segment
 from ntklab.training.objective import Objective
 

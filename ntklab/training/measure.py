@@ -22,7 +22,7 @@ from ntklab.autodiff.jax_tools import by_seed, over_seeds
 from ntklab.autodiff.kernel import tangent_kernel
 from ntklab.autodiff.products import numbers_of_pass
 from ntklab.autodiff.sites import Sites
-from ntklab.families.network import Network
+from ntklab.networks.network import Network
 from ntklab.training.loop import Change
 
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from ntklab._util.checks import Refusal
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.jax_tools import jit_argument, static
-from ntklab.checks import Refusal
+from ntklab.config.descriptions.losses import Loss
 from ntklab.data.task import TaskSizes
-from ntklab.model.losses import Loss
 
 TRIED = 5  # a user's loss is checked on so many examples, and its curvature measured on 256
 

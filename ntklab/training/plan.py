@@ -1,6 +1,6 @@
 """What one cell's training will consist of, decided from sizes alone, before any array exists.
 
-`Descent` builds what the plan says, `training.arrays` counts its memory, and each forecast reads
+`Descent` builds what the plan says, `execution.arrays` counts its memory, and each forecast reads
 the plan to see whether that forecast applies. None of them decides anything again.
 """
 
@@ -11,15 +11,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ntklab import references
+from ntklab._util import references
+from ntklab._util.checks import Refusal
 from ntklab.autodiff.factors import most_rows
-from ntklab.checks import Refusal
 from ntklab.config import Training
+from ntklab.config.descriptions.architecture import Architecture
 from ntklab.data.task import TaskSizes
-from ntklab.families.network import Network, NetworkSpec
-from ntklab.families.registry import network_of
-from ntklab.families.scaling.network import muon_matrices
-from ntklab.model.architecture import Architecture
+from ntklab.networks.network import Network, NetworkSpec
+from ntklab.networks.registry import network_of
+from ntklab.networks.scaling.network import muon_matrices
 from ntklab.training import tuned
 from ntklab.training.limit import SHRINK_FACTORS, Curvature
 from ntklab.training.loop import UpdateRule

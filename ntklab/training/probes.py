@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import checks, references, variables
+from ntklab._util import checks, references
+from ntklab._util.checks import Refusal
 from ntklab.autodiff.jax_tools import is_key
-from ntklab.checks import Refusal
+from ntklab.config import variables
 from ntklab.training.measure import relative_distance
 from ntklab.training.snapshot import Moment, Snapshot
 

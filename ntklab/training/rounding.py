@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
+from ntklab.config.variables import DRIFTS, EPSILONS, GAPS
 from ntklab.training.setup import Setup
-from ntklab.variables import DRIFTS, EPSILONS, GAPS
 
 # If the rounding level is below this share of the labels' size, every value is stored. A value that
 # small is zero to five digits, which is worth knowing. No power law is fitted through it, though.

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from ntklab._util.checks import Refusal
 from ntklab.autodiff.function import Params
-from ntklab.checks import Refusal
+from ntklab.config.variables import VARIABLES
 from ntklab.training.descent import Descent
 from ntklab.training.measure import relative_distance
 from ntklab.training.probes import Probe
 from ntklab.training.rounding import rounding_level
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.snapshot import Fitted, Moment
-from ntklab.variables import VARIABLES
 
 SavedState = Mapping[str, np.ndarray]
 """One seed in mid-training, as plain arrays. `step` says how far it is."""

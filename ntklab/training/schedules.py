@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import references
+from ntklab._util import references
 from ntklab.config import Training
 from ntklab.theory.dynamics import factors_of
 

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ntklab import references
+from ntklab._util import references
+from ntklab._util.checks import Refusal
 from ntklab.autodiff import inputs
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import current_device, enable_x64
-from ntklab.checks import Refusal
 from ntklab.config import Training
+from ntklab.config.descriptions.architecture import Architecture
 from ntklab.config.training import OPTIMIZERS
 from ntklab.data.task import Task
-from ntklab.families.scaling.rule import why_not_under_sgd
 from ntklab.kernels.analytic import Limit
-from ntklab.model.architecture import Architecture
+from ntklab.networks.scaling.rule import why_not_under_sgd
 from ntklab.training.limit import TaskLimit
 from ntklab.training.objective import check_users_loss, measured_curvature
 from ntklab.training.plan import Plan

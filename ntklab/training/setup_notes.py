@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from ntklab import checks, references
+from ntklab._util import checks, references
+from ntklab._util.notes import Note, note, warning
 from ntklab.data.task import root_mean_square
-from ntklab.families.pretrained import PretrainedNetwork
-from ntklab.notes import Note, note, warning
+from ntklab.networks.pretrained import PretrainedNetwork
 from ntklab.training.setup import Setup
 from ntklab.training.stability import batch_noise_warning
 

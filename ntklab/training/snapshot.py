@@ -10,16 +10,16 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from ntklab._util.checks import Refusal
 from ntklab.autodiff import products
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.function import Params, add_change
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import select_seed
 from ntklab.autodiff.products import numbers_of_pass
-from ntklab.checks import Refusal
 from ntklab.data import trees
 from ntklab.data.task import Task
-from ntklab.families.network import Network
+from ntklab.networks.network import Network
 from ntklab.training import measure
 from ntklab.training.descent import Descent
 from ntklab.training.loop import Change, Running

@@ -10,9 +10,9 @@ from fractions import Fraction
 import numpy as np
 from jaxtyping import Float
 
+from ntklab._util.notes import Note, warning
 from ntklab.autodiff.kernel import tangent_kernel
-from ntklab.model.losses import SQUARED
-from ntklab.notes import Note, warning
+from ntklab.config.descriptions.losses import SQUARED
 from ntklab.theory.dynamics import Dynamics
 from ntklab.training.history import ends_too_high
 from ntklab.training.kernel_descent import descend_on, work_of

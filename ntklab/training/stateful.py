@@ -20,8 +20,8 @@ from ntklab.autodiff.function import Params, add_change, trained_part, with_trai
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jacobian import linearized
 from ntklab.autodiff.jax_tools import jit_argument, over_seeds, static
-from ntklab.families.network import ModelState
-from ntklab.families.training_mode import TrainingMode
+from ntklab.networks.network import ModelState
+from ntklab.networks.training_mode import TrainingMode
 from ntklab.training.autodiff import Autodiff, Linearized
 from ntklab.training.loop import BatchRows, Change, Running, State
 

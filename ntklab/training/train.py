@@ -9,11 +9,11 @@ import xarray as xr
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from ntklab import checks, variables
-from ntklab.checks import Refusal
-from ntklab.config import SweepConfig, Training
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.config import SweepConfig, Training, variables
+from ntklab.config.descriptions.architecture import Architecture, check_model
 from ntklab.data.task import Task
-from ntklab.model.architecture import Architecture, check_model
 from ntklab.training.history import history
 from ntklab.training.probes import probes_of, variable_prefix
 from ntklab.training.routine import train_seeds

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from ntklab.autodiff import inputs
 from ntklab.autodiff.jax_tools import jit_argument, static
 from ntklab.config import Training
-from ntklab.families.mlp import Affine, Layer, MLPNetwork
+from ntklab.networks.mlp import Affine, Layer, MLPNetwork
 from ntklab.training.autodiff import Autodiff
 from ntklab.training.clock import CAPACITY
 from ntklab.training.loop import BatchRows, Change, Problem, State

@@ -7,10 +7,10 @@ from pathlib import Path
 import jax
 
 import ntklab
+from ntklab._util.machine import gigabytes
 from ntklab.execution import memory
-from ntklab.machine import gigabytes
-from ntklab.runs.devices import find_hardware
-from ntklab.runs.processes import in_new_process
+from ntklab.execution.devices import find_hardware
+from ntklab.execution.processes import in_new_process
 from ntklab.training.plan import Plan
 
 BRIEF = {"steps": 8, "checkpoints": 2}

@@ -20,7 +20,7 @@ with tempfile.TemporaryDirectory() as folder:
 """
 RESCALE = "ntklab.rescale(build, task.x, 256, 32, outputs=20)"
 NO_GUARD = """
-from ntklab.families.scaling import rescale
+from ntklab.networks.scaling import rescale
 rescale.refuse_unless_it_scales = lambda *given: None
 """
 

@@ -4,7 +4,7 @@ import pytest
 
 import ntklab
 from ntklab.autodiff import compiling
-from ntklab.families import mlp
+from ntklab.networks import mlp
 from ntklab.training import loop, seeds
 
 

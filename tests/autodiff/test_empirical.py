@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import ntklab
 from ntklab.autodiff.factors import full_kernel, mean_kernel
 from ntklab.autodiff.jax_tools import enable_x64
-from ntklab.families.mlp import MLPNetwork
-from ntklab.families.network import NetworkSpec
+from ntklab.networks.mlp import MLPNetwork
+from ntklab.networks.network import NetworkSpec
 
 KEY = jax.random.key(1)
 

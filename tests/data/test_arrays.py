@@ -7,7 +7,7 @@ from helpers import normal
 
 import ntklab
 from ntklab import Data, Task
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 
 IMAGES = (normal(12, 3, 2) * 20 + 100).astype(np.uint8)
 

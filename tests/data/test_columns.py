@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from data.samples import BARE, CLEAN, LABELS, NUMERIC, X, assert_pets, labels_of, table
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 
 COATS = ["short", "long", "wiry"] * 4
 

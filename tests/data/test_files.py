@@ -5,7 +5,7 @@ import pytest
 from data.samples import BARE, CLEAN, LABELS, NUMERIC, X, assert_pets, each_line, table
 
 from ntklab import Data
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.data.sources import population_of, read_examples
 
 SEMICOLONS = CLEAN.replace(",", ";")

@@ -6,7 +6,7 @@ import pytest
 from data.samples import BARE, LABELS, NUMERIC, X, assert_pets, each_line, labels_of, table
 from helpers import normal
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 
 WIDE = normal(30, 3).round(2)
 KINDS = ["cat", "dog", "eel"] * 10

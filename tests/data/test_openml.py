@@ -12,7 +12,7 @@ from sklearn.utils import Bunch
 
 import ntklab
 from ntklab import Data
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 from ntklab.data.sources import read_examples
 
 FRAME = pd.DataFrame(X, columns=["a", "b"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from data.samples import labels_of
 
-from ntklab.checks import Refusal
+from ntklab._util.checks import Refusal
 
 COLUMNS = (
     lambda rng, n: rng.normal(size=n),

@@ -7,7 +7,7 @@ from helpers import normal
 
 import ntklab
 from ntklab import Data, Task
-from ntklab.checks import NTKLabWarning, Refusal
+from ntklab._util.checks import NTKLabWarning, Refusal
 from ntklab.data.labels import noise_moments, with_noise
 from ntklab.data.sources import population_of
 

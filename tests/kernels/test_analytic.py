@@ -8,11 +8,11 @@ import pytest
 from helpers import normal, reference
 from hypothesis import given
 from hypothesis import strategies as st
-from model.by_stax import stax_network
+from networks.by_stax import stax_network
 
 import ntklab
+from ntklab.config.descriptions.activations import ACTIVATIONS
 from ntklab.kernels.mlp_limit import MLPLimit
-from ntklab.model.activations import ACTIVATIONS
 
 REFERENCE = reference("kernels")
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import normal
 from hypothesis import given
 from hypothesis import strategies as st
-from model.by_stax import stax_network
+from networks.by_stax import stax_network
 
 import ntklab
 from ntklab.kernels import _neural_tangents, regression

@@ -9,7 +9,7 @@ from helpers import normal
 
 import ntklab
 from ntklab import MLP
-from ntklab.model.activations import ACTIVATIONS
+from ntklab.config.descriptions.activations import ACTIVATIONS
 
 X, OTHERS, MIX = normal(3, 2), normal(4, 2, seed=1), normal(3, 3, seed=2)
 KERNELS = ntklab.analytic_ntk, ntklab.analytic_nngp

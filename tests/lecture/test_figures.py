@@ -8,7 +8,7 @@ from PIL import Image
 
 import ntklab
 from ntklab.lecture.catalogue import FIGURES
-from ntklab.runs.ledger import is_ours
+from ntklab.store.ledger import is_ours
 
 GALLERY = TESTS.parent / "figures"
 

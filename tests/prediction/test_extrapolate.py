@@ -15,7 +15,7 @@ from prediction.models import residual, trained
 
 import ntklab
 from ntklab import MLP, Data, Model, SweepConfig, Training, plots
-from ntklab.results.width_law import fit_width_law, widened_for_few
+from ntklab.analysis.width_law import fit_width_law, widened_for_few
 
 WIDTHS = np.array([64.0, 128, 256])
 MUP = MLP(parameterization="mup")

@@ -10,8 +10,8 @@ from helpers import words_in
 
 import ntklab
 from ntklab import MLP, Data, SweepConfig, Training, plots
-from ntklab.claims.settings import best_settings
-from ntklab.prediction.registry import why_no_forecast
+from ntklab.analysis.claims.settings import best_settings
+from ntklab.prediction.twin.registry import why_no_forecast
 from ntklab.training.plan import Plan
 
 

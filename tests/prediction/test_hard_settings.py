@@ -109,7 +109,7 @@ def test_every_number_of_examples_is_checked_and_only_those_asked_for():
 @slow
 def test_what_no_network_confirms_has_no_number_under_the_networks_name(monkeypatch):
     """No training is small here, and narrow networks of this start are all in other regimes."""
-    monkeypatch.setattr("ntklab.prediction.costs.FEWEST_DRAWS", 10**9)
+    monkeypatch.setattr("ntklab.prediction.routes.costs.FEWEST_DRAWS", 10**9)
     forecast = ntklab.predict(replace(SMALL_START, widths=(512,)), 0.5)
     for name in "test_error", "train_loss", "best_error", "best_step", "samples_needed":
         assert forecast[name].isnull().all()

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
-from families import real_models
 from helpers import RESIDUAL, TESTS, normal
+from networks import real_models
 from prediction.models import residual, small_tanh, trained, zero_head
 
 import ntklab
 from ntklab import MLP, Data, Model, SweepConfig, Task, Training
-from ntklab.prediction import costs, pilots, routes
-from ntklab.prediction.forecaster import Forecast
 from ntklab.prediction.needed import Requirement, requirement
+from ntklab.prediction.routes import choice as routes
+from ntklab.prediction.routes import costs, pilots
 from ntklab.prediction.setting import Prediction
 from ntklab.prediction.simulation import Estimate
+from ntklab.prediction.twin.forecaster import Forecast
 
 slow = pytest.mark.slow
 SHORT = Training(steps=40, checkpoints=2)
@@ -205,8 +206,8 @@ def test_a_model_that_its_user_scaled_to_mup_has_a_law(tmp_path):
 
 def test_the_simulator_gives_the_same_modes_on_a_device(monkeypatch):
     from ntklab.autodiff import jax_tools
-    from ntklab.model.losses import SQUARED
-    from ntklab.prediction import fits
+    from ntklab.config.descriptions.losses import SQUARED
+    from ntklab.prediction.twin import fits
     from ntklab.theory.dynamics import Dynamics
     from ntklab.training.objective import Objective
 

@@ -8,7 +8,7 @@ from helpers import notes_on
 
 import ntklab
 from ntklab import MLP, Data, SweepConfig, Training
-from ntklab.prediction import descent
+from ntklab.prediction.twin import descent
 
 DATA = Data(dim=20, train=100, test=600, noise_var=0.1)
 LAZY = SweepConfig(

@@ -6,8 +6,8 @@ from helpers import notes_on
 
 import ntklab
 from ntklab import CurveConfig, Data, Training
+from ntklab.analysis.datasets import mean_and_error
 from ntklab.prediction.sample_size import examples_needed
-from ntklab.results.datasets import mean_and_error
 
 
 @pytest.mark.parametrize(

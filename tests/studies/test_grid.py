@@ -8,9 +8,9 @@ from helpers import TESTS, assert_same_results, config_from, stamps
 
 import ntklab
 from ntklab import MLP, SweepConfig, Training
-from ntklab.claims.regimes import regimes
+from ntklab.analysis.claims.regimes import regimes
+from ntklab.analysis.datasets import slices
 from ntklab.config.grid import settings
-from ntklab.results.datasets import slices
 from ntklab.studies.sweep import Sweep
 from ntklab.training import loop
 

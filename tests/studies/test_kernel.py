@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import ntklab
 from ntklab import plots
 from ntklab.config import Data
-from ntklab.data.recordings import read_recording
+from ntklab.data.recordings.read import read_recording
 
 ANGLES = np.linspace(0, 2 * np.pi, 120, endpoint=False)
 WAVE = np.cos(ANGLES) + 0.5 * np.sin(3 * ANGLES)

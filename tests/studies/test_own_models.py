@@ -6,7 +6,7 @@ from helpers import RESIDUAL, assert_same_results
 
 import ntklab
 from ntklab import CurveConfig, Data, Model, SweepConfig, Training
-from ntklab.claims.exponents import fit_variable
+from ntklab.analysis.claims.exponents import fit_variable
 
 TINY = SweepConfig(widths=(8,), seeds=1, training=Training(steps=5))
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import xarray as xr
-from families import real_models
 from helpers import NTKLAB, TESTS, assert_same_results, config_from, stored_step, wait_for
+from networks import real_models
 
 import ntklab
 from ntklab import CurveConfig, Data, Model, Refusal, SweepConfig, Training
-from ntklab.studies.code_record import CodeRecord
+from ntklab.store.code_record import CodeRecord
 from ntklab.training.setup import Setup
 
 slow = pytest.mark.slow

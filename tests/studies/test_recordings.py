@@ -10,7 +10,7 @@ from scipy.io import savemat
 import ntklab
 from ntklab.config import Data
 from ntklab.data import repeats
-from ntklab.data.recordings import read_recording
+from ntklab.data.recordings.read import read_recording
 
 STIMULI, REPEATS, NEURONS = 30, 8, 60
 RNG = np.random.default_rng(0)

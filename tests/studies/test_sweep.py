@@ -6,9 +6,9 @@ from helpers import notes_on
 
 import ntklab
 from ntklab import MLP, Data, SweepConfig, Training
-from ntklab.claims.exponents import fit_variable
-from ntklab.runs.devices import Hardware
-from ntklab.runs.folder import cells_of
+from ntklab.analysis.claims.exponents import fit_variable
+from ntklab.execution.devices import Hardware
+from ntklab.store.folder import cells_of
 from ntklab.studies.sweep import Sweep
 
 SHORT = SweepConfig(widths=(64, 1024), seeds=1, model=MLP(depth=1), training=Training(steps=5))

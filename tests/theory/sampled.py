@@ -3,7 +3,7 @@
 import numpy as np
 
 import ntklab
-from ntklab.model.activations import ACTIVATIONS
+from ntklab.config.descriptions.activations import ACTIVATIONS
 
 POWER = [0.2, 0.4, 0.4]
 

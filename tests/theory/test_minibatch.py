@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from theory.sampled import POWER, kernels_on_sphere, sgd
 
 import ntklab
-from ntklab import MLP, sphere
+from ntklab import MLP
+from ntklab.theory import sphere
 
 SPECTRUM = ntklab.sphere_spectrum(MLP(depth=1), 12, max_degree=30)
 SCHEDULES = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ntklab
-from ntklab import sphere
+from ntklab.theory import sphere
 
 
 def simulate(net, dim, powers, samples, trials, top=6):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from families import real_models
 from helpers import jacobian, normal
+from networks import real_models
 
 import ntklab
 from ntklab import MLP, Data, Model, Refusal, Task, Training
-from ntklab.families import function
+from ntklab.networks import function_network as function
 from ntklab.training.clock import Clock
 from ntklab.training.setup import Setup
 

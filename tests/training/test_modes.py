@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from families import real_models
 from helpers import jacobian, normal
+from networks import real_models
 from training.textbook import assert_same, results
 
 import ntklab

@@ -1,0 +1,1 @@
+"""What a stored run shows: its summaries, notes and verdicts. Nothing here trains."""

@@ -1,0 +1,122 @@
+"""Is it lazy? `claims.exponents` answers for a sweep, and `claims.sizes` for one network."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import xarray as xr
+
+from ntklab._util import checks
+from ntklab._util.checks import Refusal
+from ntklab.analysis.claims.rates import BestRates
+from ntklab.analysis.claims.regimes import Largest
+from ntklab.analysis.datasets import Run
+from ntklab.config.kinds import kind_of
+from ntklab.store.folder import RunFolder
+from ntklab.theory.power_law import PowerLaw
+
+Answer = Literal["lazy", "not lazy", "inconclusive"]
+Status = Literal["supported", "refuted", "inconclusive"]
+
+TOLERANCE = 0.15  # how far a claim's exponent may lie from what is expected
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One prediction of lazy training, and how the sweep bears on it."""
+
+    name: str
+    """The variable of the run."""
+    layer: int | None
+    sentence: str
+    kind: Literal["rate", "bound"]
+    """Whether the exponent should equal the `expected` one, or be at most that."""
+    expected: float
+    exponent: float | None
+    interval: tuple[float, float] | None
+    """The exponent's 95% interval, by bootstrap over the seeds."""
+    status: Status
+    fit: PowerLaw | None = field(repr=False, compare=False)
+    tolerance: float = TOLERANCE
+    """How far the exponent may lie from what is expected."""
+    slowest: float | None = None
+    """The highest exponent that the theory allows for this network, before the tolerance."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """How large a variable of one network gets, beside what is tolerated."""
+
+    name: str
+    largest: float
+    step: int
+    """Where it is largest."""
+    tolerance: float
+    exceeded_at: int | None
+    """The first step at which it is above the tolerance."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The answer, its reasons, and the claims."""
+
+    verdict: Answer
+    reasons: tuple[str, ...]
+    claims: tuple[Claim, ...] = field(repr=False)
+    largest: Largest | None = None
+    """How large the changes are, at the largest width or scale."""
+    slices: tuple["Verdict", ...] = field(default=(), repr=False)
+    """For a grid: the verdict of each setting."""
+    at: dict[str, Any] = field(default_factory=dict, hash=False)
+    """For one of a grid's `slices`: its setting."""
+    rates: tuple[BestRates, ...] = field(default=(), repr=False)
+    """For a grid of rates: the best one at each width, and then along its other numeric axes."""
+
+    sizes: tuple[Size, ...] = field(default=(), repr=False)
+    """For a watch or a fine-tuning, which has no claims: what it is judged by."""
+    not_lazy_from: int | None = None
+    """For those: the first measured step at which the network is beyond a tolerance."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `ntklab verify --json` prints."""
+        claims = [{k: v for k, v in vars(claim).items() if k != "fit"} for claim in self.claims]
+        always: dict[str, Any] = {"verdict": self.verdict, "reasons": list(self.reasons)}
+        always["claims"] = claims
+        extras = {
+            "at": self.at,
+            "largest": self.largest and asdict(self.largest),
+            "slices": [part.to_dict() for part in self.slices],
+            "rates": list(map(asdict, self.rates)),
+        }
+        if self.sizes:
+            always |= {"sizes": list(map(asdict, self.sizes)), "not_lazy_from": self.not_lazy_from}
+        return always | {key: value for key, value in extras.items() if value}
+
+
+def with_verdict(run: Run) -> xr.Dataset:
+    """Open the run if it is a path, and refuse it unless it can be judged."""
+    dataset = run if isinstance(run, xr.Dataset) else RunFolder(run).assemble()[0]
+    if not (kind := kind_of(dataset)).verdict:
+        raise Refusal(
+            f"this run is a {kind.noun}; only a run of ntklab sweep, or a watch, can be judged"
+        )
+    if not dataset.finished.any():
+        raise Refusal("this run has no finished cell yet; repeat its command to go on")
+    if not dataset.sizes.get("step", 1):
+        raise Refusal("this watch has no rows to judge; call it first, as watch(params, step)")
+    return dataset
+
+
+def verify(run: Run, tolerance: float | None = None) -> Verdict:
+    """Judge a stored run, given as its folder or its dataset. Nothing is trained.
+
+    A sweep is lazy if feature movement and kernel drift both fall faster than size^(-1/4), by their
+    whole intervals. It is not lazy if at least one of those intervals lies wholly above -1/4, and
+    neither lies wholly below; or if the gap to the linear twin is large and does not fall.
+
+    A watch or a fine-tuning has no widths. It is lazy if at every step `kernel_drift` is at most
+    0.2 and `linearization_error` at most 0.1, or both are at most a given `tolerance`.
+
+    Each setting of a grid is judged by itself, and the grid has their verdict if they agree.
+    """
+    tolerance = checks.optional(checks.positive)("tolerance", tolerance)
+    return kind_of(run := with_verdict(run)).load("verdict")(run, tolerance)

@@ -1,0 +1,30 @@
+"""The files that hold a finished run for other programs: results.nc and summary.csv."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xarray as xr
+
+from ntklab.analysis.summary import summarize
+from ntklab.store.csv_files import write_table
+from ntklab.store.outputs import NewOutputs, replacing
+
+SUMMARY = "summary.csv"
+
+
+def export(run: xr.Dataset, folder: Path) -> None:
+    """Write results.nc and summary.csv into this folder."""
+    # In memory first, because HDF5 does not survive a full disk.
+    (folder / "results.nc").write_bytes(run.to_netcdf(engine="h5netcdf"))
+    write_table(summarize(run), folder / SUMMARY)
+
+
+@contextmanager
+def finishing(folder: Path) -> Iterator[NewOutputs]:
+    """`replacing`, for all of a run's outputs. If its numbers have changed, its report goes."""
+    with replacing(folder) as new:
+        yield new
+        earlier = folder / SUMMARY
+        if not (earlier.is_file() and earlier.read_bytes() == (new.path / SUMMARY).read_bytes()):
+            new.outdated |= {"report.html", "extrapolation.csv", "extrapolation.png"}

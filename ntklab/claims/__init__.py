@@ -1,1 +1,0 @@
-"""Exponent fits and verdicts on stored results."""

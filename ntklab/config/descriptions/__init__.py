@@ -1,0 +1,1 @@
+"""Networks and losses as a config describes them, without a width. None imports JAX."""

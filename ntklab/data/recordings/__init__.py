@@ -1,0 +1,1 @@
+"""Read a population's responses, trial by trial, for `ntklab kernel`."""

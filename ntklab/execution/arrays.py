@@ -1,0 +1,145 @@
+"""The large arrays that training will hold, from its plan. The memory estimate adds them up.
+
+Sizes are in bytes. A factor of 8 below is the size of one float64.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ntklab._util import references
+from ntklab.autodiff.blocks import WORKING_NUMBERS
+from ntklab.networks.network import count_on_each, split_axis
+from ntklab.training.limit import SHRINK_FACTORS
+from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
+
+SLACK = 1.04  # a factor on the weights' memory, for the compiler's scratch space
+FEW_ROWS = 2e6  # a product has few rows if their number times the width is at most this
+UNPADDED = 64  # a GPU never pads a matrix whose rows are a multiple of this
+# How many copies of the weights each optimizer keeps. Any other is taken to keep two.
+OPTIMIZER_COPIES = {"sgd": 0, "adagrad": 1, "lion": 1, "rmsprop": 1}
+
+
+class Allocation(NamedTuple):
+    """Arrays that exist at the peak of a cell's training, with their size in bytes."""
+
+    name: str
+    device: float = 0.0
+    """Bytes on each of the cell's devices."""
+    host: float = 0.0
+    """Bytes in the host's memory."""
+    on_gpu: float = 0.0
+    """Further bytes on each device, but only if it is a GPU."""
+    on_tpu: float = 0.0
+    """The same for a TPU."""
+    in_transit: float = 0.0
+    """Further bytes on the host, on their way to or from an accelerator or several devices."""
+
+
+def _learners(plan: Plan) -> int:
+    """How many sets of weights train: the network's, and those of a linear twin in weight space."""
+    return 2 if plan.linear_twin == "weight" else 1
+
+
+def _padded_numbers(plan: Plan) -> int:
+    """How many numbers XLA may copy on a GPU, to pad a matrix.
+
+    If a product has few rows, XLA cuts its sum into equal parts, and first pads a matrix that they
+    do not divide. A step pads one at a time, or two in a spread linear twin; a measurement, two.
+    """
+    leaves, devices = plan.network.layout.leaves, plan.devices
+    leaf = max(leaves, key=lambda leaf: count_on_each(leaf.shape, devices))
+    rows = count_on_each(leaf.shape, devices) // max(leaf.shape[-1:], default=1)
+    few = FEW_ROWS / plan.width
+    in_step = (_learners(plan) if devices > 1 else 1) if 1 < plan.batch <= few else 0
+    in_measurement = 2 if 1 < (max(plan.measured_rows()) or plan.point_count) <= few else 0
+    return (
+        count_on_each(leaf.shape, devices) * max(in_step, in_measurement) if rows % UNPADDED else 0
+    )
+
+
+def _of_weights(plan: Plan) -> Allocation:
+    """One seed's weights and their optimizer's state, with any of its linear twin."""
+    training, layout = plan.training, plan.network.layout
+    optimizer = OPTIMIZER_COPIES.get(references.name_of(training.optimizer), 2)
+    # The state holds w - w₀ and the optimizer's copies. Beside it and w₀, a step holds one more
+    # copy: first w, and then the gradient in its place. A TPU's compiler keeps those two apart.
+    copies = _learners(plan) * (1 + optimizer + (training.momentum > 0))
+    counts = [count_on_each(leaf.shape, plan.devices) for leaf in layout.leaves]
+    trained = sum(count for count, leaf in zip(counts, layout.leaves, strict=True) if leaf.trained)
+    held = (
+        2 * plan.held_steps * plan.batch * plan.width * sum(each.square for each in layout.leaves)
+    )
+    device = SLACK * (sum(counts) + (copies + 1) * trained) + held
+    # The host gathers the whole state to save it, and joins each shard of w₀ from its parts.
+    in_transit = max(copies * layout.count(trained_only=True), 2 * max(counts))
+    numbers = device, 0, _padded_numbers(plan), trained, in_transit
+    return Allocation("weights", *(np.dtype(training.dtype).itemsize * n for n in numbers))
+
+
+def _of_activations(plan: Plan) -> Allocation:
+    """One seed's activations in a step or a measurement, and the hidden layers kept from step 0."""
+    network, sizes, each = plan.network, plan.sizes, plan.network.layout.activations
+    points, hidden = sizes.train + sizes.test, 0
+    if network.has_preactivations:
+        if split_axis(network.layout.leaves[0].shape, plan.devices) == 1:
+            each -= plan.width - plan.width // plan.devices  # the first layer is split as well
+        hidden = plan.measured_rows()[0] * each
+    measuring = min(points * each, WORKING_NUMBERS) + hidden
+    numbers = hidden + max(3 * plan.batch * each, measuring)
+    numbers += points * (sizes.dim + 4 * plan.outputs)
+    return Allocation("activations", np.dtype(plan.training.dtype).itemsize * numbers)
+
+
+def _of_training_mode(plan: Plan) -> Allocation:
+    """One seed's copies of the running statistics, and a column of its kernel under way.
+
+    The column holds a gradient, and for each point the activations and their derivatives.
+    """
+    layout, probes = plan.network.layout, set(plan.training.probes)
+    state = sum(
+        count_on_each(leaf.shape, plan.devices) for leaf in layout.leaves if leaf.layer is None
+    )
+    points = plan.examples if probes & {"spectrum", "alignment"} else plan.compared_count
+    numbers = 4 * state + layout.count(trained_only=True) / plan.devices
+    numbers += 6 * (points + plan.batch) * layout.activations
+    return Allocation("training mode", np.dtype(plan.training.dtype).itemsize * numbers)
+
+
+def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
+    """How many numbers the kernels of the linear and the limit twin hold together."""
+    entries = plan.point_count * plan.examples
+    linear = seeds * entries * plan.outputs**2 if plan.linear_twin == "function" else 0
+    limit = {
+        None: 0,
+        "matrix": entries,
+        "shrinking": len(SHRINK_FACTORS) ** 2 * entries,
+        "streamed": plan.point_count * plan.sizes.dim + WORKING_NUMBERS,
+    }
+    return linear + limit[plan.limit_twin]
+
+
+def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
+    """The large arrays that exist while `seeds` networks of this plan train together."""
+    sizes, probes = plan.sizes, set(plan.training.probes)
+    points = sizes.train + sizes.test
+    arrays = [_of_weights(plan), _of_activations(plan)] * seeds
+    arrays.append(Allocation("inputs", host=24 * points * sizes.dim))
+    if plan.is_tested:
+        arrays.append(Allocation("outputs", host=64 * seeds * points * plan.outputs))
+    if plan.is_compared:
+        kernels = 8 * _twin_kernel_numbers(plan, seeds)
+        per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
+        factors = min(plan.compared_count * per_example, WORKING_NUMBERS)
+        arrays.append(Allocation("the twins' kernels", device=kernels, host=kernels))
+        arrays.append(Allocation("the kernel's factors", device=12 * seeds * factors))
+    elif plan.training.is_sgd:
+        kernel = 8 * min(sizes.train**2, MOST_LIMIT_ENTRIES)
+        arrays.append(Allocation("the kernel that sets the step", host=kernel))
+    if plan.network.has_modes:
+        arrays += [_of_training_mode(plan)] * seeds
+    if probes & {"spectrum", "alignment"}:
+        arrays.append(Allocation("the probes' kernel", host=24 * seeds * sizes.train**2))
+    if "sharpness" in probes:
+        arrays.append(Allocation("Lanczos vectors", host=8 * 14 * plan.network.layout.count()))
+    return arrays

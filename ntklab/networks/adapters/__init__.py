@@ -1,0 +1,1 @@
+"""Bring a model of plain JAX, Flax or stax into one form, and refuse one that cannot work."""

@@ -1,0 +1,206 @@
+"""Take a few steps with a model at one width, and measure what they do to each of its layers.
+
+No labels are needed: the loss is c · f(x), for a random direction c that is the same at all widths.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Executor
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ntklab.autodiff.compiling import brief_jit
+from ntklab.autodiff.graph import Value
+from ntklab.autodiff.inputs import Inputs
+from ntklab.autodiff.sites import ALL_PRODUCTS
+from ntklab.networks.scaling.growth import count_of
+from ntklab.networks.scaling.sums import MeasuredLayer, WidthSums
+
+STEPS = (
+    3  # after a readout or a gate that starts at zero, the layers before it move from the second
+)
+ENTRIES = 4096  # a value's root mean square is taken over about so many of its entries
+
+
+class LayerReading(NamedTuple):
+    """What a trial finds at one layer. Each is a root mean square over its result's entries."""
+
+    size: float
+    """Before training."""
+    change: float
+    """In the steps, to first order. So neither rounding nor a router's switch can decide it."""
+    aligned_change: float
+    """How large the change from its own update would be if all the terms of its sum had one sign.
+
+    That is their number times their size. Training aligns the terms, so a wide layer's real change
+    is in proportion to this. A narrow one's need not be, if the batch has more positions than it
+    has units. For scores it is their size if query and key were aligned. Without a sum it is NaN.
+    """
+
+
+class Scaled(NamedTuple):
+    """How a model of one width is tried."""
+
+    optimizer: optax.GradientTransformation
+    """It takes a dict of the weights by their paths."""
+    sizes: dict[str, float]
+    """The root mean square that each of these weights starts with, in place of its own."""
+    output_factor: float
+    """The factor on those outputs that take one."""
+    wide_output_factor: float
+    """The length of c for an output that grows with the width, which a readout would give it."""
+
+
+def layers_by_name(sums: WidthSums) -> dict[str, list[MeasuredLayer]]:
+    """The model's layers, with all uses of a weight together; but a tied table's two apart."""
+    named, first_uses = defaultdict[str, list[MeasuredLayer]](list), dict[int, bool]()
+    for layer in sums.layers:
+        name, is_product = sums.name_of(layer.weight), layer.operations[0].name in ALL_PRODUCTS
+        if layer.kind != "weight":
+            name = f"the {layer.kind} after {name}"
+        elif first_uses.setdefault(layer.weight, is_product) != is_product:
+            name += " in a product" if is_product else " outside its product"
+        named[name].append(layer)
+    return dict(named)
+
+
+def _some_entries(array: Array) -> Array:
+    """About ENTRIES of an array's entries, from all its rows and columns."""
+    flat = jnp.ravel(array)
+    stride = max(flat.size // ENTRIES, 1)
+    while math.gcd(stride, flat.size) > 1:
+        stride += 1
+    return flat[::stride].astype(jnp.promote_types(flat.dtype, jnp.float32))
+
+
+def _rms(entries: Any) -> float:
+    """The root mean square, without the infinities of a mask."""
+    entries = np.asarray(entries, float)
+    return float(np.sqrt(np.mean(np.where(np.isinf(entries), 0, entries) ** 2)))
+
+
+def _typical_update(entries: Any) -> float:
+    """The size of the entries that have moved, however many have not, as in an unused expert."""
+    squares = np.asarray(entries, float) ** 2
+    return float(np.sqrt(np.sum(squares**2) / np.sum(squares)))
+
+
+class WidthTrial:
+    """The compiled programs for one width. Call it with a seed, to get each layer's `LayerReading`.
+
+    Args:
+        sums: The model at this width, with its sums over the width.
+        x: The inputs.
+        scaled: How it is scaled and trained.
+        compiler: Compiles the programs, while the next ones are traced.
+    """
+
+    def __init__(self, sums: WidthSums, x: Inputs, scaled: Scaled, compiler: Executor) -> None:
+        self.sums, self.trace, self.x, self.scaled = sums, sums.trace, x, scaled
+        self.layers = layers_by_name(sums)
+        of_layers = (
+            [layer.result, layer.operand, *(value for value, _ in layer.factors)]
+            for layer in sums.layers
+        )
+        self.wanted = list(dict.fromkeys(v for values in of_layers for v in values if v))
+
+        def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+            program = brief_jit(lambda *_: count_of(self.trace.shapes))(function)
+            return compiler.submit(program.lowered(*arguments).compile)
+
+        self._draw = compiled(self._drawn, jax.random.key(0))
+        arrays, change, state = jax.eval_shape(self._drawn, jax.random.key(0))
+        self._step = compiled(self._stepped, arrays, change, state, self._direction(0))
+        self._measure = compiled(self._measured, arrays, change)
+
+    def _drawn(self, key: Array) -> tuple[list[Array], dict[str, Array], Any]:
+        """The model's own initial arrays, w - w₀ for each weight, and the optimizer's state.
+
+        The last two are in float32 at least, whatever the weights are.
+        """
+        arrays = [jnp.asarray(array, array.dtype) for array in self.trace.init(key)]
+        weights = compress(arrays, self.trace.tree.is_weight)
+        zeros = (jnp.zeros(w.shape, jnp.promote_types(w.dtype, jnp.float32)) for w in weights)
+        change = dict(zip(self.trace.shapes, zeros, strict=True))
+        return arrays, change, self.scaled.optimizer.init(change)
+
+    def _direction(self, seed: int) -> list[np.ndarray]:
+        """c, with a part for each output, and with the factor on that output."""
+        parts = []
+        for place, output in enumerate(self.sums.graph.outputs):
+            c = np.random.default_rng([seed, place]).standard_normal(output.shape)
+            c /= np.sqrt(c.size)
+            if not self.sums.has_fixed_size[place]:
+                c *= self.scaled.wide_output_factor
+            elif output in self.sums.at_outputs:
+                c *= self.scaled.output_factor
+            parts.append(c.astype(np.float32))
+        return parts
+
+    def _moved(self, arrays: list[Array], change: dict[str, Array]) -> list[Array]:
+        pairs = zip(self.trace.tree.paths, arrays, strict=True)
+        return [(w + change[path]).astype(w.dtype) if path in change else w for path, w in pairs]
+
+    def _stepped(
+        self, arrays: list[Array], change: dict[str, Array], state: Any, direction: list[Array]
+    ) -> tuple[dict[str, Array], Any]:
+        def loss(change: dict[str, Array]) -> Any:
+            outputs = jax.tree.leaves(self.trace.apply(self._moved(arrays, change), self.x))
+            return sum(jnp.sum(c * f) for c, f in zip(direction, outputs, strict=True))
+
+        by_path = dict(zip(self.trace.tree.paths, arrays, strict=True))
+        weights = {path: by_path[path] + change[path] for path in change}
+        with jax.numpy_rank_promotion("allow"):
+            update, state = self.scaled.optimizer.update(jax.grad(loss)(change), state, weights)
+        return optax.apply_updates(change, update), state
+
+    def _measured(self, arrays: list[Array], change: dict[str, Array]) -> tuple[Any, Any]:
+        """Some entries of the `wanted` values at w₀ + change, and their derivatives along it."""
+
+        def values(change: dict[str, Array]) -> list[Array]:
+            given = [*self._moved(arrays, change), *jax.tree.leaves(self.x)]
+            return self.sums.graph.computed(self.wanted, given, _some_entries)
+
+        return jax.jvp(values, (change,), (change,))
+
+    def _resized(self, path: str, array: Any) -> Any:
+        """An initial array at the size that the rule gives it."""
+        if (size := self.scaled.sizes.get(path)) and (own := _rms(array)):
+            return (np.asarray(array) * (size / own)).astype(array.dtype)
+        return array
+
+    def __call__(self, seed: int) -> dict[str, LayerReading]:
+        arrays, change, state = self._draw.result()(jax.random.key(seed))
+        arrays = list(map(self._resized, self.trace.tree.paths, arrays))
+        step, measure = self._step.result(), self._measure.result()
+        (first, _), direction = measure(arrays, change), self._direction(seed)
+        for _ in range(STEPS):
+            change, state = step(arrays, change, state, direction)
+        found = first, *measure(arrays, change)
+        first, last, changes = (dict(zip(self.wanted, each, strict=True)) for each in found)
+
+        def reading(layer: MeasuredLayer) -> list[float]:
+            aligned = math.nan
+            if layer.operations[0].name in (*ALL_PRODUCTS, "gather") or layer.terms > 1:
+                aligned = layer.terms * _size_of_factors(layer, last)
+                aligned *= _typical_update(changes[layer.operand]) if layer.operand else 1
+            factor = self.scaled.output_factor if self.sums.is_at_outputs(layer) else 1
+            numbers = _rms(first[layer.result]), _rms(changes[layer.result]), aligned
+            return [factor * number for number in numbers]
+
+        with np.errstate(all="ignore"):  # a weight that has not moved gives NaN, and is left out
+            return {
+                name: LayerReading(*map(_rms, np.nan_to_num(list(map(reading, uses))).T))
+                for name, uses in self.layers.items()
+            }
+
+
+def _size_of_factors(layer: MeasuredLayer, values: dict[Value, Array]) -> float:
+    return math.prod(_rms(np.asarray(values[v], float) ** power) for v, power in layer.factors)

@@ -1,0 +1,1 @@
+"""The routes to the network's own errors. Each rests on pilots, which are narrow networks."""

@@ -1,0 +1,1 @@
+"""Predict the linear twin's errors from its kernel: by a formula, checked by simulation."""

@@ -1,1 +1,0 @@
-"""The run folder, and the placing of cells on devices and clusters. No science."""

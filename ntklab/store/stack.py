@@ -1,0 +1,72 @@
+"""Put the cells of a run together into one dataset."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ntklab._util.notes import Note, merged_over_widths
+from ntklab.config import variables
+from ntklab.config.variables import VARIABLES, NamedArrays
+
+
+def _union(coordinates: list[np.ndarray]) -> np.ndarray:
+    """All the coordinates that cells have along one dimension. In a grid they may differ."""
+    if all(np.array_equal(each, coordinates[0]) for each in coordinates[1:]):
+        return coordinates[0]
+    if all(each.dtype.kind != "U" for each in coordinates):
+        return np.unique(np.concatenate(coordinates))
+    return np.array(list(dict.fromkeys(str(name) for each in coordinates for name in each)))
+
+
+def _places(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """The index in `whole` of each of one cell's coordinates."""
+    order = np.argsort(whole)
+    return order[np.searchsorted(whole, part.astype(whole.dtype), sorter=order)]
+
+
+def _theory_notes(cells: list[NamedArrays]) -> list[str]:
+    """The cells' notes on their theory. Earlier releases stored prose that began with the width."""
+    stored = [str(cell["_theory_notes"][1]) for cell in cells if "_theory_notes" in cell]
+    prose = [f"At width {text}" for cell in cells if "_notes" in cell for text in cell["_notes"][1]]
+    notes = [Note(**record) for text in stored for record in json.loads(text)]
+    return merged_over_widths(notes) + list(dict.fromkeys(prose))
+
+
+def stacked(
+    axes: dict[str, list], cells: Sequence[NamedArrays | None], common: NamedArrays
+) -> xr.Dataset:
+    """The dataset of a run. What a cell lacks is NaN in it, or False.
+
+    Args:
+        axes: The coordinates of the cells.
+        cells: The variables of each cell, in the order of `cells_of`; None for a missing one.
+        common: The variables that belong to no one cell.
+    """
+    shape, stored = tuple(map(len, axes.values())), [cell for cell in cells if cell]
+    inner = dict.fromkeys(n for cell in stored for n, (dims, _) in cell.items() if dims == (n,))
+    coords = {dim: _union([cell[dim][1] for cell in stored if dim in cell]) for dim in inner}
+    arrays: dict[str, Any] = {}
+    for index, cell in zip(np.ndindex(shape), cells, strict=True):
+        if cell is None:
+            continue
+        places = {dim: _places(cell[dim][1], coords[dim]) for dim in coords if dim in cell}
+        for name, (dims, array) in cell.items():
+            if name in coords or name in axes or name.startswith("_"):
+                continue
+            is_shared = name in VARIABLES and VARIABLES[name].shared  # no seed or trial axis then
+            kept, lengths = len(axes) - is_shared, dict(zip(dims, array.shape, strict=True))
+            if name not in arrays:
+                sizes = [len(coords[d]) if d in coords else n for d, n in lengths.items()]
+                blank = np.full((*shape[:kept], *sizes), False if array.dtype == bool else np.nan)
+                arrays[name] = (*list(axes)[:kept], *dims), blank
+            within = (places.get(d, np.arange(n)) for d, n in lengths.items())
+            arrays[name][1][(*index[:kept], *np.ix_(*within))] = array
+    arrays["finished"] = tuple(axes), np.reshape([cell is not None for cell in cells], shape)
+    run = xr.Dataset(arrays, axes | coords).merge(common, join="left", compat="override")
+    devices = Counter(str(cell["_device"][1]) for cell in stored if "_device" in cell)
+    run.attrs = {"devices": json.dumps(devices), "theory_notes": json.dumps(_theory_notes(stored))}
+    return variables.describe(run)  # type: ignore[no-any-return]
