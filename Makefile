@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: sweep test slow lint docs figures benchmark
+.PHONY: sweep test slow lint docs notebooks figures benchmark
 
 sweep: $(VENV)/installed
 	$(BIN)/ntklab sweep --out runs/sweep
@@ -22,6 +22,9 @@ lint: $(VENV)/tested
 
 docs: $(VENV)/documented
 	$(BIN)/mkdocs build
+
+notebooks: $(VENV)/tested
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/run_notebooks.py
 
 figures: $(VENV)/installed
 	$(BIN)/python scripts/make_figures.py

@@ -5,6 +5,7 @@ strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 hooks: [scripts/site_hooks.py]
 extra_css: [docs/site.css]
+extra_javascript: [docs/site.js]
 watch: [README.md, figures, notebooks, ntklab]
 
 theme:
@@ -72,11 +73,14 @@ nav:
   - Reference:
       - docs/conventions.md
       - docs/config.md
+      - docs/commands.md
       - docs/data.md
       - docs/model-rules.md
       - docs/training.md
       - docs/verify.md
       - Theory: docs/theory.md
+      - docs/numerics.md
+      - docs/checks.md
       - docs/kernels.md
       - docs/python.md
       - docs/api.md

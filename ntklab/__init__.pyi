@@ -6,7 +6,7 @@ from ._util.checks import NTKLabWarning as NTKLabWarning
 from ._util.checks import Refusal as Refusal
 from .analysis.claims.verdict import Claim as Claim
 from .analysis.claims.verdict import Verdict as Verdict
-from .analysis.claims.verdict import verify as verify
+from .analysis.claims.verify import verify as verify
 from .analysis.claims.width import WidthNeeded as WidthNeeded
 from .analysis.claims.width import width_needed as width_needed
 from .analysis.extrapolation import extrapolate as extrapolate

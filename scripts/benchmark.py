@@ -237,7 +237,7 @@ def theory(peer, options):
         curve = partial(ntklab.training_curve, spectrum, [0, 0.5, 0.5], 200, steps, 0.004, 0.9)
         print(f"On the sphere, finite_width {width}: {fastest(curve, options.repeats):.2f} s")
     spectrum = ntklab.sphere_spectrum(ntklab.MLP(), 20)
-    for last in 3000, 30_000:  # at a step so small that the loss never settles
+    for last in 3000, 30_000:  # at a learning rate so small that the loss never settles
         given = spectrum, [0.2, 0.4, 0.4], 1000, [last], 0.05 / spectrum.trace
         curve = partial(ntklab.training_curve, *given, noise_var=0.3, batch_size=1)
         print(f"{last} steps of batch 1: {fastest(curve, options.repeats):.2f} s")

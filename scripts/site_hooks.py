@@ -5,24 +5,34 @@ The site has the repository's own layout, so that the same links work in both.
 
 import dataclasses
 import html
+import io
+import json
 import pkgutil
 import re
+import runpy
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import griffe
 import jupytext
 from latex2mathml.converter import convert
 from mkdocs.exceptions import PluginError
+from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File, Files
 
 import ntklab
+from ntklab.cli.main import COMMANDS, run
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = (
     *("README.md", "CHANGELOG.md", "docs/**/*.*"),
-    *("figures/*.md", "figures/*.png", "figures/*.gif", "notebooks/*.md"),
+    *("figures/*.md", "figures/*.png", "figures/*.gif", "figures/*.csv"),
+    *("ntklab/lecture/grids/*.toml", "notebooks/*.md", "notebooks/outputs/*.png"),
 )
 API = "docs/api.md"
+FLAG = re.compile(r"(?<![\w-])--[a-z][\w.-]*\w")
+SEARCH_BOOSTS = {"docs/commands.md": 1.5, "CHANGELOG.md": 0.2}  # a flag's own entry comes first
+stored_outputs = runpy.run_path(str(ROOT / "scripts" / "run_notebooks.py"))["stored_outputs"]
 PUBLIC = sorted(ntklab.__all__, key=str.lower)
 # The public members of those names that have internal ones too.
 MEMBERS = {
@@ -72,13 +82,30 @@ def api_page():
     return "\n\n".join(["# API reference", opening, *entries.values()])
 
 
-def notebook_page(path):
-    """A notebook as Markdown, without its outputs."""
-    cells = [
-        f"```python\n{cell.source}\n```" if cell.cell_type == "code" else cell.source
-        for cell in jupytext.read(path).cells
+def commands_page():
+    """The Markdown of a page with each command's --help."""
+    parts = [
+        "# Commands",
+        "Every flag, as `--help` gives it. [Configuration](config.md) has the rules.",
     ]
-    return "\n\n".join([*cells, f"[Download this notebook]({path.name}) to see its plots."])
+    for name in COMMANDS:
+        with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
+            run([name, "--help"])
+        parts += [f"## ntklab {name}", f"```text\n{printed.getvalue()}```"]
+    return "\n\n".join(parts)
+
+
+def notebook_page(path):
+    """A notebook as Markdown, with the outputs that `make notebooks` has stored."""
+    notebook, parts = jupytext.read(path), []
+    if (outputs := stored_outputs(path, notebook)) is None:
+        raise PluginError(f"the code of {path.name} has changed; run make notebooks")
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            parts += [f"```python\n{cell.source}\n```", *outputs.pop(0)]
+        else:
+            parts.append(cell.source)
+    return "\n\n".join([*parts, f"[Download this notebook]({path.name}) to run it."])
 
 
 def on_files(files, config):
@@ -89,7 +116,7 @@ def on_files(files, config):
 
     notebooks = sorted(ROOT.glob("notebooks/*.py"))
     pages = {f"notebooks/{path.stem}.md": notebook_page(path) for path in notebooks}
-    pages[API] = api_page()
+    pages |= {API: api_page(), "docs/commands.md": commands_page()}
     return Files(
         [
             *(file for file in files if file.src_dir != config.docs_dir),  # the theme's
@@ -102,6 +129,8 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, page, **keywords):
     """Link the list of notebooks to their pages, and the public names to their entries."""
+    if boost := SEARCH_BOOSTS.get(page.file.src_uri):
+        page.meta["search"] = {"boost": boost}
     if page.file.src_uri == "notebooks/README.md":
         return markdown.replace(".py)", ".md)")
     if page.file.src_uri == "docs/python.md":
@@ -111,7 +140,7 @@ def on_page_markdown(markdown, page, **keywords):
 
 
 def on_page_content(content, page, **keywords):
-    """Turn equations into MathML, and refuse an API reference that lacks a name."""
+    """Turn equations into MathML, keep names whole, and refuse an incomplete API reference."""
 
     def mathml(match):
         latex = html.unescape(match[3]).replace("{aligned}", "{align*}")
@@ -121,4 +150,15 @@ def on_page_content(content, page, **keywords):
     for name in PUBLIC if page.file.src_uri == API else ():
         if f'id="ntklab.{name}"' not in content or not getattr(ntklab, name).__doc__:
             raise PluginError(f"ntklab.{name} has no entry in the API reference, or no docstring")
+    content = re.sub(r"<code>(?=[^\s<]+</code>)", '<code class="word">', content)
     return re.sub(r'(class="arithmatex">)\\([(\[])(.*?)\\[)\]](?=</)', mathml, content, flags=re.S)
+
+
+@event_priority(-100)  # after the search has written its index
+def on_post_build(config):
+    """Index each flag as one word, with the non-breaking hyphens that docs/site.js searches for."""
+    path = Path(config.site_dir, "search", "search_index.json")
+    index = json.loads(path.read_text("utf-8"))
+    for entry in index["docs"]:
+        entry["text"] = FLAG.sub(lambda flag: flag[0].replace("-", "\u2011"), entry["text"])
+    path.write_text(json.dumps(index), "utf-8")

@@ -1,4 +1,4 @@
-"""Measure the figures that docs/verify.md and docs/theory.md quote.
+"""Measure the figures that docs/verify.md and docs/checks.md quote.
 
     python scripts/validate.py [reliability] [architectures] [networks]
 

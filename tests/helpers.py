@@ -11,8 +11,6 @@ import numpy as np
 import xarray as xr
 from beartype import BeartypeConf, beartype
 
-from ntklab.config.kinds import kind_of
-
 TESTS = Path(__file__).parent
 NTKLAB = [sys.executable, "-m", "ntklab"]
 typechecked = beartype(conf=BeartypeConf(is_pep484_tower=True))
@@ -20,7 +18,9 @@ typechecked = beartype(conf=BeartypeConf(is_pep484_tower=True))
 
 def notes_on(run):
     """What a run says of its results, as text."""
-    return [str(note) for note in kind_of(run).load("notes")(run)]
+    from ntklab.report import by_kind
+
+    return [str(note) for note in by_kind.notes_on(run)]
 
 
 def words_in(figure):
@@ -46,7 +46,7 @@ def computed(config, out, data=None):
 def config_from(command, words):
     """The config that these words of a command line stand for."""
     from ntklab.cli import arguments
-    from ntklab.cli.commands import COMMANDS
+    from ntklab.cli.main import COMMANDS
 
     return arguments.parse(COMMANDS[command], words)["config"]
 

@@ -22,6 +22,19 @@ def transcript(page, folder):
             yield command, shown, output_of(command, folder)
 
 
+def run_python_blocks(page, folder):
+    """Run a page's Python blocks in order, in one process, after its files have been saved.
+
+    A block that begins with a file's name is left out if one of the page's commands runs it.
+    """
+    text = page.read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.S)
+    run = [f"# {name}\n" for name in re.findall(r"^\$ python (\w+\.py)", text, re.M)]
+    if blocks := [block for block in blocks if not block.startswith(tuple(run))]:
+        (folder / "page.py").write_text("\n".join(blocks), "utf-8")
+        output_of("python page.py", folder)
+
+
 def output_of(command, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     options = {"cwd": folder, "env": os.environ | {"PATH": path}, "encoding": "utf-8"}

@@ -5,12 +5,18 @@ import re
 
 import jupytext
 import pytest
-from manual import PAGES, ROOT, first_untrue, transcript
+from manual import PAGES, ROOT, first_untrue, run_python_blocks, transcript
 from nbclient import NotebookClient
 
 import ntklab
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.py"))
+# The code of development.md extends ntklab, and test_recipes.py runs it.
+PAGES_WITH_CODE = [
+    page
+    for page in PAGES
+    if re.search("```(console|python)", page.read_text("utf-8")) and page.stem != "development"
+]
 
 
 @pytest.mark.parametrize(
@@ -30,12 +36,11 @@ def test_shown_output_is_compared_with_the_real_one(shown, is_true):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```console" in p.read_text("utf-8")], ids=lambda page: page.stem
-)
-def test_a_page_shows_what_its_commands_print(page, tmp_path):
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.stem)
+def test_a_page_shows_what_its_commands_print_and_its_python_runs(page, tmp_path):
     for command, shown, real in transcript(page, tmp_path):
         assert first_untrue(shown, real) is None, f"{command} now prints:\n{real}"
+    run_python_blocks(page, tmp_path)
 
 
 @pytest.mark.slow

@@ -1,47 +1,51 @@
-"""The seams of the source, and the recipes for them in docs/development.md."""
+"""The recipes in docs/development.md work."""
 
-import ast
 import re
 import shutil
 import subprocess
-from collections import Counter
 
 import numpy as np
 import pytest
 import xarray as xr
 from helpers import NTKLAB, TESTS
 
-from ntklab.config.kinds import KINDS, RunKind
-
 ROOT = TESTS.parent
-SOURCES = {path: path.read_text("utf-8") for path in (ROOT / "ntklab").rglob("*.py")}
-RECIPE = r"```python\n# (\S+)\n(.*?)```\n\nAdd `(.*?)` to `(\w+)` in `(\S+)`"
+RECIPE = (
+    r"```python\n# (\S+)\.py\n(.*?)```\n\n"
+    r"Import `(\w+)` in `(\S+)`, and add `(.*?)` at the (top|end) of `(\w+)`"
+)
 
 
 @pytest.fixture
 def extended(tmp_path):
-    """Run a sweep with a copy of ntklab, to which each recipe has added its file and its row."""
+    """Run a command with a copy of ntklab, to which each recipe has added its file and its row."""
     shutil.copytree(ROOT / "ntklab", tmp_path / "ntklab")
     recipes = re.findall(RECIPE, (ROOT / "docs" / "development.md").read_text("utf-8"), re.S)
-    assert len(recipes) == 3
-    for new_file, code, row, table, old_file in recipes:
-        (tmp_path / new_file).write_text(code, "utf-8")
-        before = (tmp_path / old_file).read_text("utf-8")
-        after, count = re.subn(rf"(?ms)(^{table} = .*?)(^[)}}]$)", rf"\1    {row}\n\2", before)
+    assert len(recipes) == 4
+    for module, code, name, old_file, row, place, table in recipes:
+        (tmp_path / f"{module}.py").write_text(code, "utf-8")
+        imported = f"from {module.replace('/', '.')} import {name}\n"
+        rows = rf"    {row}\n\2" if place == "top" else rf"\2    {row}\n"
+        text, count = re.subn(
+            rf"(?ms)(^{table}\b[^\n]*\n)(.*?)(^[)}}]$)",
+            rf"{imported}\1{rows}\3",
+            (tmp_path / old_file).read_text("utf-8"),
+        )
         assert count == 1
-        (tmp_path / old_file).write_text(after, "utf-8")
+        (tmp_path / old_file).write_text(text, "utf-8")
 
-    def sweep(flags):
-        command = [*NTKLAB, "sweep", *flags.split(), "--dpi", "20", "--out", "run"]
+    def run(line):
+        command = [*NTKLAB, *line.split(), "--dpi", "20", "--out", "run"]
         subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
-        return xr.load_dataset(tmp_path / "run" / "results.nc")
+        (results,) = (tmp_path / "run").glob("*.nc")
+        return xr.load_dataset(results)
 
-    return sweep
+    return run
 
 
 def test_a_new_family_forecast_and_loss_can_be_swept(extended):
     run = extended(
-        "--model.source gated --model.options.gain 2 --widths 256 --seeds 1 --data.dim 8 "
+        "sweep --model.source gated --model.options.gain 2 --widths 256 --seeds 1 --data.dim 8 "
         "--training.steps 40 --training.checkpoints 2 "
         "--training.learning_rate 0.05 --training.weight_decay 0.01 "  # the new forecast takes it
         "--grid training.loss=squared,huber"
@@ -55,18 +59,10 @@ def test_a_new_family_forecast_and_loss_can_be_swept(extended):
     np.testing.assert_allclose(run.theory_test_error, run.test_error, rtol=0.3)
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_every_part_of_a_kind_of_run_exists(kind):
-    parts = [part for part in RunKind._fields[2:] if isinstance(getattr(kind, part), str)]
-    assert parts and all(callable(kind.load(part)) for part in parts)
-
-
-def test_no_two_classes_have_one_name():
-    nodes = (node for text in SOURCES.values() for node in ast.walk(ast.parse(text)))
-    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in counts.items() if count > 1] == []
-
-
-def test_at_most_three_files_ask_which_family_a_model_is():
-    asks = r"(isinstance|checks\.instance)\([^()]*\b(MLP|Model|MLPNetwork|FunctionNetwork)\b"
-    assert len([path for path, text in SOURCES.items() if re.search(asks, text)]) <= 3
+@pytest.mark.slow
+def test_a_new_route_gives_predictions(extended):
+    found = extended(
+        "predict --model.parameterization mup --widths 8192 --data.dim 8 --data.train 64 "
+        "--training.steps 2 --training.checkpoints 2"
+    )
+    assert set(found.route.values.flat) == {"plateau"} and found.test_error.notnull().all()

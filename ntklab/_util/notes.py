@@ -6,7 +6,7 @@ their words. `note` words one, and `str` puts the place where it holds in front.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,19 +55,22 @@ def warning(kind: str, wording: str, /, **values: Any) -> Note:
 
 
 def merged_over_widths(notes: Iterable[Note]) -> list[str]:
-    """One sentence for each kind among notes that each hold at one width.
+    """One sentence for each kind among notes that each hold at one width, and at one setting.
 
     It names all those widths, and gives the figures of the first note.
     """
-    by_kind = defaultdict[str, dict[float, str]](dict)
+    by_kind = defaultdict[tuple[str, str], dict[float, str]](dict)
     for each in notes:
-        by_kind[each.kind].setdefault(each.where["width"], each.text)
+        setting = setting_words({name: at for name, at in each.where.items() if name != "width"})
+        by_kind[each.kind, setting].setdefault(each.where["width"], each.text)
     sentences = []
-    for by_width in by_kind.values():
+    for (_, setting), by_width in by_kind.items():
         width, text = next(iter(by_width.items()))
         if len(set(by_width.values())) > 1:
             text += f" (Those figures are for width {width:.0f}.)"
-        sentences.append(f"At width {', '.join(f'{w:.0f}' for w in sorted(by_width))}: {text}")
+        place = f"{setting}, width " if setting else "width "
+        place += ", ".join(f"{each:.0f}" for each in sorted(by_width))
+        sentences.append(f"On the theory's line at {place}: {text}")
     return sentences
 
 
@@ -84,6 +87,23 @@ def value_words(value: Any) -> str:
 def setting_words(setting: Setting) -> str:
     """A setting as a message shows it, such as `depth = 2, relative_rate = 0.5`."""
     return ", ".join(f"{name} = {value_words(value)}" for name, value in setting.items())
+
+
+def places_words(settings: Sequence[Setting], axes: Mapping[str, Sized]) -> str:
+    """Some settings of a grid with these `axes`, without the axes on which they do not depend.
+
+    >>> places_words([{"a": 1, "b": 1}, {"a": 1, "b": 2}], {"a": [1, 2], "b": [1, 2]})
+    'a = 1'
+    """
+
+    def without(name: str, places: Iterable[Setting]) -> list[Setting]:
+        rests = (tuple(item for item in each.items() if item[0] != name) for each in places)
+        return list(map(dict, dict.fromkeys(rests)))
+
+    for name in list(settings[0]):
+        if len(fewer := without(name, settings)) * len(axes[name]) == len(settings):
+            settings = fewer
+    return "; ".join(map(setting_words, settings))
 
 
 def percent(share: float, beside: float | None = None) -> str:

@@ -75,7 +75,7 @@ def _in_words(laws: list[LayerLaw], rates: xr.DataArray, axis: str, doubt: str =
         text = f"{check} fails. {doubt}"
     elif off and rates.max() > UNEVEN_RATES * rates.min():
         text = (
-            f"{check} is unclear: {worst.words(axis)}, but the step differs along that axis. Set "
+            f"{check} is unclear: {worst.words(axis)}, but the rate differs along that axis. Set "
             "training.learning_rate, and take a few steps."
         )
     elif off:

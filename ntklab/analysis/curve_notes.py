@@ -7,7 +7,7 @@ import xarray as xr
 
 from ntklab._util.notes import Note, note
 from ntklab.analysis.datasets import ROUNDED_ERROR, config_of, mean_and_spread, places_of
-from ntklab.analysis.divergence import divergence_notes
+from ntklab.analysis.divergence import divergence_notes, rate_key
 from ntklab.analysis.formats import UNCHECKED, format_notes
 from ntklab.theory.rules import errors_agree, is_lazy
 
@@ -111,7 +111,7 @@ def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
 
 def curve_notes(run: xr.Dataset) -> list[Note]:
     """All notes on a learning curve's results."""
-    notes = divergence_notes(run, lambda *_: "Lower training.learning_rate.")
+    notes = divergence_notes(run, lambda *_: f"Lower {rate_key(run)}.")
     notes += [*format_notes(run), *_on_formula(run)]
     if run.ill_conditioned.any():
         wording = (

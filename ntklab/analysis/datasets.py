@@ -15,11 +15,12 @@ import xarray as xr
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import Setting, value_words
 from ntklab.config import grid
-from ntklab.config.kinds import KINDS, kind_name, kind_of
+from ntklab.config.kinds import KINDS, kind_of
+from ntklab.config.manifest import kind_name
 from ntklab.config.variables import TWINS
 from ntklab.store.folder import open_run
 
-RATES = ("learning_rate", "relative_rate")  # the dimensions of a grid that set the step
+RATES = ("learning_rate", "relative_rate")  # the dimensions of a grid that set the learning rate
 ROUNDED_ERROR = 1e-16  # a squared error below this is rounding, and has no ratio to another
 Run = xr.Dataset | str | os.PathLike[str]
 """A run's dataset, or its folder."""
@@ -30,6 +31,12 @@ def opened(run: Run) -> xr.Dataset:
     if not isinstance(run, xr.Dataset | str | os.PathLike):
         raise Refusal(f"this needs a run, as its dataset or its folder, not a {type(run).__name__}")
     return run if isinstance(run, xr.Dataset) else open_run(run)
+
+
+def check_has_results(run: xr.Dataset) -> None:
+    """Refuse a stored run of which no cell is finished."""
+    if not run.finished.any():
+        raise Refusal("this run has no finished cell yet; repeat its command to go on")
 
 
 @lru_cache(maxsize=256)

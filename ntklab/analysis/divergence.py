@@ -1,4 +1,8 @@
-"""Which cells of a stored run diverged, why, and what to change."""
+"""Which cells of a stored run diverged, why, and what to change.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 from collections.abc import Callable
 
@@ -21,24 +25,29 @@ def batch_share(run: xr.Dataset) -> float:
     return float(config.training.batch_size / np.asarray(examples).item())
 
 
+def rate_key(run: xr.Dataset) -> str:
+    """The config key that sets this run's learning rate."""
+    is_relative = config_of(run).training.relative_rate
+    return "training.relative_rate" if is_relative else "training.learning_rate"
+
+
 def why_diverged(run: xr.Dataset, flags: xr.DataArray, of_twins: bool = False) -> str:
     """Why the cells with these `flags` diverged, in one setting of a sweep, and what to change."""
-    training = config_of(run).training
-    key = "training.relative_rate" if training.relative_rate else "training.learning_rate"
+    training, key = config_of(run).training, rate_key(run)
     rate = training.learning_rate or float(run.learning_rate.where(flags).max())
     if not np.isfinite(rate):
-        return "Lower the optimizer's step."
+        return "Lower the optimizer's learning rate."
     top = float(run.top_eigenvalue.where(flags).max()) if "top_eigenvalue" in run else np.nan
     is_plain = not (training.is_scheduled or training.decay)
     if np.isnan(top) or not (is_plain and training.loss_function.is_squared_error):
-        return f"The step is {rate:.3g}; lower {key}."
+        return f"The learning rate is {rate:.3g}; lower {key}."
     if batch_share(run) != 1:
         size = training.batch_size
-        return f"The step, {rate:.3g}, is too large for batches of {size}; lower {key}."
+        return f"The learning rate, {rate:.3g}, is too large for batches of {size}; lower {key}."
     if rate >= (limit := 2 * (1 + training.momentum) / top):
         stable = f"the kernel's stability limit is {limit:.3g}"
-        return f"The step is {rate:.3g}, and {stable}; lower {key}."
-    stable = f"The step, {rate:.3g}, is stable for the kernel that it was set by"
+        return f"The learning rate is {rate:.3g}, and {stable}; lower {key}."
+    stable = f"The learning rate, {rate:.3g}, is stable for the kernel that it was set by"
     twins = run.get("linear_diverged", xr.zeros_like(flags))
     if of_twins or twins.where(flags).mean() > 0.5:
         return f"{stable}, but not for these narrow networks' own kernels; lower {key}."

@@ -15,6 +15,7 @@ from ntklab._util.notes import Note, note
 from ntklab.analysis.datasets import (
     ROUNDED_ERROR,
     Run,
+    check_has_results,
     config_of,
     grid_dims,
     moments,
@@ -165,8 +166,7 @@ def extrapolate(run: Run, widths: Sequence[float] | None = None) -> xr.Dataset:
     """
     if kind_of(run := opened(run)).noun != "sweep" or "width" not in run.dims:
         raise Refusal(f"only a sweep over widths can be extrapolated, not a {run.attrs['kind']}")
-    if "step" not in run.dims:
-        raise Refusal("this run has no finished cell yet; repeat its command to go on")
+    check_has_results(run)
     asked = (4 * int(run.width[-1]), math.inf) if widths is None else widths
     asked, parts, notes = checks.axis(_width)("widths", asked), [], []
     for setting, part in slices(run):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import pandas as pd
 import xarray as xr
 
 from ntklab._util.notes import Setting
@@ -20,9 +19,3 @@ def networks_of(run: xr.Dataset) -> Iterator[tuple[Setting, xr.Dataset]]:
         for scale in part.scale.values.tolist():
             at = setting | ({"scale": scale} if part.sizes["scale"] > 1 else {})
             yield at, part.sel(scale=scale)
-
-
-def summarize_watch(run: xr.Dataset) -> pd.DataFrame:
-    """A row for each step, with each variable that is one number there."""
-    names = [name for name, variable in run.data_vars.items() if variable.dims == ("step",)]
-    return run[names].to_dataframe().reset_index()

@@ -17,7 +17,7 @@ from ntklab.analysis.datasets import (
     opened,
     slices,
 )
-from ntklab.config.kinds import kind_of
+from ntklab.config.kinds import for_kind_of
 
 
 def summarize_curve(run: xr.Dataset) -> pd.DataFrame:
@@ -67,10 +67,24 @@ def summarize_sweep(run: xr.Dataset) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
+def summarize_watch(run: xr.Dataset) -> pd.DataFrame:
+    """A row for each step, with each variable that is one number there."""
+    names = [name for name, variable in run.data_vars.items() if variable.dims == ("step",)]
+    return run[names].to_dataframe().reset_index()
+
+
+SUMMARIES = {
+    "sweep": summarize_sweep,
+    "fine-tuning": summarize_sweep,
+    "curve": summarize_curve,
+    "watch": summarize_watch,
+}
+
+
 def summarize(run: Run) -> pd.DataFrame:
     """Summarize a run as a table of means over its seeds or trials.
 
     A sweep has a row for each setting and each width or scale. A learning curve has a row for each
     width and number of examples, where width ∞ is kernel regression.
     """
-    return kind_of(run := opened(run)).load("summary")(run)
+    return for_kind_of(run := opened(run), SUMMARIES, "summary")(run)

@@ -1,4 +1,8 @@
-"""What stands out in a stored sweep: divergence, rounding, and doubts about its theory."""
+"""What stands out in a stored sweep: divergence, rounding, and doubts about its theory.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 import json
 from collections.abc import Iterator

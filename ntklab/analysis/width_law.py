@@ -3,6 +3,9 @@
 Where a network has a limit in its width m, lazy or rich, the leading correction to a mean over
 networks is of order 1 / m (Dyer and Gur-Ari 2020; Bordelon and Pehlevan 2023). That asks nothing of
 the optimizer, the loss or the architecture.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
-"""The gradients of any JAX function in factors, read off the program of its backward pass.
+"""The gradients of any JAX function in factors, read off the jaxpr of its backward pass.
 
 One example's backward pass is traced. Where an array's gradient is a product or a convolution of
-two thin arrays, and that is the cheaper form, the program is cut there, and returns those two
+two thin arrays, and that is the cheaper form, the jaxpr is cut there, and returns those two
 instead. The gradient of a table is cut likewise, at the rows that were looked up. Every other array
 keeps its plain gradient, which is always right: one that is used twice, or inside a loop.
 """
@@ -30,7 +30,7 @@ from ntklab.autodiff.jaxprs import (
     called_by,
     cut_short,
     dependents,
-    opened,
+    inlined,
     without_jit,
 )
 from ntklab.autodiff.lookups import is_zeros, looked_up, producer_of, scatters_of, token_count
@@ -48,9 +48,9 @@ class Cut(NamedTuple):
 
     Attributes:
         shape: The sizes of the factors that the cut gives.
-        operands: The program's variables at which it is cut.
+        operands: The jaxpr's variables at which it is cut.
         factors: Makes the matrices (u, v) of one example and one output, from those variables.
-        scalars: The scalings that the program applies between the cut and the gradient.
+        scalars: The scalings that the jaxpr applies between the cut and the gradient.
         kind: The class that holds (u, v).
     """
 
@@ -77,7 +77,7 @@ def _shape(variable: Any) -> tuple[int, ...]:
     return tuple(variable.aval.shape)
 
 
-def _size(variable: Any) -> int:
+def _entries_in(variable: Any) -> int:
     return math.prod(_shape(variable))
 
 
@@ -167,9 +167,9 @@ class Backward:
             return list(jax.vjp(of_trained, *compress(weights, trained))[1](cotangent))
 
         with without_jit(forward):
-            program = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
-        self.program = opened(program)
-        jaxpr = self.program.jaxpr
+            closed_jaxpr = jax.make_jaxpr(gradients)(list(weights), one, forward.out_avals[0])
+        self.closed_jaxpr = inlined(closed_jaxpr)
+        jaxpr = self.closed_jaxpr.jaxpr
         self.producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
         self.differs_by_output = dependents(jaxpr, jaxpr.invars[-1:])
         self.activations = cost_of(forward.jaxpr)[1]
@@ -197,8 +197,8 @@ class Backward:
         """
         scalars: list[tuple[Any, bool]] = []
         while eqn := producer_of(gradient, self.producers):
-            name, sizes = eqn.primitive.name, [_size(variable) for variable in eqn.invars]
-            if name in through and sizes == [_size(gradient)]:
+            name, sizes = eqn.primitive.name, [_entries_in(variable) for variable in eqn.invars]
+            if name in through and sizes == [_entries_in(gradient)]:
                 gradient = eqn.invars[0]
             elif self._only_adds_zeros(eqn):
                 gradient = eqn.invars[1 if name == "dynamic_update_slice" else 0]
@@ -217,7 +217,7 @@ class Backward:
         gradient, scalars = self._origin(gradient, {*REORDERING, "convert_element_type"})
         if scatters := scatters_of(gradient, self.producers):
             places = sum(map(token_count, scatters))
-            columns = sum(_size(scatter.invars[2]) for scatter in scatters) // max(places, 1)
+            columns = sum(_entries_in(scatter.invars[2]) for scatter in scatters) // max(places, 1)
             operands = [variable for scatter in scatters for variable in scatter.invars[1:]]
             shape = FactorShape(places, 1, self.outputs, columns)
             return Cut(shape, operands, partial(_lookup_factors, scatters), scalars, Lookup)
@@ -227,17 +227,17 @@ class Backward:
         sides = list(map(self.differs_by_output, eqn.invars))
         if sum(sides) != 1:
             return None
-        side, right = sides.index(True), _size(eqn.invars[1]) // summed
-        sizes = (_size(gradient) // right, right)
+        side, right = sides.index(True), _entries_in(eqn.invars[1]) // summed
+        sizes = (_entries_in(gradient) // right, right)
         shape = FactorShape(summed, sizes[1 - side], self.outputs, sizes[side])
         return Cut(shape, eqn.invars, partial(_product_factors, eqn, side), scalars)
 
     def cuts(self, full: bool) -> list[Cut]:
         """For each trained array, the cut that takes fewer operations: factored or plain."""
         chosen = []
-        for gradient in self.program.jaxpr.outvars:
+        for gradient in self.closed_jaxpr.jaxpr.outvars:
             origin, scalars = self._origin(gradient, REORDERING)  # a transpose would cost a copy
-            shape = FactorShape(1, 1, self.outputs, _size(origin))
+            shape = FactorShape(1, 1, self.outputs, _entries_in(origin))
             cheapest = Cut(shape, [origin], _plain_factors, scalars)
             if cut := self._factored(gradient):
                 terms = 0 if cut.kind is Lookup else cut.shape.places
@@ -260,7 +260,7 @@ class Backward:
         swamp bfloat16. The examples pass through f in parts, if their activations are too many.
         """
         cuts = self.cuts(full)
-        run = cut_short(self.program, [variable for cut in cuts for variable in cut.variables])
+        run = cut_short(self.closed_jaxpr, [variable for cut in cuts for variable in cut.variables])
 
         def of_output(one: Inputs, cotangent: Array) -> list[Factor]:
             batch = jax.tree.leaves(inputs.take((one, cotangent), None))
@@ -282,12 +282,12 @@ def _widened(value: Array) -> Array:
 
 
 def cost_of(jaxpr: core.Jaxpr) -> tuple[int, int]:
-    """The operations in a program's products, and the numbers that those products put out."""
+    """The operations in a jaxpr's products, and the numbers that those products put out."""
     flops = numbers = 0
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in PRODUCTS:
-            flops += 2 * (_places(eqn) or 1) * _size(eqn.outvars[0])
-            numbers += _size(eqn.outvars[0])
+            flops += 2 * (_places(eqn) or 1) * _entries_in(eqn.outvars[0])
+            numbers += _entries_in(eqn.outvars[0])
         for inner in called_by(eqn):
             inner_flops, inner_numbers = cost_of(inner)
             flops += eqn.params.get("length", 1) * inner_flops

@@ -145,7 +145,7 @@ def replaced(arrays: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) 
     return [next(remaining) if is_chosen else array for array, is_chosen in pairs]
 
 
-def times(array: Any, factor: float) -> Any:
+def scaled_by(array: Any, factor: float) -> Any:
     """The product, or the same array if the factor is 1."""
     return array if factor == 1 else array * factor
 

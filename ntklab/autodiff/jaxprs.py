@@ -1,4 +1,4 @@
-"""Small tools for reading and rewriting jaxprs, the programs that JAX traces."""
+"""Small tools for reading and rewriting jaxprs, JAX's record of a function's operations."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-# Operations that, if they keep an array's size, at most reorder it, which changes no inner product.
+# Operations that at most reorder an array's entries if they keep its size, as a sum over an axis of
+# length 1 does. So they change no inner product between two gradients.
 REORDERING = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "rev", "copy"}
-PRODUCTS = ("dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "conv_general_dilated")  # the operations that multiply and sum
 
 
 def dependents(jaxpr: core.Jaxpr, sources: Iterable[Any]) -> Callable[[Any], bool]:
-    """A test of whether a variable of the program is computed from any of the `sources`."""
+    """A test of whether a variable of the jaxpr is computed from any of the `sources`."""
     found = set(sources)
 
     def depends(variable: Any) -> bool:
@@ -30,32 +31,32 @@ def dependents(jaxpr: core.Jaxpr, sources: Iterable[Any]) -> Callable[[Any], boo
 
 
 def called_by(*eqns: core.JaxprEqn) -> list[core.Jaxpr]:
-    """The programs that these operations call, such as a loop's body or a condition's branches."""
+    """The jaxprs that these operations call, such as a loop's body or a condition's branches."""
     values = [value for eqn in eqns for value in eqn.params.values()]
     parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
-    opened = [part.jaxpr if isinstance(part, core.ClosedJaxpr) else part for part in parts]
-    return [part for part in opened if isinstance(part, core.Jaxpr)]
+    bare = [part.jaxpr if isinstance(part, core.ClosedJaxpr) else part for part in parts]
+    return [part for part in bare if isinstance(part, core.Jaxpr)]
 
 
 def uses(jaxpr: core.Jaxpr, *primitives: str) -> bool:
-    """Whether a program, or one that it calls, has an operation of one of these names."""
+    """Whether a jaxpr, or one that it calls, has an operation of one of these names."""
     here = any(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
     return here or any(uses(inner, *primitives) for inner in called_by(*jaxpr.eqns))
 
 
-def without_jit(program: core.ClosedJaxpr) -> AbstractContextManager[None]:
-    """A context in which tracing this program again shows the insides of nested functions.
+def without_jit(closed_jaxpr: core.ClosedJaxpr) -> AbstractContextManager[None]:
+    """A context in which tracing this jaxpr again shows the insides of nested functions.
 
-    It does nothing if the program has a loop, which would be unrolled.
+    It does nothing if the jaxpr has a loop, which would be unrolled.
     """
-    return jax.disable_jit(not uses(program.jaxpr, "scan", "while"))
+    return jax.disable_jit(not uses(closed_jaxpr.jaxpr, "scan", "while"))
 
 
-def cut_short(program: core.ClosedJaxpr, ends: list[Any]) -> Callable[..., list[Array]]:
-    """A function of the program's flat arguments, which gives these of its variables."""
-    debug_info = program.jaxpr.debug_info._replace(result_paths=None)
-    shortened = program.jaxpr.replace(outvars=ends, debug_info=debug_info)
-    return core.jaxpr_as_fun(core.ClosedJaxpr(shortened, program.consts))
+def cut_short(closed_jaxpr: core.ClosedJaxpr, ends: list[Any]) -> Callable[..., list[Array]]:
+    """A function of the jaxpr's flat arguments, which gives these of its variables."""
+    debug_info = closed_jaxpr.jaxpr.debug_info._replace(result_paths=None)
+    shortened = closed_jaxpr.jaxpr.replace(outvars=ends, debug_info=debug_info)
+    return core.jaxpr_as_fun(core.ClosedJaxpr(shortened, closed_jaxpr.consts))
 
 
 def with_rewritten(
@@ -79,27 +80,29 @@ def with_rewritten(
             return core.ClosedJaxpr(rewritten(part.jaxpr), part.consts)
         return tuple(map(rewritten, part)) if type(part) is tuple else part
 
-    program, shapes = jax.make_jaxpr(lambda: compute(), return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(rewritten(program))())
+    closed_jaxpr, shapes = jax.make_jaxpr(lambda: compute(), return_shape=True)()
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), core.jaxpr_as_fun(rewritten(closed_jaxpr))()
+    )
 
 
 def coarsest_epsilon(jaxpr: core.Jaxpr) -> float:
-    """The machine epsilon of the least precise floats that a program computes."""
+    """The machine epsilon of the least precise floats that a jaxpr computes."""
     types = {getattr(v.aval, "dtype", bool) for eqn in jaxpr.eqns for v in eqn.outvars}
     here = [float(jnp.finfo(dtype).eps) for dtype in types if jnp.issubdtype(dtype, jnp.floating)]
     return max([np.finfo(float).eps.item(), *here, *map(coarsest_epsilon, called_by(*jaxpr.eqns))])
 
 
 def largest_array(jaxpr: core.Jaxpr) -> int:
-    """The size of the largest array that a program makes."""
+    """The size of the largest array that a jaxpr makes."""
     sizes = [math.prod(v.aval.shape) for eqn in jaxpr.eqns for v in eqn.outvars]  # type: ignore[attr-defined]
     return max([1, *sizes, *map(largest_array, called_by(*jaxpr.eqns))])
 
 
-def opened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """The program, with each call of a jitted function replaced by that function's operations.
+def inlined(closed_jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The jaxpr, with each call of a jitted function replaced by that function's operations.
 
-    It serves where `without_jit` cannot. A function that has constants of its own stays closed.
+    It serves where `without_jit` cannot. A function that has constants of its own stays a call.
     """
     eqns: list[core.JaxprEqn] = []
 
@@ -117,5 +120,7 @@ def opened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
             known |= zip(eqn.outvars, results, strict=True)
         return outer(jaxpr.outvars)
 
-    results = spliced(program.jaxpr, {})
-    return core.ClosedJaxpr(program.jaxpr.replace(eqns=eqns, outvars=results), program.consts)
+    results = spliced(closed_jaxpr.jaxpr, {})
+    return core.ClosedJaxpr(
+        closed_jaxpr.jaxpr.replace(eqns=eqns, outvars=results), closed_jaxpr.consts
+    )

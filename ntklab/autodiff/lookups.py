@@ -15,7 +15,7 @@ from jax.extend import core
 from jaxtyping import Float, Int
 
 Producers = Mapping[Any, core.JaxprEqn]
-"""For each variable of a program, the operation that computes it."""
+"""For each variable of a jaxpr, the operation that computes it."""
 
 
 def producer_of(variable: Any, producers: Producers) -> core.JaxprEqn | None:

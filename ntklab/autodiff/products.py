@@ -149,12 +149,12 @@ def sharpness(
     """
     layout, x = function.layout, jax.device_put(x)
 
-    def times(v: np.ndarray) -> np.ndarray:
+    def matvec(v: np.ndarray) -> np.ndarray:
         product = _hessian_times(function, start, change, seed, x, costs, v, count=count)
         return np.concatenate([np.asarray(a, float).ravel() for a in jax.tree.leaves(product)])
 
     try:
-        trial = times(np.ones(size := layout.count(trained_only=True)))
+        trial = matvec(np.ones(size := layout.count(trained_only=True)))
     except Exception:
         if not layout.has_own_backward_pass:
             raise
@@ -163,4 +163,4 @@ def sharpness(
     if not np.isfinite(trial.sum() ** 2):
         return np.nan
     # The derivative of a surrogate gradient, such as a spiking neuron's, need not be symmetric.
-    return top_eigenvalue(times, size, 1e-4, is_symmetric=not layout.has_own_backward_pass)
+    return top_eigenvalue(matvec, size, 1e-4, is_symmetric=not layout.has_own_backward_pass)

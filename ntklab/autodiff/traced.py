@@ -18,7 +18,7 @@ from ntklab.autodiff.compiling import KeepsItsPrograms
 from ntklab.autodiff.factors import Factor, FactorShape
 from ntklab.autodiff.function import Function, Layout, Leaf, Params
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import times
+from ntklab.autodiff.jax_tools import scaled_by
 from ntklab.autodiff.jaxprs import coarsest_epsilon, uses
 from ntklab.autodiff.parameters import ParameterTree
 
@@ -105,7 +105,7 @@ class TracedFunction(Function, KeepsItsPrograms):
 
     def as_given(self, params: Params) -> Any:
         arrays = jax.tree.leaves(params)
-        return self.tree.joined(list(map(times, arrays, self.gains)) if self.gains else arrays)
+        return self.tree.joined(list(map(scaled_by, arrays, self.gains)) if self.gains else arrays)
 
     def shaped(self, params: Params, x: Inputs) -> Any:
         """The outputs in the shape in which f gives them."""

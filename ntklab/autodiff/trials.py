@@ -151,14 +151,16 @@ def why_coupled(
         return f(weights, batch), f(weights, inputs.take(batch, slice(-1, None)))
 
     try:
-        program = jax.make_jaxpr(together_and_last_alone)(weights, inputs.shapes(x, TRIAL_BATCH))
+        closed_jaxpr = jax.make_jaxpr(together_and_last_alone)(
+            weights, inputs.shapes(x, TRIAL_BATCH)
+        )
     except Exception as error:
         return NEEDS_WHOLE_BATCH.format(name, error)
-    rng, is_known = np.random.default_rng(0), not is_traced(program.consts, weights, x)
+    rng, is_known = np.random.default_rng(0), not is_traced(closed_jaxpr.consts, weights, x)
 
     @brief_jit()
     def compiled(constants: list[Array], weights: list[Array], batch: Inputs) -> list[Array]:
-        function = core.jaxpr_as_fun(core.ClosedJaxpr(program.jaxpr, constants))
+        function = core.jaxpr_as_fun(core.ClosedJaxpr(closed_jaxpr.jaxpr, constants))
         return function(*weights, *jax.tree.leaves(batch))
 
     def run(*arguments: Any) -> list[np.ndarray]:
@@ -166,12 +168,12 @@ def why_coupled(
             return [np.asarray(output, float) for output in compiled(*arguments)]
 
     if is_known:
-        first, _ = run(program.consts, weights, inputs.block(x, 0, TRIAL_BATCH))
+        first, _ = run(closed_jaxpr.consts, weights, inputs.block(x, 0, TRIAL_BATCH))
         if not np.isfinite(first).all():
             raise Refusal(f"{name} gives outputs that are not finite, before any training")
     for signed in True, False:  # a function may take only positive numbers
         with jax.core.eval_context():
-            constants = [_stand_in(array, rng, signed) for array in program.consts]
+            constants = [_stand_in(array, rng, signed) for array in closed_jaxpr.consts]
             arrays = [_nudged(_stand_in(array, rng, signed), rng, signed) for array in weights]
             batch = varied_batch(x, rng, signed)
         together, alone = run(constants, arrays, batch)
@@ -189,8 +191,8 @@ def why_coupled(
     if not abs(among_others - together)[::2].max() <= REPEATS_TO * size:  # a NaN fails too
         return MIXES_EXAMPLES.format(name)
     # In another place or program, rounding may cost half the digits of the least precise floats.
-    draws = uses(program.jaxpr, "random_bits")
-    allowed = min(coarsest_epsilon(program.jaxpr), REPEATS_TO if draws else 1) ** 0.5 * size
+    draws = uses(closed_jaxpr.jaxpr, "random_bits")
+    allowed = min(coarsest_epsilon(closed_jaxpr.jaxpr), REPEATS_TO if draws else 1) ** 0.5 * size
     elsewhere, first_alone = run(constants, arrays, inputs.take(batch, rows[::-1]))
     if abs(np.r_[elsewhere[::-1], first_alone, alone] - together[[*rows, 0, -1]]).max() <= allowed:
         return None

@@ -20,8 +20,8 @@ from ntklab.cli.flags import (
 from ntklab.config import Data, RunConfig
 from ntklab.config.kinds import kind_of
 from ntklab.config.paths import strings_in
-from ntklab.config.stored import check_code_is_named, config_in
 from ntklab.config.toml import read_toml
+from ntklab.store.stored_config import check_code_is_named, config_in
 
 SHARED_HELP = {
     "style": "The style of the plots: paper, slides, dark, or a .mplstyle file.",

@@ -1,22 +1,19 @@
 """Read a config's keys from a command line. Each key's flag follows from its type and its docs."""
 
 import argparse
-import ast
-import json
 import re
-from contextlib import suppress
 from dataclasses import fields
 from typing import Any, get_args, get_origin
 
 import docstring_parser
 
 from ntklab._util.checks import Refusal
+from ntklab.config.command import negated, value_of, values_of
 from ntklab.config.data import Data
 from ntklab.config.descriptions.custom import RESCALING_KEYS, Model
 from ntklab.config.runs import SECTIONS, RunConfig
 from ntklab.config.toml import nested
 
-WORDS = {"true": True, "false": False, "null": None}
 OPEN_FLAG = re.compile(r"--((?:model|slurm)\.options\.[^=]+)(?:=(.*))?", re.DOTALL)
 SOURCE_HELP = "A built-in model, or your own as file.py:build, with --model.options.NAME keywords."
 GRID_HELP = "KEY=VALUE,VALUE,... adds an axis; it can be repeated."
@@ -27,29 +24,8 @@ READING_KEYS = (
 )
 READING_HELP = {
     "target_column": "Tables: the name of the target. Omitted: a column named y, target or label; "
-    "or the last, if it alone is not named like the neurons."
+    "or the last, if all before it are the neurons."
 }
-
-
-def value_of(text: str) -> Any:
-    """Read a word of unknown type: a number, true, false, null, a [list], or else text."""
-    if text.strip().lower() in WORDS:
-        return WORDS[text.strip().lower()]
-    for read in json.loads, ast.literal_eval:
-        with suppress(ValueError, SyntaxError):
-            return read(text.strip())
-    return text.strip()
-
-
-def values_of(text: str) -> list[Any]:
-    """Read a word that holds several values of unknown type, divided by commas."""
-    whole = value_of(f"[{text}]")
-    return whole if isinstance(whole, list) else list(map(value_of, text.split(",")))
-
-
-def negated(flag: str) -> str:
-    """The flag that switches this one off: --training.no-center for --training.center."""
-    return re.sub(r"^(--(?:.*\.)?)", r"\1no-", flag)
 
 
 def descriptions(docstring: str | None) -> dict[str, str]:

@@ -1,21 +1,45 @@
 """The `ntklab` command: its entry point, and its exit codes."""
 
 import errno
-import gc
 import os
 import sys
 import traceback
 import warnings
+from typing import Any
 
 from ntklab import __version__
 from ntklab._util.checks import NTKLabWarning, Refusal
 from ntklab._util.references import USERS_CODE
 from ntklab.cli import terminal
 from ntklab.cli.arguments import parse
-from ntklab.cli.commands import COMMANDS
+from ntklab.cli.commands.check import check
+from ntklab.cli.commands.coordinates import coordinates
+from ntklab.cli.commands.curve import curve
+from ntklab.cli.commands.extrapolate import extrapolate
+from ntklab.cli.commands.figures import figures
+from ntklab.cli.commands.kernel import kernel
+from ntklab.cli.commands.plot import plot
+from ntklab.cli.commands.predict import predict
+from ntklab.cli.commands.sweep import sweep
+from ntklab.cli.commands.verify import verify
 from ntklab.execution.cache import keep_compiled_programs, mend_cache_on_errors
 from ntklab.execution.progress import Terminated, Unfinished
 
+COMMANDS: dict[str, Any] = {
+    each.__name__: each
+    for each in (
+        sweep,
+        verify,
+        curve,
+        predict,
+        extrapolate,
+        coordinates,
+        kernel,
+        figures,
+        plot,
+        check,
+    )
+}  # type: ignore[attr-defined]
 # 0 is success, and 1 a verdict other than "lazy", or a check that fails.
 REFUSED, UNFINISHED, CRASHED, INTERRUPTED = 2, 3, 4, 130
 GO_ON = "What was finished is kept: run the same command again to go on."
@@ -76,5 +100,4 @@ def main() -> None:
     if code == INTERRUPTED:  # a normal exit would wait for the computation in flight
         sys.stdout.flush()
         os._exit(code)
-    gc.freeze()  # or Python would search all of JAX for cycles as it exits: 3% of a short sweep
     sys.exit(code)

@@ -1,5 +1,6 @@
 """Messages, tables and progress. Results go to standard output, and the rest to standard error."""
 
+import json
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -59,3 +60,9 @@ class TerminalProgress(Progress):
 
     def advance(self, cells: int, work: float) -> None:
         self.bar.advance(cells, work)
+
+
+def say_theory_notes(numbers: Any) -> None:
+    """Print the notes in the dataset of a prediction or an extrapolation."""
+    for text in json.loads(numbers.attrs["theory_notes"]):
+        say(f"Note: {text}")

@@ -1,7 +1,6 @@
 """Every key of a run, with its default and its check. Python, TOML files and flags all end here.
 
-Nothing here imports JAX. So losses, families of networks and the parts of a kind of run are listed
-by name, as "package.module:object", and are imported only when they are used.
+Nothing here imports JAX, so a stored run can be read without it.
 """
 
 from ntklab.config.data import Data

@@ -1,12 +1,37 @@
-"""Write a config as the command line that makes it. `cli.flags` reads one."""
+"""Values as the words of a command line, and a config as the command that makes it."""
 
+import ast
 import json
+import re
 import shlex
+from contextlib import suppress
 from typing import Any
 
-from ntklab.cli.flags import negated, value_of, values_of
 from ntklab.config.runs import RunConfig
 from ntklab.config.toml import flatten
+
+WORDS = {"true": True, "false": False, "null": None}
+
+
+def value_of(text: str) -> Any:
+    """Read a word of unknown type: a number, true, false, null, a [list], or else text."""
+    if text.strip().lower() in WORDS:
+        return WORDS[text.strip().lower()]
+    for read in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError):
+            return read(text.strip())
+    return text.strip()
+
+
+def values_of(text: str) -> list[Any]:
+    """Read a word that holds several values of unknown type, divided by commas."""
+    whole = value_of(f"[{text}]")
+    return whole if isinstance(whole, list) else list(map(value_of, text.split(",")))
+
+
+def negated(flag: str) -> str:
+    """The flag that switches this one off: --training.no-center for --training.center."""
+    return re.sub(r"^(--(?:.*\.)?)", r"\1no-", flag)
 
 
 def _value_word(value: Any) -> str:

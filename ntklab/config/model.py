@@ -1,6 +1,5 @@
 """The [model] section of a config: which family `model.source` names, and that family's keys."""
 
-from pkgutil import resolve_name
 from typing import Any
 
 from ntklab._util import checks, references
@@ -9,11 +8,11 @@ from ntklab.config.descriptions.architecture import Architecture
 from ntklab.config.descriptions.custom import ONLY_YOURS, RESCALING_KEYS, Model
 from ntklab.config.descriptions.mlp import MLP
 
-# To add a family, add a row that names its `Architecture`. A user's own code is always a `Model`.
-FAMILIES = {
-    "mlp": "ntklab.config.descriptions.mlp:MLP",
-    "convnet": "ntklab.config.descriptions.custom:Model",
-    "resnet": "ntklab.config.descriptions.custom:Model",
+# To add a family, add a row with its `Architecture`. A user's own code is always a `Model`.
+FAMILIES: dict[str, type[Architecture]] = {
+    "mlp": MLP,
+    "convnet": Model,
+    "resnet": Model,
 }
 MODEL_KEYS = ("source", *MLP.key_names(), "options", *RESCALING_KEYS)
 
@@ -44,7 +43,7 @@ def model_with_keys(model: Architecture, keys: dict[str, Any]) -> Architecture:
         return Model(source, before.get("options", {}) | options, **rescaling)
     if keys.get("rescale") or "base_width" in keys:
         raise Refusal(ONLY_YOURS)
-    family = resolve_name(FAMILIES[source])
+    family = FAMILIES[source]
     if source == model.source:
         before |= before.get("options", {})
     kept = {name: value for name, value in before.items() if name in family.key_names()}

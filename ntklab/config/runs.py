@@ -11,6 +11,7 @@ from ntklab._util.checks import Refusal, key
 from ntklab.config.data import Data
 from ntklab.config.descriptions.architecture import Architecture, check_model
 from ntklab.config.descriptions.mlp import MLP
+from ntklab.config.manifest import config_record, kind_name, manifest_of
 from ntklab.config.model import MODEL_KEYS, model_with_keys
 from ntklab.config.placement import Placement, Slurm
 from ntklab.config.toml import flatten, nested, read_toml
@@ -35,7 +36,9 @@ class RunConfig(Placement):
     """
 
     command: ClassVar[str]
-    """The command that runs it, which is also its row in `config.kinds.KINDS`."""
+    """The command that runs it."""
+    kinds: ClassVar[tuple[str, ...]]
+    """The kinds of result that have a config of this class."""
     growable: ClassVar[tuple[str, ...]]
     """The keys that may differ when a run is resumed, because they only add cells."""
     can_train_further: ClassVar[bool] = False
@@ -70,9 +73,10 @@ class RunConfig(Placement):
     @classmethod
     def from_run(cls, run: Any) -> Self:
         """The config of a stored run, given as its folder or its dataset. No code is imported."""
-        from ntklab.config.stored import config_of_run  # which imports this module
-
-        return config_of_run(run, cls)
+        manifest, folder = manifest_of(run)
+        if kind_name(manifest) not in cls.kinds:
+            raise Refusal(f"this run is a {manifest['kind']}, and has no {cls.__name__}")
+        return cls().with_values(config_record(manifest, folder))
 
     @classmethod
     def key_names(cls) -> list[str]:
@@ -165,7 +169,7 @@ class SweepConfig(RunConfig):
     50
     """
 
-    command = "sweep"
+    command, kinds = "sweep", ("sweep", "fine-tuning", "prediction", "extrapolation")
     growable = ("widths", "scales", "seeds", "grid")
     can_train_further = True
 
@@ -209,7 +213,7 @@ class CurveConfig(RunConfig):
     0.9
     """
 
-    command = "curve"
+    command, kinds = "curve", ("curve",)
     growable = ("samples", "widths", "trials")
 
     samples: tuple[int, ...] = key((10, 20, 40, 80, 160, 320), checks.axis(_check_samples))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from pkgutil import resolve_name
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -11,17 +10,17 @@ from jaxtyping import Int
 
 from ntklab._util import checks, references
 from ntklab._util.checks import Refusal, key
-from ntklab.config.descriptions.losses import Loss, users_loss
+from ntklab.config.descriptions.losses import CROSS_ENTROPY, SQUARED, Loss, users_loss
 from ntklab.config.variables import PROBES
 
 Dtype = Literal["float32", "float64"]
 Precision = Literal["highest", "high", "default"]
 Anchor = Literal["zero", "initial"]
 
-# To add a loss, add a row that names its `Loss` object.
+# To add a loss, add a row with its `Loss`.
 LOSSES = {
-    "squared": "ntklab.config.descriptions.losses:SQUARED",
-    "cross_entropy": "ntklab.config.descriptions.losses:CROSS_ENTROPY",
+    "squared": SQUARED,
+    "cross_entropy": CROSS_ENTROPY,
 }
 OPTIMIZERS = ("sgd", "adam", "adamw", "adamax", "adagrad", "lion", "muon", "radam", "rmsprop")
 # The optimizers that decay the weights apart from the gradient, with optax's default decay.
@@ -49,12 +48,12 @@ class Training:
     Attributes:
         steps: The number of updates.
         batch_size: Examples per step. Omitted: all of them, which is gradient descent.
-        learning_rate: The step η. Omitted: chosen from the kernel's top eigenvalue.
+        learning_rate: The learning rate η. Omitted: chosen from the kernel's top eigenvalue.
         momentum: Heavy-ball momentum, for sgd.
         optimizer: sgd, adam, adamw, adamax, adagrad, lion, muon, radam or rmsprop; any optax
-            transformation, or a function from the step to one; or file.py:name for either.
+            transformation, or a function from the learning rate to one; or file.py:name for either.
         center: Subtract the initial function, so that training starts from zero.
-        output_scale: The model is α (f(w) - f(w₀)), and sgd's step is divided by α².
+        output_scale: The model is α (f(w) - f(w₀)), and sgd's learning rate is divided by α².
         checkpoints: At how many log-spaced steps everything is measured, or a list of those steps.
             Step 0 and the last step always are.
         dtype: The network's floats: float32 or float64. Kernels are float64 either way.
@@ -62,7 +61,7 @@ class Training:
             faster on a GPU or TPU, and keep about three digits.
         loss: squared, for half the squared error, or cross_entropy; or a function of (outputs,
             labels) that gives one number for each example, or file.py:name for one.
-        relative_rate: The step of sgd in units of 1/λ_max, in place of learning_rate.
+        relative_rate: The learning rate of sgd in units of 1/λ_max, in place of learning_rate.
         schedule: constant, warmup, cosine or steps; or a function from the step's number to a
             factor on η, or file.py:name for one.
         warmup_steps: Over how many steps η rises from zero, under any schedule. Omitted: a tenth
@@ -112,12 +111,13 @@ class Training:
             raise Refusal(f"training.momentum belongs to sgd, not to {name}; set it to 0")
         if self.relative_rate and not self.is_sgd:
             raise Refusal(
-                f"training.relative_rate belongs to sgd: no kernel sets the step of {name}. "
+                f"training.relative_rate belongs to sgd: no kernel sets the rate of {name}. "
                 "Use training.learning_rate"
             )
         if self.learning_rate and self.relative_rate:
             raise Refusal(
-                "training.learning_rate and training.relative_rate both set the step; keep one"
+                "training.learning_rate and training.relative_rate both set the learning rate; "
+                "keep one"
             )
         sets_drops = self.drop_steps or self.drop_factor != Training.drop_factor
         if sets_drops and self.schedule != "steps":
@@ -149,7 +149,7 @@ class Training:
     def loss_function(self) -> Loss:
         """The object that `loss` names."""
         loss: Any = self.loss
-        return users_loss(loss) if references.is_code(loss) else resolve_name(LOSSES[loss])
+        return users_loss(loss) if references.is_code(loss) else LOSSES[loss]
 
     @property
     def is_sgd(self) -> bool:

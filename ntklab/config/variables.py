@@ -126,9 +126,11 @@ OF_SWEEPS = {
         "The RMS distance from the network to descent under the analytic NTK, on the test inputs",
         RMS,
     ),
-    "learning_rate": Variable((), "Step η", "The step, before its schedule and its division by α²"),
+    "learning_rate": Variable(
+        (), "Learning rate η", "The learning rate, before its schedule and its division by α²"
+    ),
     "top_eigenvalue": Variable(
-        (), "Top eigenvalue", "λ_max of the kernel that sets the default step"
+        (), "Top eigenvalue", "λ_max of the kernel that sets the default learning rate"
     ),
     "initial_kernel_norm": Variable(
         (), "Initial kernel's norm", "‖K₀‖, which tells whether the seeds are different networks"
@@ -316,9 +318,24 @@ def label_of(name: str) -> str:
     return VARIABLES[name].label if name in VARIABLES else name.replace("_", " ").capitalize()
 
 
+# A watch sees only the examples that it is given, and only the steps at which it is called.
+MEANINGS_IN_A_WATCH = {
+    "train_loss": "The mean loss on the watched examples",
+    "train_accuracy": "The share of the watched examples' labels that are hit",
+    "diverged": "Whether a value was not finite, or the loss had grown a millionfold",
+}
+
+
+def meaning_of(name: str, kind: str | None = None) -> str:
+    """What one of the VARIABLES means in a run of this `kind`."""
+    is_special = kind == "watch" and name in MEANINGS_IN_A_WATCH
+    return MEANINGS_IN_A_WATCH[name] if is_special else VARIABLES[name].meaning
+
+
 def describe(dataset: Any) -> Any:
     """Give each variable of an xarray dataset its label and its meaning, as attributes."""
     for name, array in dataset.variables.items():
-        if known := VARIABLES.get(name.removeprefix("fine_")):
-            array.attrs |= {"long_name": known.label, "description": known.meaning}
+        if (known := name.removeprefix("fine_")) in VARIABLES:
+            meaning = meaning_of(known, dataset.attrs.get("kind"))
+            array.attrs |= {"long_name": VARIABLES[known].label, "description": meaning}
     return dataset

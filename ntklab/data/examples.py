@@ -1,4 +1,7 @@
-"""A finite set of examples, from any source: checked, flattened, and with encoded labels."""
+"""A finite set of examples, from any source: checked, flattened, and with encoded labels.
+
+The pool is the set of rows from which training sets are drawn.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -219,10 +222,10 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
         _check_no_repeats(features, targets.y, source)
     text = f"Read {source}: {count} rows"
     text += f" and {rows.own_test} test rows" if rows.own_test else ""
-    text += f", {used.sum()} features" + (f" ({listed(names[used])})" if len(names) else "")
+    text += f", {used.sum()} input dimensions" + (f" ({listed(names[used])})" if len(names) else "")
     text += f", target {rows.target!r}, task {targets.kind}.{rows.left_out}"
     if not used.all():
-        which = listed(names[constant]) if len(names) else f"{constant.sum()} features"
+        which = listed(names[constant]) if len(names) else f"{constant.sum()} input dimensions"
         text += f" Left out because constant: {which}."
         features, image = features[:, used], image and image._replace(kept=used)
     notes = (*rows.notes, *targets.notes)

@@ -1,4 +1,7 @@
-"""A finite set of rows as a population: how its training and test sets are drawn and scaled."""
+"""A finite set of rows as a population: how its training and test sets are drawn and scaled.
+
+The pool is the set of rows from which training sets are drawn.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +11,7 @@ import numpy as np
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import warning
 from ntklab.config import Data
-from ntklab.data import labels, splitting, trees
+from ntklab.data import labels, readers, splitting, trees
 from ntklab.data.examples import Examples
 from ntklab.data.population import (
     MOST_POOLED,
@@ -16,7 +19,7 @@ from ntklab.data.population import (
     SAMPLE,
     TEST_ORDER,
     CurveFacts,
-    Draw,
+    DrawnTask,
     Population,
 )
 from ntklab.data.readers import OPENML_IMAGES, TASK
@@ -61,7 +64,7 @@ class Finite(Population):
         chosen = rng.permutation(examples.pool)[:train]
         return chosen, examples.pool + np.sort(rng.permutation(examples.own_test)[:test])
 
-    def _scaled(self, train: np.ndarray, test: np.ndarray) -> Draw:
+    def _scaled(self, train: np.ndarray, test: np.ndarray) -> DrawnTask:
         """The rows with these indices, standardized by the training rows."""
         examples, scaling, unit = self.examples, scaling_of(self.data), 1.0
         (x, y), (x_test, y_test) = (
@@ -74,9 +77,9 @@ class Finite(Population):
                 scale = splitting.Standardization.of(y, shared=True)
                 y, y_test, unit = scale(y), scale(y_test), scale.deviation.item()
         kind: Any = {"image": examples.image, "as_is": bool(examples.form), "form": examples.form}
-        return Draw(Task(x, y, x_test, y_test, examples.classes, **kind), unit)
+        return DrawnTask(Task(x, y, x_test, y_test, examples.classes, **kind), unit)
 
-    def _noisy(self, draw: Draw, *coordinates: int) -> Draw:
+    def _noisy(self, draw: DrawnTask, *coordinates: int) -> DrawnTask:
         """The draw, with `data.noise_var` or `data.flip` applied to its training labels."""
         if not (self.data.noise_var or self.data.flip):
             return draw
@@ -84,10 +87,10 @@ class Finite(Population):
         y = labels.with_noise(draw.task.y, rng, self.data.noise_var, self.data.flip)
         return draw._replace(task=replace(draw.task, y=y))
 
-    def draw(self, train: int, test: int, *coordinates: int) -> Draw:
+    def draw(self, train: int, test: int, *coordinates: int) -> DrawnTask:
         return self._noisy(self._scaled(*self._rows(train, test, *coordinates)), *coordinates)
 
-    def draw_in_turn(self, train: int, test: int, turn: int) -> Draw:
+    def draw_in_turn(self, train: int, test: int, turn: int) -> DrawnTask:
         """Draw number `turn` of a series in which every row is tested about equally often.
 
         A few outlying rows can carry much of the error, and random test sets would often miss them.
@@ -101,7 +104,7 @@ class Finite(Population):
         waits = (places[others - first_row] - turn * test) % count
         return self._noisy(self._scaled(chosen, others[np.argsort(waits)[:test]]), *coordinates)
 
-    def pool(self, size: int, *coordinates: int) -> Draw:
+    def pool(self, size: int, *coordinates: int) -> DrawnTask:
         rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
         rows = splitting.shuffled(self.examples.groups, rng)[:size]
         return self._scaled(rows, rows[:1])
@@ -152,15 +155,16 @@ class Finite(Population):
                     "raise data.train, or set data.scaling to none"
                 )
             text += f" The inputs' root mean square was {root_mean_square(examples.x[rows]):.3g};"
-            text += f" the features are standardized {self._scaling_words}."
+            text += f" their dimensions are standardized {self._scaling_words}."
             if not examples.classes:
                 pooled = splitting.Standardization.of(examples.y[: examples.pool], shared=True)
                 text += (
                     " The target is centred and divided by its deviation on the training rows: "
                     f"{draw.unit:.6g} in one draw, and {pooled.deviation.item():.6g} over all rows."
                 )
-        text += draw.task.sizes.words()
-        text += ", from your own two sets." if examples.own_test else ", drawn at random."
+        if (sizes := draw.task.sizes.words()) not in text:  # a task from Python may have said it
+            how = "from your own two sets" if examples.own_test else "drawn at random"
+            text += f"{sizes}, {'as given' if self.data.source == readers.TASK else how}."
         text += self._resampling_words + self._noise_words
         return replace(self._noisy(draw, *coordinates).task, description=text)
 
@@ -200,7 +204,8 @@ class Finite(Population):
         text += f" Each trial trains on some of {examples.pool} rows, and tests on {tested}."
         if scaling_of(self.data) != "none":
             text += (
-                f" It standardizes the features {self._scaling_words}, on its own training rows."
+                f" It standardizes the input dimensions {self._scaling_words}, on its own "
+                "training rows."
             )
             if not examples.classes:
                 text += " It does the same to the target."

@@ -14,7 +14,7 @@ TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY, TEST_ORDER, ORDER = range(7)
 MOST_POOLED = 2000  # the most examples on which a formula measures a kernel
 
 
-class Draw(NamedTuple):
+class DrawnTask(NamedTuple):
     """One training set, with its test set."""
 
     task: Task
@@ -47,15 +47,15 @@ class Population(ABC):
     """Whether each example is drawn afresh from a sphere, and is used without any scaling."""
 
     @abstractmethod
-    def draw(self, train: int, test: int, *coordinates: int) -> Draw:
+    def draw(self, train: int, test: int, *coordinates: int) -> DrawnTask:
         """`train` examples with the label noise, and up to `test` others without it."""
 
-    def draw_in_turn(self, train: int, test: int, turn: int) -> Draw:
+    def draw_in_turn(self, train: int, test: int, turn: int) -> DrawnTask:
         """Draw number `turn` of a series, over which a mean error is to be taken."""
         return self.draw(train, test, 0, train, turn)
 
     @abstractmethod
-    def pool(self, size: int, *coordinates: int) -> Draw:
+    def pool(self, size: int, *coordinates: int) -> DrawnTask:
         """Up to `size` examples without label noise, as the training set of a task.
 
         A formula takes their kernel and their labels for those of the whole population.

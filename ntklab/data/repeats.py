@@ -14,7 +14,9 @@ from ntklab._util.checks import Refusal
 from ntklab.data.labels import normalized
 
 EACH_ROW = "row"  # as `data.stimulus`: every row is a stimulus of its own
-FEWEST_ROWS, PROBES, MOST_TRIALS = 24, 200, 128  # of the search for repeats
+FEWEST_ROWS = 24  # in fewer rows no repeats are sought
+PROBES = 200  # the rows whose neighbours are looked at
+MOST_TRIALS = 128  # the largest cluster that is sought
 
 SquaredDistances = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n M"]]
 """From the indices of some rows to their squared distances from all M rows."""
@@ -64,7 +66,8 @@ class Clusters(NamedTuple):
 
     are_repeats: bool
     """Whether most lie in clusters, and all about equally far from their nearest, as noise in many
-    neurons makes them. Without repeats, up to about half of the rows lie in clusters by chance."""
+    recorded neurons makes them. Without repeats, up to about half of the rows lie in clusters by
+    chance, so the share must be three standard errors above a half."""
     size: float
     """The usual number of rows in a cluster."""
     same_label: float

@@ -68,7 +68,7 @@ def read_examples(data: Data, given: GivenData | None = None) -> Examples:
         raise Refusal("data.flip needs classes; for a regression target, use data.noise_var")
     if examples.repeats and not examples.own_test:
         repeats = examples.repeats
-        text = f" {repeats} rows repeat another's features, and stay on its side of a split."
+        text = f" {repeats} rows repeat another's inputs, and stay on its side of a split."
         examples = replace(examples, description=examples.description + text)
     return examples
 

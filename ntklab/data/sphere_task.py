@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ntklab._util.notes import warning
-from ntklab.data.population import SAMPLE, TARGET, CurveFacts, Draw, Population
+from ntklab.data.population import SAMPLE, TARGET, CurveFacts, DrawnTask, Population
 from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream
 from ntklab.theory import sphere
 
@@ -70,13 +70,15 @@ class Sphere(Population):
             f"noise has variance {data.noise_var:g}."
         )
 
-    def draw(self, train: int, test: int, *coordinates: int) -> Draw:
+    def draw(self, train: int, test: int, *coordinates: int) -> DrawnTask:
+        """A training and a test set. The `coordinates` are integers that pick a random stream."""
         rng = random_stream(self.base_seed, SAMPLE, *coordinates)
-        return Draw(self.target.task(rng, train, test, self.data.noise_var))
+        return DrawnTask(self.target.task(rng, train, test, self.data.noise_var))
 
-    def pool(self, size: int, *coordinates: int) -> Draw:
+    def pool(self, size: int, *coordinates: int) -> DrawnTask:
+        """Points without label noise, on which a formula measures the kernel and the target."""
         rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
-        return Draw(self.target.task(rng, size, 1))
+        return DrawnTask(self.target.task(rng, size, 1))
 
     def sweep_sizes(self) -> TaskSizes:
         return TaskSizes(self.data.train or 16, self.data.test or 128, self.data.dim)

@@ -1,6 +1,10 @@
 """The large arrays that training will hold, from its plan. The memory estimate adds them up.
 
 Sizes are in bytes. A factor of 8 below is the size of one float64.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. A
+network's twins are trained beside it: the linear twin is its linearization, and the limit twin its
+infinite-width limit.
 """
 
 from typing import NamedTuple
@@ -135,7 +139,7 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
         arrays.append(Allocation("the kernel's factors", device=12 * seeds * factors))
     elif plan.training.is_sgd:
         kernel = 8 * min(sizes.train**2, MOST_LIMIT_ENTRIES)
-        arrays.append(Allocation("the kernel that sets the step", host=kernel))
+        arrays.append(Allocation("the kernel that sets the learning rate", host=kernel))
     if plan.network.has_modes:
         arrays += [_of_training_mode(plan)] * seeds
     if probes & {"spectrum", "alignment"}:

@@ -1,4 +1,7 @@
-"""Compute groups of cells: in this process, in one process per device, or on Slurm."""
+"""Compute groups of cells: in this process, in one process per device, or on Slurm.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import os
 import signal
@@ -33,7 +36,8 @@ from ntklab.execution.processes import new_worker, usable_cores
 from ntklab.execution.progress import Progress, Terminated, Unfinished
 from ntklab.store.folder import RunFolder, cell_names
 
-SMALL_GROUP = 0.75e9  # the most peak bytes, the process's included, of a second thread's group
+# A second thread takes only groups whose peak memory in bytes, with the process's, is at most this.
+SMALL_GROUP = 0.75e9
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ def execute(work: Work, groups: list[Group]) -> None:
     work.progress.begin(cells, sum(group.work for group in groups))
     if hardware.platform == "gpu":  # so that a worker whose GPU fails does not fall back on its CPU
         work = replace(work, placement=replace(work.placement, device="gpu"))
+    # Even a local run waits for any Slurm jobs that an earlier command left at work on this folder.
     queue = slurm.Queue(work.folder, groups, work.progress)
     queue.wait_for_earlier_jobs()
     if not queue.waiting:

@@ -1,4 +1,7 @@
-"""The unit of work: a group of cells, computed together and stored."""
+"""The unit of work: a group of cells, computed together and stored.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import signal
 import threading

@@ -1,4 +1,8 @@
-"""Estimate a cell's peak memory from its plan, and refuse a cell that cannot fit."""
+"""Estimate a cell's peak memory from its plan, and refuse a cell that cannot fit.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. A cell
+is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""How a run tells its caller what it is doing."""
+"""How a run tells its caller what it is doing.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 from ntklab._util import checks
 from ntklab._util.notes import Note

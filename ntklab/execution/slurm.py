@@ -2,6 +2,8 @@
 
 The jobs are named after their run folder, so that a later command finds those that are still alive.
 squeue, unlike the sacct that submitit asks, works without an accounting database.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
 """
 
 import hashlib

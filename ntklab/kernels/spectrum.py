@@ -59,7 +59,8 @@ def sphere_spectrum(
                 f"net must be an MLP or a function of the cosine, not {net!r}; for any other "
                 "model, give its kernel on some points to gram_learning_curve"
             )
-        for name, value in ("radius", radius), ("finite_width", finite_width):
+        of_mlp = {"radius": radius, "width": width, "finite_width": finite_width}
+        for name, value in (of_mlp | {"kind": None if kind == "ntk" else kind}).items():
             if value is not None:
                 raise Refusal(f"{name} applies only to an MLP, and not to a function of z")
         return quadrature_spectrum(net, dim, max_degree)

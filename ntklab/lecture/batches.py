@@ -64,8 +64,8 @@ class BatchSizes(LectureFigure):
     def compute(self) -> pd.DataFrame:
         """The mean test error by step and batch size, with a new training set for each seed.
 
-        A batch of B takes the step η = 1 / (B λ₀ + K(x, x)). That stays below both limits on the
-        step: that of the top eigenvalue λ₀, and that of the batches' noise.
+        A batch of B takes the learning rate η = 1 / (B λ₀ + K(x, x)). That stays below both limits
+        on the learning rate: that of the top eigenvalue λ₀, and that of the batches' noise.
         """
         size, noise, spectrum = self.examples, self.noise_var, sphere_spectrum(NET, self.dim)
         fine, parts = np.unique(np.geomspace(1, self.steps, 90).round()), []

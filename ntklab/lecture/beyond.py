@@ -1,4 +1,8 @@
-"""Beyond the lazy regime. Each figure is a grid, whose standard config is in grids/."""
+"""Beyond the lazy regime. Each figure is a grid, whose standard config is in grids/.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -30,7 +30,7 @@ from ntklab.networks.evaluate import analytic_ntk
 from ntklab.plots import style
 from ntklab.training.routine import train_seeds
 from ntklab.training.setup import Setup
-from ntklab.training.snapshot import Moment, Snapshot
+from ntklab.training.snapshot import Checkpoint, Snapshot
 from ntklab.training.train import train
 
 EXAMPLE, LABEL = np.array([1.0, 2.0]), 2.0
@@ -48,7 +48,9 @@ def _line(width: int, outputs: int) -> tuple[Any, Any]:
 class SolutionManifold(LectureFigure):
     """Descent ends at the nearest solution."""
 
-    learning_rate: float = setting(0.06, number(1e-4, 0.39), "The step η. From 0.4 it diverges.")
+    learning_rate: float = setting(
+        0.06, number(1e-4, 0.39), "The learning rate η. From 0.4 it diverges."
+    )
     steps: int = steps_setting(60, check=whole(1, 1000))
 
     @property
@@ -62,7 +64,7 @@ class SolutionManifold(LectureFigure):
         training = Training(self.steps, learning_rate=self.learning_rate, center=False, **keys)
         setup = Setup.of(Model(_line), task, training, 1, is_tested=False)
 
-        def weights(moment: Moment, seed: int) -> dict[str, Any]:
+        def weights(moment: Checkpoint, seed: int) -> dict[str, Any]:
             return {"w": Snapshot(moment, seed).params[:, 0]}
 
         for index, start in enumerate(STARTS):

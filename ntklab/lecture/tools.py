@@ -19,7 +19,7 @@ class _GalleryProgress(Progress):
     """Drops the warnings that do not bear on a figure, or that the gallery's text already gives."""
 
     def note(self, note: Note) -> None:
-        if note.kind not in ("not_sgd", "formula_range"):
+        if note.kind not in ("not_sgd", "formula_range"):  # on Adam; and on low dimensions
             super().note(note)
 
 

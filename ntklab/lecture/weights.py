@@ -39,7 +39,7 @@ from ntklab.training.history import has_diverged
 from ntklab.training.probes import Probe
 from ntklab.training.routine import Record, train_seeds
 from ntklab.training.setup import Setup
-from ntklab.training.snapshot import Moment, Snapshot
+from ntklab.training.snapshot import Checkpoint, Snapshot
 
 X, Y = np.array([[-3.0], [0.5]]), np.array([[2.0], [-1.0]])
 STEPS = (0, 1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 300, 500, 1000)
@@ -78,7 +78,7 @@ def _limits(net: MLP, width: int, rate: float) -> dict[Any, Any]:
     return {}
 
 
-def _loss_and_change(moment: Moment, seed: int) -> dict[str, Any]:
+def _loss_and_change(moment: Checkpoint, seed: int) -> dict[str, Any]:
     moved, size = moment.squared_change[seed].sum(), moment.squared_start[seed].sum()
     loss = squared_error(moment.values["network"][seed], Y)
     return {"train_loss": loss, "weight_change": np.sqrt(moved / size)}
@@ -99,7 +99,7 @@ class _TwoPoints(LectureFigure):
     widths: tuple[int, ...] = widths_setting((10, 100, 1000), check=several(check_width))
     # Over two points, the mean squared error equals ntklab's cost, half the sum of squared errors.
     # So a learning rate for one is the same for the other.
-    learning_rate: float = setting(1e-3, number(1e-6, 1), "The step η.")
+    learning_rate: float = setting(1e-3, number(1e-6, 1), "The learning rate η.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +166,7 @@ class WeightMatrices(_TwoPoints):
     def compute(self) -> pd.DataFrame:
         """A corner of the hidden-to-hidden matrix, in units of its initial bound 1/sqrt(m)."""
 
-        def corner_of(moment: Moment, seed: int) -> dict[str, Any]:
+        def corner_of(moment: Checkpoint, seed: int) -> dict[str, Any]:
             matrix = np.asarray(Snapshot(moment, seed).params[1].w)
             return {"corner": matrix[:CORNER, :CORNER].astype(float)}
 

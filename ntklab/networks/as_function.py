@@ -19,7 +19,7 @@ from ntklab._util import checks, references
 from ntklab._util.checks import Refusal
 from ntklab.autodiff import inputs, parameters, trials
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import float64, full_precision, is_traced, times
+from ntklab.autodiff.jax_tools import float64, full_precision, is_traced, scaled_by
 from ntklab.autodiff.parameters import ParameterTree
 from ntklab.autodiff.traced import TracedFunction
 from ntklab.config.descriptions.architecture import Architecture
@@ -108,7 +108,7 @@ def _of_model(model: Model, params: Any, x: Inputs) -> tuple[Callable[..., Any],
         )
     if not model.rescale:
         factor = model.scaling.output_factor(width)
-        return lambda params, x: times(functions.apply(params, x), factor), functions.weights_in
+        return lambda params, x: scaled_by(functions.apply(params, x), factor), functions.weights_in
     with jax.core.eval_context():
         growth = Growth(Traces("the model", partial(build, outputs=outputs), x, model.base_width))
         rescaling = growth.rates_at(width, -model.scaling.output_power)

@@ -169,14 +169,14 @@ def ntk_operator(f: AnyModel, params: Any, x: Inputs, *, wrt: Any = None) -> Lin
         raise Refusal("ntk_operator is for SciPy, and cannot be made under jax.jit, grad or vmap")
     function, start, x, numerics = kept(f, params, x, wrt)
 
-    def times(v: np.ndarray) -> np.ndarray:
+    def matvec(v: np.ndarray) -> np.ndarray:
         size = abs(v).max() or 1.0  # the products may be in half precision, whose range is small
         u = (np.asarray(v) / size).reshape(len(function.output), -1).astype(function.dtype)
         with numerics():
             return size * np.ravel(products.kernel_times(function, start, None, x, u)).astype(float)
 
     rows = function.output.size
-    return LinearOperator((rows, rows), times, times, dtype=np.float64)
+    return LinearOperator((rows, rows), matvec, matvec, dtype=np.float64)
 
 
 def linearize(f: AnyModel, params: Any, *, wrt: Any = None) -> Callable[..., Any]:
@@ -214,8 +214,8 @@ def linearize(f: AnyModel, params: Any, *, wrt: Any = None) -> Callable[..., Any
         first = list(map(jnp.asarray, compress(start, trained)))
         now = compress(tree.arrays_like(params, start), trained)
         with full_precision():
-            values, times = linearized(of_weights, first)
-            change = times(
+            values, matvec = linearized(of_weights, first)
+            change = matvec(
                 [jnp.asarray(w, w0.dtype) - w0 for w, w0 in zip(now, first, strict=True)]
             )
         return jax.tree.map(_plus, values, change)

@@ -39,6 +39,7 @@ def ensemble(
 ) -> Ensemble:
     """The mean and variance of uncentred, infinitely wide networks after t steps of descent.
 
+    Uncentred means that the initial output f(x; w₀) is not subtracted.
     With Θ the NTK and K the NNGP kernel, on the training inputs X:
 
         A = Θ(x, X) (Θ + ridge)⁻¹ (I - (I - η (Θ + ridge))ᵗ)

@@ -27,7 +27,6 @@ from ntklab.kernels.analytic import Limit, StaxLimit
 from ntklab.networks.adapters import stax_models, vetting
 from ntklab.networks.adapters.building import Functions
 from ntklab.networks.network import ModelState, Network, NetworkSpec, sharding_of
-from ntklab.networks.training_mode import TrainingMode
 
 
 def _with_readout_last(layers: Sequence[str], at_output: list[int]) -> list[int]:
@@ -48,7 +47,7 @@ class FunctionNetwork(TracedFunction, Network):
 
     Its parameters are the arrays in the tree that `init` returns. Whatever else that tree holds is
     kept in `self.tree`, and is put back before `apply` is called. If it has a training mode, this
-    class is its evaluation mode, and `in_training` gives the other. Its layers are its arrays of
+    class is its evaluation mode, and `TrainingMode` is the other. Its layers are its arrays of
     weights, in the order of the tree, but with the readout last.
 
     Args:
@@ -78,10 +77,10 @@ class FunctionNetwork(TracedFunction, Network):
                 gains=tuple(gains.get(path, 1.0) for path in tree.paths) if gains else (),
             )
             vetting.check_output(name, self.output, 3, spec)
-            self._has_training_mode = self._differs_in_training(x, key)
+            self.has_training_mode = self._differs_in_training(x, key)
         if not (layers := tuple(map(str, tree.weight_layers))):
             raise Refusal(f"{name} has nothing to train: its init gives no arrays of floats")
-        is_costly = spec.positions or self._has_training_mode
+        is_costly = spec.positions or self.has_training_mode
         if is_costly and math.prod(self.output.shape[1:]) > MOST_EXACT_OUTPUTS:
             self.directions = DIRECTIONS
 
@@ -154,9 +153,6 @@ class FunctionNetwork(TracedFunction, Network):
             return jax.jit(run).lower(self.shapes, x, key).as_text()
 
         return self.functions.train is not None and program(True) != program(False)
-
-    def in_training(self, batch: int, examples: int) -> Network:
-        return TrainingMode(self, batch, examples) if self._has_training_mode else self
 
     def _init_each(self, keys: Array, x: Inputs) -> Params:
         return over_seeds(lambda key: self.init(key, x), keys)

@@ -26,15 +26,18 @@ from ntklab.networks.network import Network, NetworkSpec, sharding_of
 
 @runtime_checkable
 class Affine(Protocol):
-    """What the forward and backward passes need of a layer. `training.square` has another kind."""
+    """What the forward and backward passes need of a layer.
+
+    A plain matrix is one kind. `training.square` has a matrix with pending updates of low rank.
+    """
 
     @property
     def b(self) -> Float[AnyArray, " fan_out"]: ...
 
-    def times(self, h: Float[AnyArray, "P fan_in"]) -> Float[AnyArray, "P fan_out"]:
+    def matmul(self, h: Float[AnyArray, "P fan_in"]) -> Float[AnyArray, "P fan_out"]:
         """The product h W of the layer's inputs h and its weights W."""
 
-    def times_transpose(self, delta: Float[AnyArray, "P fan_out"]) -> Float[AnyArray, "P fan_in"]:
+    def matmul_transpose(self, delta: Float[AnyArray, "P fan_out"]) -> Float[AnyArray, "P fan_in"]:
         """The product δ Wᵀ, which carries a gradient δ back through the layer's weights W."""
 
 
@@ -44,10 +47,10 @@ class Layer(NamedTuple):
     w: Float[Array, "*seeds fan_in fan_out"]
     b: Float[Array, "*seeds fan_out"]
 
-    def times(self, h: Float[AnyArray, "P fan_in"]) -> Float[AnyArray, "P fan_out"]:
+    def matmul(self, h: Float[AnyArray, "P fan_in"]) -> Float[AnyArray, "P fan_out"]:
         return h @ self.w
 
-    def times_transpose(self, delta: Float[AnyArray, "P fan_out"]) -> Float[AnyArray, "P fan_in"]:
+    def matmul_transpose(self, delta: Float[AnyArray, "P fan_out"]) -> Float[AnyArray, "P fan_in"]:
         return lax.dot_general(delta, self.w, (((1,), (1,)), ((), ())))
 
 
@@ -107,10 +110,12 @@ class MLPNetwork(Network):
     spreads: Float[AnyArray, "layer 2"]
     """The standard deviations of the initial W_l and b_l."""
     limit: MLPLimit
+    """Its analytic kernel, that of infinite width."""
     activation: str = static()
     layout: Layout = static()
 
-    has_preactivations = has_tuned_engine = True
+    has_preactivations = True
+    has_tuned_engine = True  # `training.tuned` has a hand-written training step for it
 
     @classmethod
     def of(cls, net: MLP, spec: NetworkSpec) -> "MLPNetwork":
@@ -174,7 +179,7 @@ class MLPNetwork(Network):
         forward_pass = ForwardPass([], [])
         for index, layer in enumerate(layers):
             h = ACTIVATIONS[self.activation].function(forward_pass.output) if index else x
-            product = layer.times(h)
+            product = layer.matmul(h)
             a, c = self.gains[index].astype(product.dtype)
             forward_pass.inputs.append(h)
             forward_pass.preactivations.append(a * product + c * layer.b[None])
@@ -191,7 +196,7 @@ class MLPNetwork(Network):
         for index in range(len(layers) - 1, 0, -1):
             slope = ACTIVATIONS[self.activation].slope(forward_pass.preactivations[index - 1])
             a = self.gains[index, 0].astype(slope.dtype)
-            deltas.append(slope * (a * layers[index].times_transpose(deltas[-1])))
+            deltas.append(slope * (a * layers[index].matmul_transpose(deltas[-1])))
         return deltas[::-1]
 
     def apply(self, params: Layers, x: Float[AnyArray, "P dim"]) -> Any:
@@ -201,7 +206,10 @@ class MLPNetwork(Network):
         return self.forward(params, x).preactivations
 
     def factors(self, params: Layers, x: Float[Array, "P dim"], full: bool) -> list[Factor]:
-        """Each trained layer's gradient as a product u ⊗ v, with u = (a_l h_l, c_l) and v = δ_l."""
+        """Each trained layer's gradient as a product u ⊗ v, with u = (a_l h_l, c_l) and v = δ_l.
+
+        `full` asks for the kernel between every pair of outputs, and not its mean over outputs.
+        """
         forward_pass, outputs = self.forward(params, x), self.layout.outputs
         ones = jnp.ones((len(x), 1), forward_pass.output.dtype)
 

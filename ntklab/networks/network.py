@@ -75,8 +75,10 @@ class Network(Function):
     """Whether it gets examples that are images in their shape, and not flat."""
     is_pretrained = False
     """Whether it starts from given weights, and so has no width; see `PretrainedNetwork`."""
+    has_training_mode = False
+    """Whether it computes otherwise in training. A `TrainingMode` of it is then what is trained."""
     has_modes = False
-    """Whether it computes otherwise in training than in evaluation; see `TrainingMode`."""
+    """Whether it is such a `TrainingMode`, and so has another network as its `evaluation`."""
 
     @property
     @abstractmethod
@@ -86,10 +88,6 @@ class Network(Function):
     @abstractmethod
     def start(self, keys: Sequence[Array], x: Inputs, mesh: Mesh | None) -> Params:
         """The w₀ of each key, stacked along a leading axis, and spread over `mesh`."""
-
-    def in_training(self, batch: int, examples: int) -> "Network":
-        """The network that is trained and compared, with batches of this size out of `examples`."""
-        return self
 
     @property
     def evaluation(self) -> "Network":

@@ -1,4 +1,4 @@
-"""Build the network that a description stands for. Each family registers its own builder."""
+"""Build the network that a description stands for."""
 
 from functools import singledispatch
 
@@ -10,7 +10,7 @@ from ntklab.autodiff.jax_tools import enable_x64
 from ntklab.config.descriptions.architecture import Architecture
 from ntklab.config.descriptions.custom import Model
 from ntklab.config.descriptions.mlp import MLP
-from ntklab.networks.adapters.building import builder_of
+from ntklab.networks.adapters.building import Functions, builder_of
 from ntklab.networks.function_network import FunctionNetwork
 from ntklab.networks.mlp import MLPNetwork
 from ntklab.networks.network import Network, NetworkSpec
@@ -22,8 +22,13 @@ DEEPEST = 1000  # the largest model.depth: tracing and compiling take seconds pe
 
 @singledispatch
 def build_network(model: Architecture, spec: NetworkSpec) -> Network:
-    """Build a network. A family adds its function with the decorator `@build_network.register`."""
-    raise NotImplementedError(f"no builder is registered for {type(model).__name__}")
+    """Build a network from the pair (init, apply) that its description gives.
+
+    The families that need more than that register their own functions below.
+    """
+    return FunctionNetwork(
+        model.source, Functions(*model.functions(spec.width, spec.outputs)), spec
+    )
 
 
 build_network.register(MLP, MLPNetwork.of)

@@ -7,7 +7,7 @@ linear twin, everything but the weights is held fixed: the batches, the key, and
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,10 +22,8 @@ from ntklab.autodiff.function import Layout, Params
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import jit_argument, replaced, static
 from ntklab.networks.adapters import vetting
+from ntklab.networks.function_network import FunctionNetwork
 from ntklab.networks.network import ModelState, Network
-
-if TYPE_CHECKING:
-    from ntklab.networks.function_network import FunctionNetwork
 
 
 def _batches(first: int, end: int, size: int) -> Int[np.ndarray, "batches size"]:
@@ -44,7 +42,7 @@ class TrainingMode(Network):
         examples: P, the number of training examples.
     """
 
-    network: "FunctionNetwork"
+    network: FunctionNetwork
     batch: int = static()
     examples: int = static()
 

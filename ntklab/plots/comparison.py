@@ -13,11 +13,14 @@ from ntklab._util import checks
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import setting_words
 from ntklab.analysis.datasets import Run, axis_of, opened, slices
-from ntklab.config.kinds import kind_of
+from ntklab.config.kinds import for_kind_of
 from ntklab.plots import style
 from ntklab.plots.curve import SAMPLES, trial_means
 from ntklab.plots.layout import Ax, Labelled, figure_of, panels
+from ntklab.plots.networks import compare_networks
 from ntklab.plots.sweep import SPREAD, against_size, axis_label, size_axes
+
+USUAL_NAMES = ("test_error", "kernel_drift")
 
 
 def compare_sweeps(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
@@ -36,7 +39,9 @@ def compare_sweeps(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
 
 
 def compare_curves(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
-    """Draw the test error at every width of every learning curve. `names` is ignored."""
+    """Draw the test error at every width of every learning curve. There are no other `names`."""
+    if tuple(names) not in (USUAL_NAMES, ("test_error",)):
+        raise Refusal("learning curves are compared by their test_error alone; leave out names")
     learners = [(label, run, width) for label, run in runs for width in run.width.values]
     with panels(ax, 1, "") as (axes,):
         for index, (label, run, width) in enumerate(learners):
@@ -46,10 +51,18 @@ def compare_curves(runs: Labelled, ax: Ax, names: Sequence[str]) -> Figure:
     return figure_of([axes])
 
 
+COMPARISONS = {
+    "sweep": compare_sweeps,
+    "curve": compare_curves,
+    "fine-tuning": compare_networks,
+    "watch": compare_networks,
+}
+
+
 def compare(
     runs: Mapping[str, Run] | Sequence[Run],
     ax: Ax = None,
-    names: str | Sequence[str] = ("test_error", "kernel_drift"),
+    names: str | Sequence[str] = USUAL_NAMES,
 ) -> Figure:
     """Several sweeps' final values, or several learning curves or watches, on one plot.
 
@@ -68,4 +81,6 @@ def compare(
     if len(kinds := {run.attrs["kind"] for _, run in parts}) != 1:
         listed = checks.listed(sorted(kinds))
         raise Refusal(f"runs on one plot must be of one kind, and these are: {listed}")
-    return kind_of(parts[0][1]).load("comparison")(parts, ax, checks.names("names", names))
+    return for_kind_of(parts[0][1], COMPARISONS, "comparison")(
+        parts, ax, checks.names("names", names)
+    )

@@ -1,4 +1,8 @@
-"""The plot of a prediction."""
+"""The plot of a prediction.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,8 @@
-"""A sweep's training loss and test error, beside those of its twins and of the theory."""
+"""A sweep's training loss and test error, beside those of its twins and of the theory.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 from functools import partial
 from typing import Any

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable, Collection
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,24 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from ntklab._util import checks
-from ntklab._util.checks import Refusal
+from ntklab.analysis.datasets import check_has_results
 from ntklab.analysis.exports import export
-from ntklab.config.kinds import kind_of
+from ntklab.config.kinds import for_kind_of
+from ntklab.plots.curve import curve_plots
+from ntklab.plots.grid import sweep_plots
+from ntklab.plots.networks import network_plots
 from ntklab.plots.style import Style, styled
 from ntklab.store.csv_files import write_table
 from ntklab.store.folder import RunFolder, open_run
 from ntklab.store.ledger import is_ours
 from ntklab.store.outputs import NewOutputs, replacing
 
-Writer = Callable[[], object]
+PLOTS = {
+    "sweep": sweep_plots,
+    "curve": curve_plots,
+    "fine-tuning": network_plots,
+    "watch": network_plots,
+}
 FORMATS = ("png", "pdf", "svg")
 SAVE_OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same file
     ".pdf": {"metadata": {"CreationDate": None}},
@@ -32,9 +39,8 @@ SAVE_OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the 
 
 def plots_of(run: xr.Dataset) -> dict[str, Callable[[xr.Dataset], Figure]]:
     """The functions that draw this run, by the name of their file."""
-    if not run.finished.any():
-        raise Refusal("this run has no finished cell yet; repeat its command to go on")
-    return kind_of(run).load("plots")(run)
+    check_has_results(run)
+    return for_kind_of(run, PLOTS, "plots")(run)
 
 
 def save_figure(figure: Figure, path: Path) -> Path:
@@ -52,11 +58,6 @@ def save_with_table(
         save_figure(figure, new.path / picture.name)
 
 
-def _draw(run: xr.Dataset, name: str, path: Path, style: Style, dpi: float | None) -> None:
-    with styled(style, dpi):
-        save_figure(plots_of(run)[name](run), path)
-
-
 def draw_run(
     run: xr.Dataset,
     folder: Path,
@@ -67,28 +68,28 @@ def draw_run(
 ) -> list[Path]:
     """Draw a run's plots into `folder`: all, or `only` those named."""
     checks.choice("format", format, FORMATS)
-    names = [name for name in plots_of(run) if only is None or name in only]
-    with replacing(folder) as new:
-        for name in names:
-            _draw(run, name, new.path / f"{name}.{format}", style, dpi)
-    return [folder / f"{name}.{format}" for name in names]
+    plots = {name: draw for name, draw in plots_of(run).items() if only is None or name in only}
+    with styled(style, dpi), replacing(folder) as new:
+        for name, draw in plots.items():
+            save_figure(draw(run), new.path / f"{name}.{format}")
+    return [folder / f"{name}.{format}" for name in plots]
 
 
-def writers_of(
+def write_outputs(
     run: xr.Dataset, new: NewOutputs, style: Style = None, dpi: float | None = None
-) -> list[Writer]:
-    """A function to write each file of a finished run. They can be called in any order.
+) -> None:
+    """Write the plots and the tables of a finished run, as its folder's `new` outputs.
 
     Its plots are PNG, and also in any format that is already there: a PDF drawn earlier would
     otherwise go on showing old numbers.
     """
-    names, folder = list(plots_of(run)), new.path.parent
-    drawn_before = [f for f in FORMATS if any(is_ours(folder / f"{n}.{f}") for n in names)]
-    paths = [new.path / f"{n}.{f}" for f in dict.fromkeys(["png", *drawn_before]) for n in names]
-    return [
-        *(partial(_draw, run, path.stem, path, style, dpi) for path in paths),
-        partial(export, run, new.path),
-    ]
+    plots, folder = plots_of(run), new.path.parent
+    drawn_before = [f for f in FORMATS if any(is_ours(folder / f"{n}.{f}") for n in plots)]
+    with styled(style, dpi):
+        for name, draw in plots.items():
+            for format in dict.fromkeys(["png", *drawn_before]):
+                save_figure(draw(run), new.path / f"{name}.{format}")
+    export(run, new.path)
 
 
 def warm_up() -> None:

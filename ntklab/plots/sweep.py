@@ -1,4 +1,8 @@
-"""The plots of a stored sweep, or of one setting of a grid."""
+"""The plots of a stored sweep, or of one setting of a grid.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -109,7 +113,7 @@ def why_empty(run: xr.Dataset, name: str) -> str:
     if run.diverged.all():
         return "Every network diverged."
     if twin in run and (run[twin] | run.diverged).all():
-        return "Every such twin diverged: the step is too large for it."
+        return "Every such twin diverged: the learning rate is too large for it."
     is_zero = (run[name] == 0).any()
     return "It is exactly zero." if is_zero else "Nothing was measured above rounding."
 
@@ -129,7 +133,7 @@ def _stability_limit(axes: Axes, run: xr.Dataset) -> None:
     training, share, rates = config_of(run).training, batch_share(run), run.learning_rate
     rate = float(rates.max())
     if training.is_sgd and not training.is_scheduled and share > 0 and rates.min() > 0.99 * rate:
-        label = "Stability limit" if share == 1 else "Stability limit of\nthe mean step"
+        label = "Stability limit" if share == 1 else "Stability limit of\nthe mean update"
         limit = 2 * (1 + training.momentum) / (rate * share)
         axes.axhline(limit, color=style.RED, linestyle="--", label=label)
 

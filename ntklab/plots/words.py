@@ -1,6 +1,7 @@
 """What a run trained, in words for its titles and its report."""
 
 import json
+import re
 from pathlib import PurePath
 
 import xarray as xr
@@ -25,13 +26,13 @@ def what_was_trained(run: xr.Dataset) -> str:
     model, data, training = config.model, config.data, config.training
     name, record = model.title, model.record()
     if is_fine_tuning(run):
-        name = name.replace("The model", "The pretrained model").removesuffix(" lambda")
+        name = re.sub(r"^(The|A) ", r"\1 pretrained ", name)
     if {*record, *record.get("options", ()), *RESCALING_KEYS} & set(varied):
         name = "Networks" if "source" in varied else model.traits.noun
     source = {
         "sphere": f"the sphere (d = {data.dim})",
-        "arrays": "arrays from Python",
-        "task": "a task from Python",
+        "arrays": "the given data",
+        "task": "the given data",
     }.get(data.source, PurePath(data.source).name)
     method = references.name_of(training.optimizer).rpartition(":")[2]
     if training.is_sgd:
@@ -40,8 +41,8 @@ def what_was_trained(run: xr.Dataset) -> str:
         "batch_size": training.batch_size and f"batch {training.batch_size}",
         "momentum": training.momentum and f"momentum {training.momentum:g}",
         "output_scale": training.output_scale != 1 and f"α = {training.output_scale:g}",
-        "learning_rate": training.learning_rate and f"η = {training.learning_rate:g}",
-        "relative_rate": training.relative_rate and f"η = {training.relative_rate:g} / λ_max",
+        "learning_rate": training.learning_rate and f"η = {training.learning_rate:.3g}",
+        "relative_rate": training.relative_rate and f"η = {training.relative_rate:.3g} / λ_max",
         "weight_decay": training.decay and f"decay {training.decay:g}",
         "schedule": training.is_scheduled and "a schedule",
         "trainable": training.trainable and f"training only {', '.join(training.trainable)}",

@@ -1,4 +1,7 @@
-"""From the forecasts of one setting to the dataset and the notes that `predict` returns."""
+"""From the forecasts of one setting to the dataset and the notes that `predict` returns.
+
+The linear twin is a network's linearization, trained by itself.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""How many examples and steps a network or its twin needs, to reach a given test error."""
+"""How many examples and steps a network or its twin needs, to reach a given test error.
+
+The linear twin is a network's linearization, trained by itself.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cache

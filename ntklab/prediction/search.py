@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 ErrorsAt = Callable[[Int[np.ndarray, " size"]], Float[np.ndarray, " size"]]
 """The error at each of some numbers of examples; NaN where there is none."""
 
-EDGE = 1.15  # the largest size that has an error is sought to within this factor
+EDGE = 1.15  # the largest size whose error is not NaN is sought to within this factor
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Search:
     def share(self) -> float:
         """Where the error passes the target, on a log scale from the size `before` to `enough`.
 
-        The error is taken to follow a power law between the two. It is 1 if none can be drawn.
+        The error is taken to follow a power law between the two. The result is from 0 to 1, and is
+        1 if no power law passes through them.
         """
         assert self.enough is not None
         above, below = self.errors.get(low := self.before(self.enough)), self.errors[self.enough]
@@ -114,7 +115,7 @@ def fewest_examples(
         errors_at: The learning curve.
         target: The error to reach.
         sizes: The numbers of examples to begin with.
-        most: How far the search may go beyond them.
+        most: The largest size that may be tried by doubling them. 0 means no doubling.
         closeness: It stops bisecting once the two sizes are within this factor, and interpolates.
 
     >>> fewest_examples(lambda sizes: 1 / sizes, 0.004, [10], most=1000).samples

@@ -1,4 +1,9 @@
-"""The prediction for one setting of a grid, at each width, number of examples and step."""
+"""The prediction for one setting of a grid, at each width, number of examples and step.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. The
+linear twin is a network's linearization, trained by itself. Pilots are real networks that are
+trained for a prediction, usually narrower than the one that is asked about.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,8 +25,7 @@ from ntklab.execution.progress import ProgressByParts
 from ntklab.prediction import needed
 from ntklab.prediction.dataset import Forecasts
 from ntklab.prediction.needed import Requirement
-from ntklab.prediction.routes import choice as routes
-from ntklab.prediction.routes import costs
+from ntklab.prediction.routes import choice, costs
 from ntklab.prediction.routes.pilots import Pilots
 from ntklab.prediction.twin.forecaster import Forecast, Forecaster
 from ntklab.prediction.twin.registry import forecaster_for, why_no_forecast
@@ -145,8 +149,8 @@ class Prediction:
             return memory.sweep_peak(plan, self.population.is_sphere).fits(self.hardware)
 
         plan = self.plan if math.isinf(width) else replace(self.plan, width=int(width))
-        kind, step = forecaster_for(plan), plan.training.learning_rate
-        return kind(plan, self.population, math.isinf(width), step, cache, can_build)
+        kind, rate = forecaster_for(plan), plan.training.learning_rate
+        return kind(plan, self.population, math.isinf(width), rate, cache, can_build)
 
     def pilots(self, samples: int, last_step: int) -> Pilots:
         """The pilots on so many examples that stop at this step. All widths share them."""
@@ -175,7 +179,7 @@ class Prediction:
     def network(self, width: float, samples: int, last_step: int, twin: Forecast) -> Forecast:
         """The network's forecast at the `steps` up to `last_step`, given its `twin`'s."""
         options = self._options(pilots := self.pilots(samples, last_step), width)
-        return routes.network_forecast(pilots, width, options, twin.until(len(pilots.steps)))
+        return choice.network_forecast(pilots, width, options, twin.until(len(pilots.steps)))
 
     def parts(self, target: float | None) -> list[float]:
         """The expected work of each part of `predicted`: each size and width, and each search."""

@@ -54,7 +54,7 @@ class Estimate(NamedTuple):
         return errors_agree(formula, self.mean, slack)
 
 
-class Drawn(NamedTuple):
+class DrawScores(NamedTuple):
     """The results of one draw, on those of its training sets that did not diverge."""
 
     scores: Float[np.ndarray, "set score n"]
@@ -65,12 +65,12 @@ class Drawn(NamedTuple):
     """The number of test points that each set has, and of those that the whole draw has."""
 
 
-Taken = dict[int, Drawn]
+ScoresByDraw = dict[int, DrawScores]
 """Some draws, by their numbers."""
 
 
 @dataclass(frozen=True, eq=False)
-class Draws:
+class Experiment:
     """An experiment's results on its draws 0, 1, 2, … Each is computed when it is first asked for.
 
     Attributes:
@@ -78,12 +78,12 @@ class Draws:
         work: The operations that one draw takes.
     """
 
-    compute: Callable[[int], Drawn]
+    compute: Callable[[int], DrawScores]
     work: float
-    _known: Taken = field(default_factory=dict, init=False)
+    _known: ScoresByDraw = field(default_factory=dict, init=False)
     _lock: Any = field(default_factory=threading.Lock, init=False)
 
-    def __getitem__(self, number: int) -> Drawn:
+    def __getitem__(self, number: int) -> DrawScores:
         with self._lock:  # two widths that are computed at once share the limit's draws
             if number not in self._known:
                 self._known[number] = self.compute(number)
@@ -94,11 +94,11 @@ class Draws:
         return int(np.clip(budget // self.work, least, most))
 
 
-class Simulated(NamedTuple):
+class MeanScores(NamedTuple):
     """The mean scores that a simulation found, over the training sets that did not diverge."""
 
     scores: Estimate
-    draws: Taken
+    draws: ScoresByDraw
     """The draws that those means are over. It is empty if too many training sets diverge."""
     diverged: float
     """The share of training sets on which descent diverges."""
@@ -118,12 +118,12 @@ def mean_over(values: Float[np.ndarray, "draw ..."]) -> Estimate:
     return Estimate(values.mean(axis=0), deviation / len(values) ** 0.5)
 
 
-def scores_of(taken: Taken) -> Float[np.ndarray, "draw score n"]:
+def scores_of(taken: ScoresByDraw) -> Float[np.ndarray, "draw score n"]:
     """Each draw's mean over its training sets."""
     return np.array([each.scores.mean(axis=0) for each in taken.values()])
 
 
-def mean_of(taken: Taken) -> Estimate:
+def mean_of(taken: ScoresByDraw) -> Estimate:
     """The mean scores of some draws, with their standard errors.
 
     A few draws can agree by chance. So the variance of their test errors is taken to be at least
@@ -142,7 +142,7 @@ def slope_between(mean: np.ndarray, reference: np.ndarray) -> np.ndarray:
         return np.clip(np.nan_to_num(mean / reference, nan=1), 0, LARGEST_SLOPE)
 
 
-def mean_beside(reference: Draws, known: Estimate, taken: Taken) -> Estimate:
+def mean_beside(reference: Experiment, known: Estimate, taken: ScoresByDraw) -> Estimate:
     """The mean scores of some draws, from those of a `reference` on the same training sets.
 
         E = E_ref · mean e_i / mean r_i
@@ -159,18 +159,18 @@ def mean_beside(reference: Draws, known: Estimate, taken: Taken) -> Estimate:
 
 
 def draw_until(
-    draws: Draws,
+    draws: Experiment,
     fewest: int,
     most: int,
     is_enough: Callable[[Estimate, int], bool],
-    estimate_of: Callable[[Taken], Estimate] = mean_of,
-) -> Simulated:
+    estimate_of: Callable[[ScoresByDraw], Estimate] = mean_of,
+) -> MeanScores:
     """Take from `fewest` to `most` draws, until their test error `is_enough`.
 
     `estimate_of` gives the scores from the draws so far. `is_enough` gets their test error and
     their number, and is asked whenever that has grown by a tenth.
     """
-    taken, tried, diverged, due = dict[int, Drawn](), 0, 0, min(fewest, most)
+    taken, tried, diverged, due = dict[int, DrawScores](), 0, 0, min(fewest, most)
     for number in range(2 * most):
         draw = draws[number]
         tried, diverged = tried + len(draw.scores) + draw.diverged, diverged + draw.diverged
@@ -183,17 +183,17 @@ def draw_until(
                 break
             due = int(1.1 * len(taken)) + 1
     if diverged > MOST_DIVERGED * tried:
-        return Simulated(Estimate(*np.empty((2, 3, 0))), {}, diverged / tried)
-    return Simulated(estimate_of(taken), taken, diverged / tried)
+        return MeanScores(Estimate(*np.empty((2, 3, 0))), {}, diverged / tried)
+    return MeanScores(estimate_of(taken), taken, diverged / tried)
 
 
 def simulate(
-    draws: Draws,
+    draws: Experiment,
     fewest: int,
     floor: float,
     is_enough: Callable[[Estimate], Bool[np.ndarray, " n"]],
-    estimate_of: Callable[[Taken], Estimate] = mean_of,
-) -> Simulated:
+    estimate_of: Callable[[ScoresByDraw], Estimate] = mean_of,
+) -> MeanScores:
     """`draw_until` the test error `is_enough` at every step, or until BUDGET is spent.
 
     It spends three budgets on a test error that is not USABLE after one. Errors below `floor` count
@@ -209,8 +209,8 @@ def simulate(
 
 
 def simulate_precisely(
-    draws: Draws, fewest: int, floor: float, formula: Float[np.ndarray, " n"] | float = np.nan
-) -> Simulated:
+    draws: Experiment, fewest: int, floor: float, formula: Float[np.ndarray, " n"] | float = np.nan
+) -> MeanScores:
     """`simulate` until the test error is PRECISE, or clearly confirms any values of a `formula`."""
 
     def is_enough(estimate: Estimate) -> Bool[np.ndarray, " n"]:

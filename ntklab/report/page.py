@@ -15,19 +15,21 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from ntklab._util.notes import setting_words
-from ntklab.analysis.claims.verdict import verify
+from ntklab._util.references import FROM_PYTHON
+from ntklab.analysis.claims.verify import verify
 from ntklab.analysis.datasets import config_of, slices
 from ntklab.config.command import flag_of
 from ntklab.config.kinds import kind_of
-from ntklab.config.paths import with_base_names
+from ntklab.config.paths import code_in, with_base_names
 from ntklab.config.toml import flatten
-from ntklab.data.readers import keys_of
+from ntklab.data.readers import ARRAYS, TASK, keys_of
 from ntklab.plots.layout import texts_in
 from ntklab.plots.save import SAVE_OPTIONS, plots_of
 from ntklab.plots.style import Style, styled
 from ntklab.plots.sweep import claim_plot
 from ntklab.plots.words import title_of, what_was_trained
 from ntklab.report import tables
+from ntklab.report.by_kind import answer_to, notes_on, tables_of
 from ntklab.report.terms import Glossary
 from ntklab.store.files import UNREADABLE
 from ntklab.store.folder import RunFolder
@@ -72,10 +74,17 @@ def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
     out = Path(run.encoding.get("source", "run/")).parent.name if out == "." else Path(out).name
     words = [_public(run, word) for word in words[: -1 if words[-1] == "--out" else None]]
     command = shlex.join([*words, *flag_of("out", out or "run")])
-    if not kind_of(run).verdict:
+    if not kind_of(run).has_verdict:
         return [command + (f" --target-error {tolerance}" if tolerance else "")]
     judge = ["ntklab", "verify", f"./{out}" if out.startswith("-") else out]
     return [command, shlex.join(judge + (["--tolerance", str(tolerance)] if tolerance else []))]
+
+
+def _given_from_python(run: xr.Dataset) -> list[str]:
+    """The keys whose values were Python objects, which no command line can name."""
+    config = config_of(run)
+    keys = [key for key, value in code_in(config.record()) if FROM_PYTHON in str(value)]
+    return ["data"] * (config.data.source in (ARRAYS, TASK)) + list(dict.fromkeys(keys))
 
 
 def _how_it_was_made(run: xr.Dataset, tolerance: float | None) -> dict[str, Any]:
@@ -83,15 +92,23 @@ def _how_it_was_made(run: xr.Dataset, tolerance: float | None) -> dict[str, Any]
     if kind_of(run).config is None:
         stored = json.loads(run.attrs["config"]).items()
         keys = {key: json.dumps(value, ensure_ascii=False) for key, value in stored if value}
-        return {"config": keys, "commands": [], "learns_features": False}
+        return {"config": keys, "commands": [], "from_python": [], "learns_features": False}
     is_mup = any(config_of(part).model.scaling.learns_features for _, part in slices(run))
-    return {"config": _keys(run), "commands": _commands(run, tolerance), "learns_features": is_mup}
+    from_python = _given_from_python(run)
+    return {
+        "config": _keys(run),
+        "commands": [] if from_python else _commands(run, tolerance),
+        "from_python": from_python,
+        "learns_features": is_mup,
+    }
 
 
 def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None) -> str:
     """The report's HTML, with its pictures embedded. `tolerance` is as in `write_report`."""
     kind, plots = kind_of(run), plots_of(run)
-    verdict = verify(run, tolerance if kind.is_judged_by_sizes else None) if kind.verdict else None
+    verdict = (
+        verify(run, tolerance if kind.is_judged_by_sizes else None) if kind.has_verdict else None
+    )
     page: dict[str, Any] = {key: run.attrs[key] for key in ("kind", "data_hash", "missing")}
     page |= {key: json.loads(run.attrs[key]) for key in ("environments", "devices")}
     if "laziness" in plots:
@@ -109,19 +126,17 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         page["judged"] = tables.verdict_table({"fitted": verdict})
         page["slices"] = [(setting_words(part.at), part) for part in verdict.slices]
     warnings, left_out = (json.loads(run.attrs[key]) for key in ("notes", "left_out"))
-    notes = [*warnings, *(kind.load("notes")(run) if kind.notes else ()), *left_out]
-    results, said = kind.load("tables")(run), verdict.reasons if verdict else ()
+    notes = [*warnings, *notes_on(run), *left_out]
+    results, said = tables_of(run), verdict.reasons if verdict else ()
     page |= _how_it_was_made(run, tolerance)
     has_trend = bool(verdict) and not kind.is_judged_by_sizes
     return TEMPLATES.get_template("page.html").render(
         **page,
-        glossary=Glossary(has_trend, page["learns_features"]),
+        glossary=Glossary(run.attrs["kind"], has_trend, page["learns_features"]),
         noun=run.attrs["kind"] if verdict else kind.noun,
         verdict=verdict,
         by_sizes=kind.is_judged_by_sizes,
-        answer=kind.load("answer")(run, tolerance)
-        if kind.answer and tolerance is not None
-        else None,
+        answer=answer_to(run, tolerance),
         data=_public(run, run.attrs["data"]),
         name=title_of(run),
         trained=what_was_trained(run),

@@ -11,6 +11,7 @@ from ntklab.analysis.claims.regimes import typical_final
 from ntklab.analysis.claims.verdict import Claim, Verdict
 from ntklab.analysis.curve_notes import gap_words
 from ntklab.analysis.datasets import all_settings, axis_of, config_of, grid_dims, slices
+from ntklab.analysis.divergence import SUBJECTS
 from ntklab.analysis.extrapolation import SCORES, mup_limit
 from ntklab.analysis.summary import summarize
 
@@ -19,7 +20,7 @@ SWEEP_ROWS = (
     *("theory_test_error", "theory_test_error_std", "ratio_to_theory"),
     *("test_accuracy", "limit_test_accuracy", "theory_test_accuracy"),
     *("weight_change", "feature_change", "kernel_error", "kernel_drift", "linear_gap", "limit_gap"),
-    *("linearization_error", "sharpness", "alignment", "learning_rate", "diverged"),
+    *("linearization_error", "sharpness", "alignment", "learning_rate"),
 )
 GRID_TABLES = ("train_loss", "test_error", "ratio_to_theory", "kernel_drift", "linearization_error")
 WATCH_ROWS = 12  # the most steps in the table of a watch
@@ -32,6 +33,11 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+
+    @property
+    def has_dash(self) -> bool:
+        """Whether some entry has no number."""
+        return any("-" in row for row in self.rows)
 
     def parts(self, letters: int = 72) -> list["Table"]:
         """Split the table into parts about `letters` characters wide, plus the first column."""
@@ -115,7 +121,14 @@ def sweep_tables(run: xr.Dataset) -> list[Table]:
     if not dims:
         rows = [[name, *map(number, summary[name])] for name in SWEEP_ROWS if name in summary]
         means = Table(f"Means over seeds, at step {int(run.step[-1])}", [axis, *sizes], rows)
-        return [means, *(() if (limit := mup_limit(run)) is None else extrapolation_tables(limit))]
+        tables, limit = [means], mup_limit(run)
+        lost_seeds = {who: summary[name] for name, who in SUBJECTS.items() if name in summary}
+        if any(counts.any() for counts in lost_seeds.values()):
+            rows = [[who, *map(str, counts)] for who, counts in lost_seeds.items()]
+            tables.append(
+                Table("Seeds that diverged, which no mean includes", [axis, *sizes], rows)
+            )
+        return tables + ([] if limit is None else extrapolation_tables(limit))
     labels = [", ".join(map(value_words, setting.values())) for setting, _ in slices(run)]
     lost = run.diverged.sum("seed").values.reshape(-1, len(sizes))
     done = run.finished.sum("seed").values.reshape(-1, len(sizes))

@@ -4,7 +4,7 @@ import re
 
 from markupsafe import Markup
 
-from ntklab.config.variables import VARIABLES
+from ntklab.config.variables import VARIABLES, meaning_of
 
 # Each term, with a pattern for its uses and its meaning.
 TERMS = {
@@ -23,7 +23,7 @@ TERMS = {
         "The neural tangent kernel, ∇f(x) · ∇f(x′): how a step on one example moves the output on "
         "another. The empirical one is a network’s own, and the analytic one is its limit",
     ),
-    "Features": (r"learns? features|the features(?! are)", "What the hidden layers compute"),
+    "Features": (r"learns? features|the features", "What the hidden layers compute"),
     "Drift": (r"drifts?", "How far the kernel has moved, as a share of its initial size"),
     "Linearization": (
         r"lineari[sz]ation",
@@ -59,7 +59,7 @@ TERMS = {
     ),
     "Catapult": (
         r"catapult",
-        "A network that converges at a step at which its linear twin diverges",
+        "A network that converges at a learning rate at which its linear twin diverges",
     ),
     "Rich": (
         r"rich",
@@ -109,18 +109,19 @@ class Glossary:
     """The terms that one page has not defined yet.
 
     Args:
+        kind: The kind of the run, such as "sweep" or "watch".
         has_trend: Whether laziness is a trend over sizes, and not a property of one network.
         learns_features: Whether the run has networks under muP.
     """
 
-    def __init__(self, has_trend: bool, learns_features: bool) -> None:
+    def __init__(self, kind: str, has_trend: bool, learns_features: bool) -> None:
         lazy = LAZY_SWEEP if has_trend else LAZY_NETWORK
         words = {"lazy": lazy, "limit": MUP_LIMIT if learns_features else " of infinite width"}
         self.left = {term: (uses, text.format(**words)) for term, (uses, text) in TERMS.items()}
         # A variable's name is a term too, unless it is an ordinary word.
-        for name, variable in VARIABLES.items():
+        for name in VARIABLES:
             if "_" in name or name in ("sharpness", "alignment", "diverged"):
-                self.left[name] = name, variable.meaning
+                self.left[name] = name, meaning_of(name, kind)
 
     def new_in(self, html: str) -> dict[str, str]:
         """The meanings of the terms that this HTML uses first, and of those that they use."""

@@ -2,6 +2,8 @@
 
 Nothing here guesses. Files are compared by their contents, a schedule by its values, and a model, a
 loss or an optimizer by the program that JAX makes of it, with its constants and derivative rules.
+
+A `Setup` is one network's model, width and training settings, with its data.
 """
 
 import hashlib
@@ -22,13 +24,13 @@ from ntklab._util.checks import Refusal
 from ntklab._util.references import FROM_PYTHON, Code
 from ntklab.autodiff.function import trained_part
 from ntklab.config import Training
-from ntklab.config.stored import first_format
+from ntklab.config.manifest import first_format
 from ntklab.networks.function_network import FunctionNetwork
 from ntklab.networks.network import Network
 from ntklab.networks.pretrained import PretrainedNetwork
 from ntklab.networks.scaling.network import RescaledNetwork
-from ntklab.training.loop import Hyperparameters, UpdateRule
 from ntklab.training.objective import Objective
+from ntklab.training.optimizers import Hyperparameters, UpdateRule
 from ntklab.training.schedules import step_factors
 from ntklab.training.setup import Setup, numerics
 

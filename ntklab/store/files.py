@@ -14,6 +14,7 @@ import numpy as np
 from ntklab.config.variables import NamedArrays
 
 PARTIAL = ".partial-"  # how the name of a file that is still being written begins
+# What reading a missing or damaged file can raise, for `except`.
 UNREADABLE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -80,7 +81,7 @@ class StoredArrays(Mapping[str, np.ndarray]):
 
 
 def save_named_arrays(path: Path, named: NamedArrays) -> None:
-    """Store an array for each variable, and their dimensions in `_dims`."""
+    """Like `save_arrays`, but also store the names of each array's dimensions, in `_dims`."""
     dims = json.dumps({name: dims for name, (dims, _) in named.items()})
     save_arrays(path, {"_dims": dims} | {name: array for name, (_, array) in named.items()})
 

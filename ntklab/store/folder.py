@@ -1,6 +1,8 @@
 """The run folder. docs/run-format.md describes it.
 
 The cells' files are the primary data. Every other file of results is rebuilt from them.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
 """
 
 import errno
@@ -20,8 +22,8 @@ import numpy as np
 
 from ntklab._util import checks
 from ntklab._util.checks import Refusal
-from ntklab.config.stored import FORMAT, Manifest, first_format, read_manifest
-from ntklab.config.variables import NamedArrays
+from ntklab.config.manifest import FORMAT, Manifest, first_format, read_manifest
+from ntklab.config.variables import NamedArrays, describe
 from ntklab.store import files, ledger
 from ntklab.store.files import PARTIAL, UNREADABLE
 from ntklab.store.leaks import leak_in
@@ -188,7 +190,7 @@ class RunFolder:
         run = stacked(manifest["axes"], stored, common)
         run.attrs |= attributes_of(manifest, missing)
         run.encoding["source"] = str(self.path / "results.nc")  # where xarray keeps a file's path
-        return run, missing
+        return describe(run), missing
 
 
 def attributes_of(manifest: Manifest, missing: list[Cell]) -> dict[str, Any]:

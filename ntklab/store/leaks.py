@@ -3,7 +3,7 @@
 Such runs still open, with a warning.
 """
 
-from ntklab.config.stored import Manifest
+from ntklab.config.manifest import Manifest
 
 REMEDY = "Its test errors may be too low; make it again in a new folder."
 LEAK = "This run was stored with a leak: {}. " + REMEDY

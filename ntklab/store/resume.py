@@ -1,4 +1,7 @@
-"""Decide whether a config may resume the run in a folder, and which cells the run then has."""
+"""Decide whether a config may resume the run in a folder, and which cells the run then has.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import hashlib
 import json
@@ -14,19 +17,35 @@ import numpy as np
 from ntklab._util.checks import Refusal
 from ntklab.config import Data, RunConfig, grid, paths
 from ntklab.config.command import to_command
-from ntklab.config.kinds import KINDS, kind_of
-from ntklab.config.stored import FORMAT, Manifest, check_code_is_named, config_in, first_format
+from ntklab.config.kinds import kind_of
+from ntklab.config.manifest import FORMAT, Manifest, first_format
 from ntklab.config.toml import flatten
 from ntklab.data.finite import scaling_of
 from ntklab.data.readers import PARSING_KEYS, TASK
+from ntklab.store.code_record import CodeRecord
 from ntklab.store.folder import Cell, RunFolder
 from ntklab.store.leaks import leak_in_curve
-from ntklab.studies.study import Study
+from ntklab.store.stored_config import check_code_is_named, config_in
 from ntklab.training.schedules import step_factors
 
 # The config key that lists a dimension's values, or that counts them.
 LISTED_BY = {"width": "widths", "scale": "scales", "samples": "samples"}
 COUNTED_BY = {"seed": "seeds", "trial": "trials"}
+
+
+class RunInputs(NamedTuple):
+    """What a run's cells are computed from, besides its config. New cells need the same.
+
+    Attributes:
+        data_hashes: The hash of each data set, keyed by its grid setting as text ("" if the data
+            do not vary).
+        data_forms: By the same keys: whether the data are classes or not, and images or not.
+        code: The hashes of the user's code.
+    """
+
+    data_hashes: dict[str, str]
+    data_forms: dict[str, str]
+    code: CodeRecord
 
 
 class Resumed(NamedTuple):
@@ -144,7 +163,7 @@ def resume(config: RunConfig, folder: RunFolder) -> Resumed:
         return Resumed(config)
     if leak := leak_in_curve(stored):
         raise Refusal(f"{folder.path} takes no new cells, though it still opens. {leak}")
-    if kind_of(stored).config is not KINDS[config.command].config:
+    if kind_of(stored).config is not type(config):
         raise _different_config(stored, folder, f"it is a {stored['kind']}")
 
     steps = config.training.steps
@@ -169,12 +188,12 @@ def resume(config: RunConfig, folder: RunFolder) -> Resumed:
     return Resumed(grown, stored, bool(longer), longer or stored.get("checkpoints"))
 
 
-def check_same_inputs(resumed: Resumed, study: Study, folder: RunFolder) -> None:
+def check_same_inputs(resumed: Resumed, inputs: RunInputs, folder: RunFolder) -> None:
     """Refuse data or code that is not what the stored cells were computed from."""
     if not (stored := resumed.stored):
         return
     hashes = stored.get("data_hashes", {"": stored["data_hash"]})
-    if any(hashes.get(at, now) != now for at, now in study.data_hashes.items()):
+    if any(hashes.get(at, now) != now for at, now in inputs.data_hashes.items()):
         source = PurePath(stored["config"]["data"]["source"]).name
         split = ", or it has repeated rows, which an earlier release split differently"
         raise Refusal(
@@ -182,27 +201,27 @@ def check_same_inputs(resumed: Resumed, study: Study, folder: RunFolder) -> None
             f"differ{split if stored['format_version'] < 3 else ''}. Restore it, or choose another "
             "folder"
         )
-    for at, form in study.data_forms.items():
+    for at, form in inputs.data_forms.items():
         if (earlier := stored.get("data_forms", {}).get(at, form)) != form:
             raise Refusal(
                 f"the run in {folder.path} took its data for {earlier}, and these are {form}. "
                 "Choose another folder"
             )
-    study.code.check_same(stored, folder.path)
+    inputs.code.check_same(stored, folder.path)
 
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def identity(resumed: Resumed, study: Study) -> Manifest:
+def identity(resumed: Resumed, inputs: RunInputs) -> Manifest:
     """The manifest's entries that say which cells and saved states belong to the run."""
     config, stored = resumed.config, resumed.stored
     if stored is None:  # hash all that decides a cell's result, besides its coordinates
         record = paths.with_paths(config.record(), os.path.basename)
         fixed_width = record.get("scales") and record["widths"]
         fixed = {key: value for key, value in record.items() if key not in config.growable}
-        hashes = [study.data_hashes, study.code.files, study.code.programs]
+        hashes = [inputs.data_hashes, inputs.code.files, inputs.code.programs]
         return {"run_id": _digest(fixed, fixed_width, hashes), "first_format": FORMAT}
     kept = "run_id", "state_id", "shorter"
     entries = {key: value for key, value in stored.items() if key in kept}

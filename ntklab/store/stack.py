@@ -1,5 +1,9 @@
-"""Put the cells of a run together into one dataset."""
+"""Put the cells of a run together into one dataset.
 
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
+
+import itertools
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -9,8 +13,9 @@ import numpy as np
 import xarray as xr
 
 from ntklab._util.notes import Note, merged_over_widths
-from ntklab.config import variables
 from ntklab.config.variables import VARIABLES, NamedArrays
+
+NOT_OF_THE_GRID = ("width", "scale", "seed", "samples", "trial")  # the other axes of cells
 
 
 def _union(coordinates: list[np.ndarray]) -> np.ndarray:
@@ -28,11 +33,17 @@ def _places(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return order[np.searchsorted(whole, part.astype(whole.dtype), sorter=order)]
 
 
-def _theory_notes(cells: list[NamedArrays]) -> list[str]:
+def _theory_notes(axes: dict[str, list], cells: Sequence[NamedArrays | None]) -> list[str]:
     """The cells' notes on their theory. Earlier releases stored prose that began with the width."""
-    stored = [str(cell["_theory_notes"][1]) for cell in cells if "_theory_notes" in cell]
-    prose = [f"At width {text}" for cell in cells if "_notes" in cell for text in cell["_notes"][1]]
-    notes = [Note(**record) for text in stored for record in json.loads(text)]
+    notes, prose = list[Note](), list[str]()
+    for values, cell in zip(itertools.product(*axes.values()), cells, strict=True):
+        place = zip(axes, values, strict=True)
+        setting = {axis: value for axis, value in place if axis not in NOT_OF_THE_GRID}
+        if cell and "_theory_notes" in cell:
+            stored = [Note(**record) for record in json.loads(str(cell["_theory_notes"][1]))]
+            notes += [note.at(setting | note.where) for note in stored]
+        if cell and "_notes" in cell:
+            prose += [f"At width {text}" for text in cell["_notes"][1]]
     return merged_over_widths(notes) + list(dict.fromkeys(prose))
 
 
@@ -68,5 +79,6 @@ def stacked(
     arrays["finished"] = tuple(axes), np.reshape([cell is not None for cell in cells], shape)
     run = xr.Dataset(arrays, axes | coords).merge(common, join="left", compat="override")
     devices = Counter(str(cell["_device"][1]) for cell in stored if "_device" in cell)
-    run.attrs = {"devices": json.dumps(devices), "theory_notes": json.dumps(_theory_notes(stored))}
-    return variables.describe(run)  # type: ignore[no-any-return]
+    notes = _theory_notes(axes, cells)
+    run.attrs = {"devices": json.dumps(devices), "theory_notes": json.dumps(notes)}
+    return run

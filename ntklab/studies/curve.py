@@ -1,4 +1,7 @@
-"""A learning curve. A cell is one learner on one training set; width ∞ is kernel regression."""
+"""A learning curve. A cell is one learner on one training set; width ∞ is kernel regression.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from ntklab._util.notes import note, warning
 from ntklab.autodiff import inputs
 from ntklab.config import CurveConfig
 from ntklab.config.variables import NamedArrays
-from ntklab.data.population import INITIAL_FUNCTION, Draw
+from ntklab.data.population import INITIAL_FUNCTION, DrawnTask
 from ntklab.data.sources import GivenData, population_of
 from ntklab.data.task import accuracy, random_stream, squared_error
 from ntklab.execution import memory
@@ -26,9 +29,10 @@ from ntklab.prediction.twin.learner import gaussian_function, initial_scale
 from ntklab.prediction.twin.registry import forecaster_for, why_no_forecast
 from ntklab.store.code_record import CodeRecord
 from ntklab.store.folder import Cell, CellAxes
+from ntklab.store.resume import RunInputs
 from ntklab.studies.study import Common, Study, data_form
 from ntklab.theory import sphere
-from ntklab.training.converge import Ending, train_to_convergence
+from ntklab.training.converge import ConvergedFit, train_to_convergence
 from ntklab.training.plan import Plan
 from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup
@@ -108,14 +112,17 @@ class Curve(Study):
 
         self.facts, first = self.population.curve_facts(), self._any_setup(config.samples[0])
         self.description, self.notes = self.facts.description, list(self.facts.notes)
-        self.data_hashes, self.data_forms = {"": whole.fingerprint()}, {"": data_form(first.task)}
         if config.widths:
             first.check(config.widths[-1])
             self.notes += setup_notes(first)
         else:
             first.check_images()
         widths = config.widths or [first.width]
-        self.code = CodeRecord.of(("", replace(first, width=width)) for width in widths)
+        self.inputs = RunInputs(
+            data_hashes={"": whole.fingerprint()},
+            data_forms={"": data_form(first.task)},
+            code=CodeRecord.of(("", replace(first, width=width)) for width in widths),
+        )
         self.why_no_limit = first.why_no_common_limit()
         if self.why_no_limit and not config.widths:
             raise Refusal(f"with no widths only kernel regression runs, but {self.why_no_limit}")
@@ -160,7 +167,7 @@ class Curve(Study):
         work += 2e10 + 10 * steps * plan.network.layout.step_flops(samples)
         return work, peak.on(self.hardware)
 
-    def draw(self, samples: int, trial: int) -> Draw:
+    def draw(self, samples: int, trial: int) -> DrawnTask:
         """The examples of a trial. Every width gets the same ones."""
         tests = self.population.curve_sizes(samples).test
         return self.population.draw(samples, tests, samples, trial)
@@ -211,7 +218,7 @@ class Curve(Study):
         error, is_simulated = forecast.test_error.item(), forecast.routes.item() == "kernel"
         return {"width_theory_error": error, "width_theory_simulated": is_simulated}
 
-    def _regress(self, setup: Setup, trial: int) -> tuple[Ending, bool]:
+    def _regress(self, setup: Setup, trial: int) -> tuple[ConvergedFit, bool]:
         """Kernel regression, f₀ + kᵀ(K + ridge)⁻¹(y - f₀), with f₀ drawn from the NNGP.
 
         K is the analytic NTK of the training inputs, k that between them and a new input, and y
@@ -230,7 +237,7 @@ class Curve(Study):
             f0 = scale * gaussian_function(limit.matrix(points, kind="nngp"), f0.shape[1], rng)
         fit = regress(rows[:samples], task.y - f0[:samples], rows, setup.ridge)
         f = f0 + fit.prediction
-        ending = Ending(f[samples:], squared_error(f[:samples], task.y), 0, True, False)
+        ending = ConvergedFit(f[samples:], squared_error(f[:samples], task.y), 0, True, False)
         return ending, fit.condition > ILL_CONDITIONED
 
     def _cell(self, width: float, samples: int, trial: int, saver: StateSaver) -> NamedArrays:

@@ -1,4 +1,7 @@
-"""The life of a run of any kind: check it, resume it, compute what is missing, and store that."""
+"""The life of a run of any kind: check it, resume it, compute what is missing, and store that.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import os
 import tempfile
@@ -7,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 
@@ -17,8 +20,7 @@ from ntklab._util.notes import Note
 from ntklab.config import RunConfig, Slurm, paths
 from ntklab.config.command import to_command
 from ntklab.config.descriptions.parameterizations import SCALING_RULE
-from ntklab.config.kinds import KINDS
-from ntklab.config.stored import Manifest
+from ntklab.config.manifest import Manifest
 from ntklab.data.sources import GivenData, with_given
 from ntklab.execution import devices, executors, processes, slurm
 from ntklab.execution.devices import Hardware
@@ -26,12 +28,15 @@ from ntklab.execution.progress import Progress
 from ntklab.store.folder import Cell, RunFolder, cell_names, cells_of
 from ntklab.store.outputs import replacing
 from ntklab.store.resume import Resumed, check_same_inputs, identity, resume
-from ntklab.studies.study import Study
+from ntklab.studies.curve import Curve
+from ntklab.studies.study import Common, Study
+from ntklab.studies.sweep import Sweep
 
 if TYPE_CHECKING:
     import xarray as xr
 
 T = TypeVar("T")
+STUDIES: dict[str, Callable[..., Study]] = {"sweep": Sweep, "curve": Curve}
 
 
 def _prepare(
@@ -52,9 +57,23 @@ def _prepare(
     return processes.in_new_process(cpu_only, call) if hardware.is_elsewhere else call()
 
 
-def _open_study(resumed: Resumed, given: GivenData | None, hardware: Hardware) -> Study:
-    config = resumed.effective
-    return _prepare(config, hardware, KINDS[config.command].load("study"), config, given, hardware)
+class Settled(NamedTuple):
+    """A run's config, reconciled with what its folder holds, and checked with its plans."""
+
+    resumed: Resumed
+    study: Study
+
+
+def settle(
+    config: RunConfig, folder: RunFolder | None, given: GivenData | None, hardware: Hardware
+) -> Settled:
+    """Decide what a run is. Refuse a config, data or code that is wrong, or that does not fit."""
+    resumed = Resumed(config) if folder is None else resume(config, folder)
+    effective, kind = resumed.effective, STUDIES[config.command]
+    study = _prepare(config, hardware, kind, effective, given, hardware)
+    if folder:
+        check_same_inputs(resumed, study.inputs, folder)
+    return Settled(resumed, study)
 
 
 def _introduce(study: Study, hardware: Hardware, progress: Progress) -> None:
@@ -69,12 +88,8 @@ def dry_run(
 ) -> Iterator[tuple[Cell, float, bool]]:
     """Yield (cell, estimated peak bytes, whether `out` holds it) for each cell, computing none."""
     folder = None if out is None else RunFolder(out)
-    resumed = Resumed(config) if folder is None else resume(config, folder)
-    hardware = devices.find_hardware(config)
-    study = _open_study(resumed, None, hardware)
+    resumed, study = settle(config, folder, None, hardware := devices.find_hardware(config))
     _introduce(study, hardware, progress)
-    if folder:
-        check_same_inputs(resumed, study, folder)
     for group in study.groups(cells_of(study.axes())):
         for cell in group.cells:
             is_stored = folder and not resumed.is_longer and folder.read_cell(cell)
@@ -89,7 +104,7 @@ def _manifest(
     title = config.name or stored.get("title")
     is_plain = not (Path(out).expanduser().is_absolute() or ".." in Path(out).parts)
     record = paths.with_paths(config.record(), partial(paths.relative_path, folder=folder.path))
-    return identity(resumed, study) | {
+    return identity(resumed, study.inputs) | {
         "kind": study.kind,
         "name": config.name or stored.get("name") or (out if is_plain else folder.path.name),
         "title": title,
@@ -98,12 +113,12 @@ def _manifest(
         "keep_state": config.keep_state,
         "axes": study.axes(),
         "data": study.description,
-        "data_hash": next(iter(study.data_hashes.values())),
-        "data_hashes": study.data_hashes,
-        "data_forms": study.data_forms,
+        "data_hash": next(iter(study.inputs.data_hashes.values())),
+        "data_hashes": study.inputs.data_hashes,
+        "data_forms": study.inputs.data_forms,
         "scaling_rule": SCALING_RULE,
-        "code": study.code.files,
-        "programs": stored.get("programs", {}) | study.code.programs,
+        "code": study.inputs.code.files,
+        "programs": stored.get("programs", {}) | study.inputs.code.programs,
         "environments": stored.get("environments", []),
         "notes": [each.text for each in notes if each.is_warning],
         "left_out": [each.text for each in notes if not each.is_warning],
@@ -124,6 +139,33 @@ def _say_what_is_stored(
 
 
 @contextmanager
+def _locked_and_settled(
+    config: RunConfig,
+    folder: RunFolder,
+    given: GivenData | None,
+    hardware: Hardware,
+    progress: Progress,
+) -> Iterator[tuple[Settled, Common]]:
+    """Lock the folder, and yield the settled run with the results that belong to no one cell.
+
+    A new folder is made only once nothing can refuse the run. If another process has begun a run
+    there in the meantime, this one is settled against that.
+    """
+
+    def prepared() -> tuple[Settled, Common]:
+        _, study = run = settle(config, folder, given, hardware)
+        _introduce(study, hardware, progress)
+        if study.preamble:
+            progress.say(study.preamble)
+        return run, _prepare(config, hardware, study.common)
+
+    folder.check_is_ours()
+    new = None if folder.manifest_path.exists() else prepared()
+    with folder.locked(progress.say):
+        yield new if new and not folder.manifest_path.exists() else prepared()
+
+
+@contextmanager
 def completed(
     config: RunConfig, out: str | os.PathLike[str], given: GivenData | None, progress: Progress
 ) -> Iterator[RunFolder]:
@@ -133,23 +175,9 @@ def completed(
         slurm.check_slurm()
     elif config.slurm != Slurm():
         checks.warn("this runs on this machine: the slurm keys apply only with executor slurm")
-    folder = RunFolder(out)
-    planned, hardware = resume(config, folder), devices.find_hardware(config)
-
-    # Check the config, the data and the memory here, before anything is written.
-    study = _open_study(planned, given, hardware)
-    _introduce(study, hardware, progress)
-    check_same_inputs(planned, study, folder)
-    if study.preamble:
-        progress.say(study.preamble)
-    common = _prepare(config, hardware, study.common)
-
-    with folder.locked(progress.say):
-        resumed = resume(config, folder)
-        if resumed.effective != planned.effective:  # another process added cells meanwhile
-            study = _open_study(resumed, given, hardware)
-            common = _prepare(config, hardware, study.common)
-        check_same_inputs(resumed, study, folder)
+    folder, hardware = RunFolder(out), devices.find_hardware(config)
+    with _locked_and_settled(config, folder, given, hardware, progress) as (run, common):
+        resumed, study = run
         for each in common.notes:
             progress.note(each)
 

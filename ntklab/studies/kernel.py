@@ -15,7 +15,7 @@ from ntklab.data.recordings.read import Recording
 from ntklab.data.repeats import means_by_stimulus
 from ntklab.execution.progress import Progress
 from ntklab.prediction.gram import curves as on_gram
-from ntklab.prediction.gram.regression import FLOOR, Simulation, least_ridge
+from ntklab.prediction.gram.regression import FLOOR, HeldOutErrors, least_ridge
 from ntklab.prediction.gram.splits import Points
 from ntklab.prediction.search import SampleSize
 from ntklab.studies.signal import signal_of
@@ -169,7 +169,7 @@ def study_kernel(recording: Recording, questions: Questions, progress: Progress)
         needed = on_gram.surely_needed(points, curve, simulation, target_error, ridge)
     kept = np.isin(sizes, shown)
     curve = _part_of(curve, kept, FLOOR * points.pool.modes.power.sum())
-    notes += on_gram.doubts(points, curve, Simulation(*(values[kept] for values in simulation)))
+    notes += on_gram.doubts(points, curve, HeldOutErrors(*(values[kept] for values in simulation)))
     if repeats := len(mean_y) - 1 - points.groups.max():
         notes.append(
             f"{repeats} stimuli evoke the same responses as another, and are never tested on when "

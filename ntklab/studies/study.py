@@ -1,4 +1,7 @@
-"""What `studies.driver` needs of each kind of run."""
+"""What `studies.driver` needs of each kind of run.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -9,8 +12,8 @@ from ntklab.config.variables import NamedArrays
 from ntklab.data import trees
 from ntklab.data.task import Task
 from ntklab.execution.group import Group
-from ntklab.store.code_record import CodeRecord
 from ntklab.store.folder import Cell, CellAxes
+from ntklab.store.resume import RunInputs
 from ntklab.training.routine import StateSaver
 
 
@@ -30,19 +33,14 @@ class Study(ABC):
     Attributes:
         kind: What the run stores as its kind. `config.kinds.kind_of` reads that.
         description: What the data is, and what was done to it.
-        data_hashes: The hash of each data set, keyed by its grid setting as text ("" if the data
-            do not vary).
-        data_forms: By the same keys: whether the data are classes or not, and images or not.
-        code: The hashes of the user's code.
+        inputs: The hashes of the data and of the user's code.
         loader: What loaded that code.
         preamble: What to tell the user before `common`, if that takes a while.
     """
 
     kind: str
     description: str
-    data_hashes: dict[str, str]
-    data_forms: dict[str, str]
-    code: CodeRecord
+    inputs: RunInputs
     loader: references.Loader
     preamble = ""
 

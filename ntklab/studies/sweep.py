@@ -1,10 +1,12 @@
 """A sweep over the width or the output scale, at each setting of a grid.
 
 A cell is one network and its twins. Its random numbers depend only on (base_seed, width, seed).
+
+A `Setup` is one network's model, width and training settings, with its data.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -14,7 +16,7 @@ import numpy as np
 
 from ntklab._util import references
 from ntklab._util.checks import Refusal
-from ntklab._util.notes import Note, Setting, note, setting_words
+from ntklab._util.notes import Note, Setting, note, places_words, setting_words
 from ntklab.autodiff.blocks import even_block
 from ntklab.config import Data, SweepConfig, Training, grid
 from ntklab.config.variables import NamedArrays
@@ -27,6 +29,7 @@ from ntklab.execution.group import Group
 from ntklab.prediction.twin.sweep_theory import SweepTheory
 from ntklab.store.code_record import CodeRecord
 from ntklab.store.folder import Cell, CellAxes
+from ntklab.store.resume import RunInputs
 from ntklab.studies.study import Common, Study, data_form
 from ntklab.training.history import history
 from ntklab.training.plan import Plan
@@ -104,22 +107,22 @@ class Sweep(Study):
         self.plains: dict[tuple, PlainSweep] = {}
         self.costs: dict[tuple, tuple[float, list[float]]] = {}
         self.data: dict[str, SweepData] = {}
-        self.data_hashes, self.data_forms = {}, {}
+        self.inputs = RunInputs(data_hashes={}, data_forms={}, code=CodeRecord())
         checked, setups, opened = set(), [], dict[Data, Population]()
         for setting, each in [(at, c.loaded(self.loader)) for at, c in grid.settings(config)]:
             with grid.refusals_at(setting):
                 if each.data not in opened:
                     opened[each.data] = population_of(each.data, 0, given)
                 plain = self._add(setting, each, opened[each.data])
-                widths = plain.config.widths
+                by_width = list(map(plain.setup, plain.config.widths))
                 if plain.what_checks_see() not in checked:
                     checked.add(plain.what_checks_see())
-                    plain.setup(widths[0]).check(widths[-1])
-                for setup in map(plain.setup, widths):
+                    by_width[0].check(by_width[-1].width)
+                for setup in by_width:
                     self._check_fits(setup, plain.data.population)  # an odd width can need more
                     self.costs[*setting.values(), setup.width] = self._cost(setup, plain)
                     setups.append((setting_words(setting), setup))
-        self.code = CodeRecord.of(setups)
+        self.inputs = self.inputs._replace(code=CodeRecord.of(setups))
         where, first = next(iter(self.data.items()))
         self.description = first.task.description
         if len(self.data) > 1:
@@ -144,7 +147,8 @@ class Sweep(Study):
         sizes = population.sweep_sizes()
         config.training.check_batch(sizes.train)
         devices = config.devices_per_cell
-        network = Plan(config.model, config.training, config.widths[0], sizes).network
+        widest = Plan(config.model, config.training, config.widths[-1], sizes, devices=devices)
+        network = widest.network
         if self.plains and network.is_pretrained != self.is_fine_tuning:
             raise Refusal("some of these models are pretrained, and some not; make two runs")
         if network.is_pretrained:
@@ -154,7 +158,6 @@ class Sweep(Study):
                     "a pretrained model's output scales go in scales, and not in the grid"
                 )
             config, population = for_fine_tuning(config, population)
-        widest = Plan(config.model, config.training, config.widths[-1], sizes, devices=devices)
         self._check_fits(widest, population)  # before the examples are drawn
 
         of_data = [n for n in setting if not self.grid[n].key.startswith(("model.", "training."))]
@@ -162,8 +165,8 @@ class Sweep(Study):
         if where not in self.data:
             task = population.sweep_task()
             self.data[where] = SweepData(population, task, SweepTheory(population))
-            self.data_hashes[where] = population.fingerprint(task)
-            self.data_forms[where] = data_form(task)
+            self.inputs.data_hashes[where] = population.fingerprint(task)
+            self.inputs.data_forms[where] = data_form(task)
         self.plains[tuple(setting.values())] = plain = PlainSweep(config, self.data[where])
         return plain
 
@@ -199,21 +202,25 @@ class Sweep(Study):
         of_grid = {name: list(axis.values) for name, axis in self.grid.items()}
         return of_grid | {self.axis: list(sizes), "seed": list(seeds)}
 
+    def _with_settings(self, each: Note, settings: list[Setting]) -> Note:
+        """A note that holds at these settings, with them in its text unless they are all."""
+        if len(settings) == len(self.plains):
+            return each
+        return replace(each, text=f"At {places_words(settings, self.axes())}: {each.text}")
+
     def common(self) -> Common:
-        counts, sizes, behind = Counter[Note](), [], []
-        for plain in self.plains.values():
+        places, sizes, behind = defaultdict[Note, list[Setting]](list), [], []
+        for coordinates, plain in self.plains.items():
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
-            counts.update([*population.notes, *setup_notes(setup)])
+            notes = [*population.notes, *setup_notes(setup)]
             if self._has_theory(setup) and (reason := plain.data.theory.why_none(setup)):
-                counts[note("no_theory", "There is no theory line: {reason}.", reason=reason)] += 1
+                notes.append(note("no_theory", "There is no theory line: {reason}.", reason=reason))
+            for each in dict.fromkeys(notes):
+                places[each].append(dict(zip(self.grid, coordinates, strict=True)))
             behind.append("\n".join(setup.network.evaluation.behind_bottlenecks))
             sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
-        notes = []
-        for each, count in counts.items():
-            if count < len(self.plains) and not each.is_warning:
-                each = replace(each, text=f"{each.text} (At some of the grid's settings.)")
-            notes.append(each)
+        notes = [self._with_settings(each, settings) for each, settings in places.items()]
         shape = [len(axis.values) for axis in self.grid.values()]
         arrays = [*zip(("input_dim", "outputs", "examples"), np.transpose(sizes), strict=True)]
         arrays += [("behind_bottlenecks", np.array(behind))] if any(behind) else []

@@ -9,7 +9,7 @@ from ntklab.analysis.exports import finishing
 from ntklab.config import CurveConfig, RunConfig, SweepConfig
 from ntklab.data.sources import GivenData
 from ntklab.execution.progress import Progress
-from ntklab.plots.save import writers_of
+from ntklab.plots.save import write_outputs
 from ntklab.plots.style import Style, style_settings
 from ntklab.studies import driver
 
@@ -26,8 +26,7 @@ def _study(
     with driver.completed(config, out, data, progress or Progress()) as folder:
         run, _ = folder.assemble()
         with finishing(folder.path) as new:
-            for write in writers_of(run, new, style, dpi):
-                write()
+            write_outputs(run, new, style, dpi)
     return run
 
 

@@ -134,7 +134,7 @@ def descend(
     converged = bool(is_placed and is_sharp and equation.converged)
     notes: tuple[str, ...] = () if converged else (NOT_CONVERGED,)
     if is_at_risk:
-        notes += ("At this step some training sets may diverge. The errors are those of the rest.",)
+        notes += ("At this rate some training sets may diverge. The errors are those of the rest.",)
     (one, c), (two, c2) = sides
     both = Solution(*map(np.concatenate, zip(two, two.conjugate(), strict=True)))
     sides = [Side(one, 2 * c), Side(both, np.c_[c2, c2.conj()])]

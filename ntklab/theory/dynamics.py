@@ -65,6 +65,7 @@ class Dynamics(NamedTuple):
     def residual(self, mu: Complex[np.ndarray, " node"]) -> Complex[np.ndarray, "t node"]:
         """q_t(μ): the share of its residual that a mode of eigenvalue μ has left after t steps.
 
+        The μ are complex, since they are the nodes of a contour integral around the spectrum.
         This needs `has_closed_form`. A decay γ acts as a ridge: the share γ / (μ + γ) stays, and
         the rest falls as it would for the eigenvalue μ + γ.
         """

@@ -21,7 +21,7 @@ and there is none between epochs. The second term makes the noise cancel over an
 example comes once. For s < t it is taken to be α_t √(M(t, t) M(s, s)), with the α_t that gives the
 right sum over s. That is exact for modes much slower than an epoch, and the term hardly acts on
 much faster ones. Then each step needs only the step before, and the cost is linear in the steps.
-A mode's own share of M is taken out of its noise, since that share is its mean step.
+A mode's own share of M is taken out of its noise, since that share is its mean update.
 """
 
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class Visit(NamedTuple):
     share: float
     """The share of the training set that it holds."""
     rate: float
-    """The step η c_t that follows it; 0 if the batch has a second part."""
+    """The learning rate η c_t that follows it; 0 if the batch has a second part."""
     starts_step: bool
     ends_step: bool
     ends_epoch: bool
@@ -131,7 +131,7 @@ class ModeStates:
         loss = max(with_x[RESIDUAL], 0.0)
         amplitude = loss**0.5
         coherent = with_x[EPOCH_SUM] / (self.amplitude_sum or np.inf)  # α_t √M(t, t)
-        # A mode's own residual is its mean step, and only that of the other modes is noise to it.
+        # A mode's own residual is its mean update, and only that of the other modes is noise to it.
         own = variance / self.samples
         own[-1] += (weighted[-1] * x[-1]).real
         others = np.maximum(1 - own / (loss or np.inf), 0)

@@ -1,4 +1,7 @@
-"""Train one network until it stops changing, as a learning curve needs."""
+"""Train one network until it stops changing, as a learning curve needs.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +19,13 @@ from ntklab.training.history import has_diverged
 from ntklab.training.loop import Change
 from ntklab.training.routine import Record, StateSaver, train_seeds
 from ntklab.training.setup import Setup, numerics
-from ntklab.training.snapshot import Moment
+from ntklab.training.snapshot import Checkpoint
 
 DRIFT_POINTS = 64  # on how many training inputs the kernel's drift is measured
 
 
 @dataclass(frozen=True)
-class Ending:
+class ConvergedFit:
     """Where training ended. `prediction` holds the values at the test inputs."""
 
     prediction: Float[np.ndarray, "T C"]
@@ -36,7 +39,7 @@ class Ending:
     """The share of the function's change on those inputs that its linearization misses."""
 
 
-def _fit(moment: Moment, seed: int) -> dict[str, Any]:
+def _fit(moment: Checkpoint, seed: int) -> dict[str, Any]:
     """A probe of the network's values on the training set, and of their squared error."""
     fit = moment.values["network"][seed]
     return {"fit": fit, "loss": squared_error(fit, moment.setup.task.y)}
@@ -63,14 +66,14 @@ def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:
 
 
 def _test_outputs(setup: Setup, start: Params, change: Change) -> Float[np.ndarray, "T C"]:
-    """f(x; w₀ + change) on the test inputs. Unlike `Fitted`, this copies no weights."""
+    """f(x; w₀ + change) on the test inputs. Unlike `TrainedWeights`, this copies no weights."""
     x = setup.network_inputs(setup.task.x_test)
     return np.array(products.outputs(setup.network, start, change, x), float)[0]
 
 
 def train_to_convergence(
     setup: Setup, seed: Sequence[int], tolerance: float, saver: StateSaver
-) -> Ending:
+) -> ConvergedFit:
     """Train until the network converges or diverges, or for at most `training.steps` steps.
 
     `_has_converged` is asked at step 20, and then whenever the number of steps has grown by 25%.
@@ -97,4 +100,4 @@ def train_to_convergence(
         converged = _has_converged(setup, tolerance, record)
         diverged = has_diverged(setup, losses, peak)
     steps, loss = record.steps[-1], float(losses[-1])
-    return Ending(setup.scale * outputs, loss, steps, converged, diverged, drift, missed)
+    return ConvergedFit(setup.scale * outputs, loss, steps, converged, diverged, drift, missed)

@@ -1,4 +1,21 @@
-"""Train several seeds of one width together, each network beside its twins."""
+"""Train several seeds of one width together, each network beside its twins.
+
+A `Setup` is one network's model, width and training settings, with its data. The twins are trained
+on the network's batches, and the setup says in which form:
+
+- The linear twin is the network's linearization. It is trained in "function" space, under its
+  kernel matrix, or in "weight" space if that matrix would not fit or not suffice.
+- The limit twin is the network at infinite width. Its analytic kernel is a stored "matrix", or is
+  "streamed" in blocks. Under a decay toward zero it is "shrinking": the initial weights then fall
+  to c w₀, so the network is measured at a few values of c, and interpolated between them.
+
+The *engine* computes the network's steps: JAX's derivatives, or a faster pass written for the MLP.
+That one may hold back the updates of `held_steps` steps, and apply them at once. A network that
+`has_modes` has a training mode, for dropout or batch statistics.
+
+In shapes, P counts the training points, N these and the test points, n the points on which kernels
+are compared, and C the outputs. K is C for a kernel between all outputs, and 1 for one they share.
+"""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,8 +40,9 @@ from ntklab.training import loop, measure, twins
 from ntklab.training.autodiff import Autodiff, Start
 from ntklab.training.clock import CAPACITY, Clock
 from ntklab.training.limit import SHRINK_FACTORS, Curvature, TaskLimit
-from ntklab.training.loop import Change, Hyperparameters, Learner, Running, State
-from ntklab.training.measure import Measurement
+from ntklab.training.loop import Change, Learner, Running, State
+from ntklab.training.measure import NetworkMeasurement
+from ntklab.training.optimizers import Hyperparameters
 from ntklab.training.runner import Runner, engine_of, twin_of
 from ntklab.training.seeds import STEP_KEYS, cell_key, initial_weights, mesh_of
 from ntklab.training.setup import Setup
@@ -52,8 +70,8 @@ class Descent:
         first_values: The model's values at every point, at step 0.
         first_kernel: The empirical NTK on the compared examples at step 0, if it is followed.
         autodiff: The network with JAX's own derivatives, whichever engine trains it.
-        curvatures: For each seed, the `Curvature` of the kernel that sets its step, or None.
-        step_sizes: For each seed, its step η.
+        curvatures: For each seed, the `Curvature` of the kernel that sets its rate, or None.
+        learning_rates: For each seed, its learning rate η.
         runners: The "network", and the "linear" and the "limit" twin if there are any.
     """
 
@@ -76,7 +94,7 @@ class Descent:
         parts = Start(self.start, jax.device_put(self.offset)), setup.network, self.points, scale
         self.autodiff = Autodiff(*parts)
         self.curvatures = [self._curvature(seed, tangent, zero) for seed in range(len(seeds))]
-        self.step_sizes = np.array(list(map(setup.step_size, self.curvatures)))
+        self.learning_rates = np.array(list(map(setup.learning_rate_for, self.curvatures)))
 
         engine = engine_of(setup, *parts)
         self.runners = {"network": self._in_weight_space(engine, zero, setup.held_steps)}
@@ -99,7 +117,7 @@ class Descent:
         """The model's values, α (f - offset), from those of f."""
         return self.setup.scale * (np.asarray(output, np.float64) - self.offset)
 
-    def measure(self, change: Change) -> Measurement:
+    def measure(self, change: Change) -> NetworkMeasurement:
         """Measure the networks at w₀ + change. The result stays on the device."""
         network = self.setup.network
         rows = self.setup.measured_rows(len(self.seeds))
@@ -110,7 +128,9 @@ class Descent:
         """The empirical NTK on the first `count` points, averaged over the outputs."""
         return kernel_on(self.setup.network, self.start, change, self.setup.first_points(count))
 
-    def compared_kernel(self, now: Measurement, change: Change) -> Float[np.ndarray, "seeds n n"]:
+    def compared_kernel(
+        self, now: NetworkMeasurement, change: Change
+    ) -> Float[np.ndarray, "seeds n n"]:
         """The kernel on which the drift is measured: from the factors in `now`, if it has any."""
         count = self.setup.compared_count
         if now.factors:
@@ -134,8 +154,8 @@ class Descent:
     def _curvature(self, seed: int, tangent: np.ndarray | None, zero: Change) -> Curvature | None:
         """The curvature of the analytic kernel, or else of this seed's own initial kernel.
 
-        It is None for optimizers other than sgd, and if the user gave the step and the curvature
-        would be costly to compute.
+        It is None for optimizers other than sgd, and if the user gave the learning rate and the
+        curvature would be costly to compute.
         """
         setup, training, limit = self.setup, self.setup.training, self.setup.limit
         is_cheap = setup.stores_limit and training.compare if limit else tangent is not None
@@ -145,7 +165,7 @@ class Descent:
             may_be_rough = setup.batch < setup.examples and not training.relative_rate
             return limit.rough_curvature if may_be_rough else limit.curvature
 
-        def times(v: np.ndarray) -> np.ndarray:
+        def matvec(v: np.ndarray) -> np.ndarray:
             if tangent is not None:
                 return np.ravel(tangent[seed, : setup.examples].reshape(-1, v.size) @ v)
             v = v.reshape(setup.y.shape).astype(self.dtype)
@@ -157,8 +177,9 @@ class Descent:
         if (compared := self.first_kernel) is None:
             compared = self.kernel(zero, setup.compared_count)
         tolerance = 1e-12 if tangent is not None else float(np.finfo(self.dtype).eps) ** 0.5
-        top = top_eigenvalue(times, setup.y.size, tolerance)
-        # An example's positions may all pull one way, and then count as so many examples.
+        top = top_eigenvalue(matvec, setup.y.size, tolerance)
+        # The second number is the largest kernel of an example with itself. A sequence has an
+        # output at each position, whose gradients may add up, so it counts that many times.
         return Curvature(top, compared[seed].diagonal().max() * np.prod(setup.objective.positions))
 
     def _runner(
@@ -166,7 +187,7 @@ class Descent:
     ) -> Runner:
         """A runner at step 0. `gradient` is the factor on its cost."""
         setup, rule = self.setup, self.setup.update_rule
-        numbers = self.step_sizes, [setup.training.momentum], [setup.decay], [gradient]
+        numbers = self.learning_rates, [setup.training.momentum], [setup.decay], [gradient]
         hyper = jax.device_put(Hyperparameters(*(np.asarray(each, dtype) for each in numbers)))
         state = jax.eval_shape(partial(loop.initial_optimizer_state, rule), learner, hyper, change)
         if jax.tree.leaves(state):  # plain SGD has no state, and need not compile a program for it

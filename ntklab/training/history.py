@@ -1,4 +1,9 @@
-"""From what was recorded while one seed trained, to the variables of a sweep."""
+"""From what was recorded while one seed trained, to the variables of a sweep.
+
+A `Setup` is one network's model, width and training settings, with its data. A network's twins are
+trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
+limit.
+"""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,9 @@
 """Descent under given kernel matrices, on several training sets at once.
 
 It is the loop that trains a network's twins, so it runs on the device and takes any loss.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
 """
 
 from collections.abc import Sequence
@@ -14,8 +17,9 @@ from ntklab.autodiff.jax_tools import current_device, float64
 from ntklab.theory.dynamics import Dynamics
 from ntklab.training import loop
 from ntklab.training.clock import segments_until
-from ntklab.training.loop import Hyperparameters, State, UpdateRule
+from ntklab.training.loop import State
 from ntklab.training.objective import Objective
+from ntklab.training.optimizers import Hyperparameters, UpdateRule
 from ntklab.training.twins import MatrixTwin
 
 STEP_OVERHEAD = 3e5  # a step on the smallest kernel takes as long as so many operations
@@ -39,7 +43,7 @@ def descend_on(
         y: The training labels.
         objective: The loss.
         dynamics: The descent.
-        rates: Each set's step η, in place of `dynamics.rate`.
+        rates: Each set's learning rate η, in place of `dynamics.rate`.
         seeds: For each set, the numbers that seed its batches, as they would a network's.
     """
     examples, factors = y.shape[1], dynamics.factors

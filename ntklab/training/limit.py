@@ -18,7 +18,8 @@ from ntklab.kernels.analytic import Limit
 from ntklab.theory.lanczos import top_eigenvalue
 from ntklab.training.loop import BatchRows
 
-# Beyond MOST_EXACT examples, the default step of minibatches estimates λ_max from SAMPLED examples.
+# Beyond MOST_EXACT examples, the default learning rate of minibatches estimates λ_max from SAMPLED
+# examples.
 MOST_EXACT, SAMPLED = 2**15, 2**12
 # A decay toward zero shrinks w₀ to c w₀. The limit is computed at these values of c, which are
 # Chebyshev nodes from 1 down to 0.02, and is interpolated between them.
@@ -26,7 +27,7 @@ SHRINK_FACTORS = 0.51 + 0.49 * np.cos(np.linspace(0, np.pi, 8))
 
 
 class Curvature(NamedTuple):
-    """The two numbers of a kernel K that determine the largest stable step."""
+    """The two numbers of a kernel K that determine the largest stable learning rate."""
 
     top: float
     """λ_max, the largest eigenvalue of K on the training set."""
@@ -49,7 +50,7 @@ class StreamedKernel:
     points: Float[Array, "block row ..."]
     """All points, in blocks of one size. The last block is filled up with repeats."""
 
-    def times(self, columns: BatchRows, r: Float[Array, "B C"]) -> Float[Array, "padded C"]:
+    def matmul(self, columns: BatchRows, r: Float[Array, "B C"]) -> Float[Array, "padded C"]:
         """K[:, columns] r, with a row for each of the `points`, the repeats included."""
         index = jnp.arange(columns.stop) if isinstance(columns, slice) else columns
         tall = self.points.shape[1]
@@ -69,7 +70,7 @@ class StreamedKernel:
 
 @thorough_jit
 def _times_training_set(kernel: StreamedKernel, v: Float[Array, "P 1"]) -> Float[Array, "P 1"]:
-    return kernel.times(slice(len(v)), v)[: len(v)]
+    return kernel.matmul(slice(len(v)), v)[: len(v)]
 
 
 class TaskLimit:
@@ -135,12 +136,12 @@ class TaskLimit:
             top = np.linalg.eigvalsh(gram)[-1] if size <= 500 else top_eigenvalue(gram.dot, size)
             return Curvature(float(top), gram.diagonal().max())
 
-        def times(v: np.ndarray) -> np.ndarray:
+        def matvec(v: np.ndarray) -> np.ndarray:
             with float64():
                 product = _times_training_set(self.streamed, v.reshape(size, -1))
             return np.asarray(product).reshape(v.shape)
 
-        return Curvature(top_eigenvalue(times, size, tolerance=1e-6), self._largest_diagonal)
+        return Curvature(top_eigenvalue(matvec, size, tolerance=1e-6), self._largest_diagonal)
 
     @cached_property
     def rough_curvature(self) -> Curvature:

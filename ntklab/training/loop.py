@@ -6,23 +6,19 @@ small updates of a wide network would be rounded away; added to their own sum, t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ntklab._util import references
 from ntklab.autodiff.compiling import quick_jit
 from ntklab.autodiff.jax_tools import over_seeds
-from ntklab.config.training import DECOUPLED_DECAYS
-from ntklab.networks.scaling.muon import MatrixAxes, muon
 from ntklab.training.clock import CAPACITY, Segment
-from ntklab.training.objective import Objective
+from ntklab.training.optimizers import Hyperparameters, UpdateRule
 
 Change = Any
 """A tree of arrays: how far a learner has moved, in its own coordinates."""
@@ -30,67 +26,12 @@ BatchRows = Int[Array, " B"] | slice
 """Which training examples are in a batch: their indices, or a slice of the whole set."""
 
 
-@dataclass(frozen=True)
-class UpdateRule:
-    """How a step turns a gradient into an update. Each rule has a compiled loop of its own.
-
-    Attributes:
-        objective: What is minimized.
-        optimizer: One of optax's names; or the user's `Code` for a transformation, or for a
-            function from the step to one.
-        has_momentum: Whether sgd has momentum.
-        decay: How the weights decay: by a term "in the gradient", or "decoupled" from it as in
-            adamw; or None.
-        toward_zero: Whether they decay toward zero, and not toward w₀.
-        leaf_rates: For muP under an adaptive optimizer: a factor for each array, which multiplies
-            its update and divides its gradient.
-        matrices: For muon: the axes of each array that is a hidden matrix, and None for the others.
-    """
-
-    objective: Objective
-    optimizer: Any = "sgd"
-    has_momentum: bool = False
-    decay: Literal["in the gradient", "decoupled"] | None = None
-    toward_zero: bool = False
-    leaf_rates: tuple[float, ...] | None = None
-    matrices: tuple[MatrixAxes | None, ...] | None = None
-
-    @property
-    def is_ready_made(self) -> bool:
-        """Whether the optimizer is the user's own transformation, which has its own step."""
-        return not isinstance(self.optimizer, str) and hasattr(self.optimizer.value, "update")
-
-    def transformation(self, hyper: "Hyperparameters") -> Any:
-        """The optax optimizer, without a schedule or a decay."""
-        if not isinstance(self.optimizer, str):
-            given = self.optimizer.value
-            with references.users_code():
-                made = given if self.is_ready_made else given(hyper.step)
-            return optax.with_extra_args_support(made)
-        if (matrices := self.matrices) is not None:
-            return muon(lambda place, _: matrices[place], hyper.step)
-        options = {"momentum": hyper.momentum} if self.has_momentum else {}
-        options |= {"weight_decay": 0.0} if self.optimizer in DECOUPLED_DECAYS else {}
-        return optax.with_extra_args_support(getattr(optax, self.optimizer)(hyper.step, **options))
-
-
-class Hyperparameters(NamedTuple):
-    """The numbers in an `UpdateRule`. Descents that differ only in these share a compiled loop."""
-
-    step: Float[Any, "*seeds"]
-    """The step size η."""
-    momentum: Float[Any, "*#seeds"]
-    decay: Float[Any, "*#seeds"]
-    gradient: Float[Any, "*#seeds"]
-    """The factor on the cost, and so on its gradient."""
-
-
 class Running(NamedTuple):
     """What changes besides the weights, if a network has a training mode. Otherwise it is empty."""
 
     key: Any = None
     """The random key from which the next steps' keys are split."""
-    own: Any = None
+    model_state: Any = None
     """The model's state, such as its running statistics. For a twin, their first-order change."""
     initial: Any = None
     """The state of a copy of the model that sees the same batches, and keeps its weights at w₀."""
@@ -199,7 +140,7 @@ class Learner(ABC):
             update, optimizer_state = optimizer.update(gradient, optimizer_state, weights, **extras)
             update = by_leaf(update, 1)
             if rule.decay == "decoupled":
-                update = _plus(update, -hyper.step * hyper.decay, decaying)
+                update = _plus(update, -hyper.learning_rate * hyper.decay, decaying)
             change = _plus(change, problem.factor(t), update)
             return State(change, optimizer_state, following), losses.at[t].set(loss)
 

@@ -26,7 +26,7 @@ from ntklab.networks.network import Network
 from ntklab.training.loop import Change
 
 
-class Measurement(NamedTuple):
+class NetworkMeasurement(NamedTuple):
     """What is measured of the networks at one step."""
 
     output: Float[Array, "*seeds N C"]
@@ -55,18 +55,18 @@ def _squares_by_layer(network: Network, tree: Any, trained_only: bool) -> Float[
 @brief_jit(numbers_of_pass, static_argnames=("rows", "factor_rows"))
 def measure(
     network: Network, start: Params, change: Change, points: Inputs, rows: int, factor_rows: int
-) -> Measurement:
+) -> NetworkMeasurement:
     """Measure the networks' outputs at all `points`, and how far their weights have moved.
 
     The hidden layers are measured at the first `rows` points. The gradients' factors, from which
-    the NTK is built, are measured at the first `factor_rows`. Either count may be 0.
+    the NTK is built, are measured at the first `factor_rows`, which is 0, `rows` or all points.
     """
 
-    def of_seed(start: Params, change: Change) -> Measurement:
+    def of_seed(start: Params, change: Change) -> NetworkMeasurement:
         params = add_change(start, change)
         # Where they can be, all passes are over the same points, so that XLA makes one of them.
         few = points if factor_rows == inputs.count(points) else inputs.first(points, rows)
-        return Measurement(
+        return NetworkMeasurement(
             network.at_points(partial(network.apply, params), points),
             [z[:rows] for z in network.preactivations(params, few)[:-1]] if rows else [],
             network.factors(params, few, False) if factor_rows else [],
@@ -135,7 +135,7 @@ def _from_factors(factors: list[Factor], rows: int, columns: int, outputs: int) 
 def kernel_from(
     factors: list[Factor], rows: int, columns: int, outputs: int
 ) -> Float[np.ndarray, "seeds rows columns"]:
-    """The NTK, averaged over the outputs, from the `factors` of a `Measurement`.
+    """The NTK, averaged over the outputs, from the `factors` of a `NetworkMeasurement`.
 
     It is taken between the first `rows` points and the first `columns` points.
     """
@@ -146,6 +146,8 @@ def _hidden_change(now: list[Any], first: list[Any]) -> list[tuple[Any, Any]]:
     return [(((z - z0) ** 2).mean(), (z0**2).mean()) for z, z0 in zip(now, first, strict=True)]
 
 
-def hidden_change(now: Measurement, first: Measurement) -> Float[np.ndarray, "seeds layer 2"]:
+def hidden_change(
+    now: NetworkMeasurement, first: NetworkMeasurement
+) -> Float[np.ndarray, "seeds layer 2"]:
     """The mean squares of z - z₀ and of z₀, for the pre-activations z of each hidden layer."""
     return np.array(by_seed(_hidden_change, now.hidden, first.hidden))

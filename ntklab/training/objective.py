@@ -190,7 +190,7 @@ def measured_curvature(objective: Objective, y: Float[np.ndarray, "P C"]) -> flo
     values = np.asarray(secants(f, y), float)
     if not (largest := values[np.isfinite(values)].max(initial=0)) > 0:
         raise Refusal(
-            f"the loss {objective.loss.label} shows no curvature, from which the default step "
+            f"the loss {objective.loss.label} shows no curvature, from which the default rate "
             "would come; set training.learning_rate"
         )
     return float(largest)

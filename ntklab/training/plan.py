@@ -1,13 +1,16 @@
-"""What one cell's training will consist of, decided from sizes alone, before any array exists.
+"""What one cell's training will consist of, decided from sizes, before any example is drawn.
 
 `Descent` builds what the plan says, `execution.arrays` counts its memory, and each forecast reads
 the plan to see whether that forecast applies. None of them decides anything again.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
 """
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -17,13 +20,15 @@ from ntklab.autodiff.factors import most_rows
 from ntklab.config import Training
 from ntklab.config.descriptions.architecture import Architecture
 from ntklab.data.task import TaskSizes
+from ntklab.networks.function_network import FunctionNetwork
 from ntklab.networks.network import Network, NetworkSpec
 from ntklab.networks.registry import network_of
 from ntklab.networks.scaling.network import muon_matrices
+from ntklab.networks.training_mode import TrainingMode
 from ntklab.training import tuned
 from ntklab.training.limit import SHRINK_FACTORS, Curvature
-from ntklab.training.loop import UpdateRule
 from ntklab.training.objective import NeededOutputs, Objective
+from ntklab.training.optimizers import UpdateRule
 
 COMPARED = 256  # kernels and features are compared on at most so many training examples
 COSTLY_COMPARED = 32  # or so many, for a network with a training mode or with positions
@@ -75,7 +80,9 @@ class Plan:
         features = sizes.dim if len(shape) > 1 and not sizes.form else 0
         spec = NetworkSpec(self.width, shape, outputs, *settings, *more)  # type: ignore[arg-type]
         spec = spec._replace(features=features, precision=training.precision)
-        return network_of(self.model, spec).in_training(self.batch, self.examples)
+        if (network := network_of(self.model, spec)).has_training_mode:
+            return TrainingMode(cast(FunctionNetwork, network), self.batch, self.examples)
+        return network
 
     @cached_property
     def objective(self) -> Objective:
@@ -227,7 +234,7 @@ class Plan:
 
     @property
     def limit_point_count(self) -> int:
-        """At how many points the analytic kernel is needed. Without twins it only sets the step."""
+        """At how many points the analytic kernel is needed. Without twins it only sets the rate."""
         return self.point_count if self.is_compared else self.examples
 
     @property
@@ -262,16 +269,20 @@ class Plan:
             return "shrinking"
         return "matrix" if self.stores_limit else "streamed"
 
-    def step_size(self, curvature: Curvature | None, examples: int | None = None) -> float:
-        """The step η: the user's, or else `default_step`. The arguments are as for that.
+    def learning_rate_for(self, curvature: Curvature | None, examples: int | None = None) -> float:
+        """η: the user's, or else `default_learning_rate`. The arguments are as for that.
 
-        `curvature` is None where no kernel sets the step.
+        `curvature` is None where no kernel sets the learning rate.
         """
         training = self.training
         if training.learning_rate:
             return training.learning_rate
         if not training.is_sgd or curvature is None:
-            return np.nan if self.update_rule.is_ready_made else self.model.scaling.adaptive_step
+            return (
+                np.nan
+                if self.update_rule.is_ready_made
+                else self.model.scaling.adaptive_learning_rate
+            )
         if not curvature.top > 0:
             raise Refusal(
                 "the kernel is zero on the training inputs, so nothing would move; set model.b_std "
@@ -279,10 +290,10 @@ class Plan:
             )
         if training.relative_rate:
             return training.relative_rate / curvature.top
-        return self.default_step(curvature, examples)
+        return self.default_learning_rate(curvature, examples)
 
-    def default_step(self, curvature: Curvature, examples: int | None = None) -> float:
-        """A quarter of the largest step η that is stable under a kernel K.
+    def default_learning_rate(self, curvature: Curvature, examples: int | None = None) -> float:
+        """A quarter of the largest learning rate η that is stable under a kernel K.
 
             η = 0.5 / ( h (s λ_max + (1 - s) max_μ K_μμ / (1 - β)) + decay )
             s = (B - 1) / (P - 1)

@@ -1,4 +1,7 @@
-"""What is measured at a checkpoint. A new probe is a function here, and rows in variables.py."""
+"""What is measured at a checkpoint. A new probe is a function here, and rows in variables.py.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -13,7 +16,7 @@ from ntklab._util.checks import Refusal
 from ntklab.autodiff.jax_tools import is_key
 from ntklab.config import variables
 from ntklab.training.measure import relative_distance
-from ntklab.training.snapshot import Moment, Snapshot
+from ntklab.training.snapshot import Checkpoint, Snapshot
 
 Probe = Callable[[Any, int], dict[str, Any]]
 """A function that gives named arrays for one moment, and for the seed with this index."""
@@ -22,7 +25,7 @@ EIGENVALUES = 32  # how many of the largest eigenvalues the probe `spectrum` kee
 
 
 class Probed(Protocol):
-    """What the optional probes need of a `Moment`. A watch has the same, for its one network."""
+    """What the optional probes need of a `Checkpoint`. A watch has the same for its network."""
 
     @property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]: ...
@@ -39,7 +42,7 @@ def variable_prefix(predictor: str) -> str:
     return "" if predictor == "network" else f"{predictor}_"
 
 
-def scores(moment: Moment, seed: int) -> dict[str, Any]:
+def scores(moment: Checkpoint, seed: int) -> dict[str, Any]:
     """The losses and accuracies of the network and its twins, and how far apart they are."""
     setup, size, objective = moment.setup, moment.setup.examples, moment.setup.objective
     network = moment.values["network"][seed, size:]
@@ -76,7 +79,7 @@ def weight_changes(
     }
 
 
-def movement(moment: Moment, seed: int) -> dict[str, Any]:
+def movement(moment: Checkpoint, seed: int) -> dict[str, Any]:
     """How far the weights, the hidden layers and the kernel have moved."""
     descent, is_pretrained = moment.descent, moment.setup.network.is_pretrained
     results = weight_changes(moment.squared_change[seed], moment.squared_start[seed], is_pretrained)

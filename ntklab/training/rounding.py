@@ -1,4 +1,7 @@
-"""Replace by NaN those of a cell's results that are so small that rounding could explain them."""
+"""Replace by NaN those of a cell's results that are so small that rounding could explain them.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 import numpy as np
 from jaxtyping import Float

@@ -1,4 +1,7 @@
-"""The one training routine. Its callers differ in what they probe and when they stop."""
+"""The one training routine. Its callers differ in what they probe and when they stop.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +19,7 @@ from ntklab.training.measure import relative_distance
 from ntklab.training.probes import Probe
 from ntklab.training.rounding import rounding_level
 from ntklab.training.setup import Setup, numerics
-from ntklab.training.snapshot import Fitted, Moment
+from ntklab.training.snapshot import Checkpoint, TrainedWeights
 
 SavedState = Mapping[str, np.ndarray]
 """One seed in mid-training, as plain arrays. `step` says how far it is."""
@@ -49,7 +52,7 @@ class Record:
     batch_losses: list[Float[np.ndarray, " _step"]] = field(default_factory=list)
     """The mean loss on each step's batch, just before that step; segment by segment."""
     constants: dict[str, float] = field(default_factory=dict)
-    """What does not change in training, such as the step η."""
+    """What does not change in training, such as the learning rate η."""
 
     def add(self, step: int, values: Iterable[tuple[str, Any]]) -> None:
         """Record what the probes gave at a checkpoint, by name."""
@@ -74,20 +77,20 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     """The records of the seeds, and the networks as they ended."""
 
     records: list[Record]
     descent: Descent
 
-    def fitted(self, seed: int = 0) -> Fitted:
-        return Fitted.of(self.descent, seed)
+    def fitted(self, seed: int = 0) -> TrainedWeights:
+        return TrainedWeights.of(self.descent, seed)
 
 
 def _constants(descent: Descent, seed: int) -> dict[str, float]:
     """The variables of one seed that are known at step 0, and stay as they are."""
     setup, curvature = descent.setup, descent.curvatures[seed]
-    constants = {"learning_rate": descent.step_sizes[seed]}
+    constants = {"learning_rate": descent.learning_rates[seed]}
     if setup.training.is_sgd:
         constants["top_eigenvalue"] = curvature.top if curvature else np.nan
     if setup.training.decay:
@@ -109,7 +112,7 @@ def train_seeds(
     saver: StateSaver | None = None,
     until: Callable[[Record], bool] = lambda record: False,
     start: Params = None,
-) -> Outcome:
+) -> TrainingResult:
     """Train some networks together, beside their twins, and probe them at every checkpoint.
 
     Args:
@@ -124,7 +127,7 @@ def train_seeds(
     checkpoints = set(setup.training.checkpoint_steps().tolist())
 
     def probe() -> None:
-        moment = Moment(descent)
+        moment = Checkpoint(descent)
         for seed, record in enumerate(records):
             values = (item for each in probes for item in each(moment, seed).items())
             record.add(descent.step, values)
@@ -151,4 +154,4 @@ def train_seeds(
                 step = {"step": np.array(descent.step)}
                 saver.save([step | descent.saved(i) | r.saved() for i, r in enumerate(records)])
             saver.advance(losses.shape[1] / total)
-    return Outcome(records, descent)
+    return TrainingResult(records, descent)

@@ -1,4 +1,7 @@
-"""One learner on its way through training: the network or a twin, and its state."""
+"""One learner on its way through training: the network or a twin, and its state.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +17,8 @@ from ntklab.autodiff.jax_tools import is_key
 from ntklab.training import loop
 from ntklab.training.autodiff import Autodiff, Linearized
 from ntklab.training.clock import Segment
-from ntklab.training.loop import Hyperparameters, Learner, State, UpdateRule
+from ntklab.training.loop import Learner, State
+from ntklab.training.optimizers import Hyperparameters, UpdateRule
 from ntklab.training.setup import Setup
 from ntklab.training.stateful import StatefulNetwork, StatefulTwin
 from ntklab.training.tuned import Tuned

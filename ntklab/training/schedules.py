@@ -1,4 +1,4 @@
-"""Learning-rate schedules: the factor that multiplies the step size η at each step."""
+"""Learning-rate schedules: the factor that multiplies the learning rate η at each step."""
 
 import numpy as np
 from jaxtyping import Float

@@ -1,4 +1,17 @@
-"""A plan together with its examples: all that a cell's training is given."""
+"""A plan together with its examples: all that the training of one network is given.
+
+A `Plan` holds what follows from the config and the data's sizes: the `network` at its width, the
+loss (`objective`), the optimizer (`update_rule`) and any `ridge`. A `Setup` adds the data, and
+refuses combinations that cannot be trained. `network.evaluation` is the network in evaluation mode.
+
+"Limit" means the infinite-width limit: `network.limit` computes the analytic kernel on any points,
+and `Setup.limit` holds it on this task's. The plan counts the points in four ways:
+
+    examples           the training examples, P
+    point_count        those, and any test examples after them
+    compared_count     the first few of these, on which the network's kernel is measured
+    limit_point_count  the first so many, on which the analytic kernel is needed
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,8 +59,8 @@ class Setup(Plan):
 
     Attributes:
         task: The training and test examples.
-        limits: Holds the analytic kernel that was last used on this task. Setups that share this
-            dict compute that kernel only once.
+        limits: Holds the analytic kernel that was last used on this task, by its function and its
+            number of points. Setups that share this dict compute that kernel only once.
     """
 
     task: Task
@@ -213,7 +226,7 @@ class Setup(Plan):
         if self.update_rule.is_ready_made and training.learning_rate:
             raise Refusal(
                 "training.learning_rate cannot reach a transformation that is already made; give "
-                "training.optimizer a function from the step to one, such as optax.adam"
+                "training.optimizer a function from the learning rate to one, such as optax.adam"
             )
         if self.ridge and training.weight_decay:
             raise Refusal("ridge and training.weight_decay are two penalties; keep one")

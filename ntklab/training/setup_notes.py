@@ -1,4 +1,9 @@
-"""What a user should know about a setup before it is trained."""
+"""What a user should know about a setup before it is trained.
+
+A `Setup` is one network's model, width and training settings, with its data. A network's twins are
+trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
+limit.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,26 +20,13 @@ def _may_swing_through_zero(setup: Setup) -> bool:
     training = setup.training
     if not (setup.limit_twin == "shrinking" and training.momentum and setup.limit):
         return False
-    step = training.learning_rate or setup.step_size(setup.limit.curvature)
-    return bool(step * training.decay > (1 - training.momentum**0.5) ** 2)
+    rate = training.learning_rate or setup.learning_rate_for(setup.limit.curvature)
+    return bool(rate * training.decay > (1 - training.momentum**0.5) ** 2)
 
 
 def _warnings(setup: Setup) -> Iterator[Note]:
     """A warning for each thing that makes this setup differ from the lecture's."""
     training, learns_features = setup.training, setup.model.scaling.learns_features
-    if not training.is_sgd and training.compare:
-        wording = (
-            "{optimizer} {verb} linear in the gradient, so no fixed kernel describes it, and there "
-            "is no limit twin. Its step is used as given, at any output scale."
-        )
-        if not (learns_features or setup.model.scaling.is_rescaled or setup.network.is_pretrained):
-            wording += (
-                " An adaptive optimizer with a fixed step has no lazy limit: it moves every weight "
-                "by about that step, at any width."
-            )
-        name = references.short_name(training.optimizer)
-        verb = "may not be" if references.is_code(training.optimizer) else "is not"
-        yield warning("not_sgd", wording, optimizer=name, verb=verb)
     if not setup.subtracted and training.output_scale > 2 and not learns_features:
         yield warning(
             "scaled_but_not_centred",
@@ -47,9 +39,9 @@ def _warnings(setup: Setup) -> Iterator[Note]:
     if _may_swing_through_zero(setup):
         yield warning(
             "underdamped_decay",
-            "With this step and momentum, the decay is strong enough to swing the weights through "
-            "zero. The limit twin cannot follow them there, and is then marked as diverged; lower "
-            "training.weight_decay or training.momentum.",
+            "With this learning rate and momentum, the decay is strong enough to swing the weights "
+            "through zero. The limit twin cannot follow them there, and is then marked as "
+            "diverged; lower training.weight_decay or training.momentum.",
         )
     if training.precision != "highest" and training.dtype == "float32" and training.compare:
         wording = (
@@ -74,6 +66,20 @@ def zero_start_notes(layers: Sequence[int | str]) -> Iterator[Note]:
         yield note("zero_start", wording, names=checks.listed(layers, 4))
 
 
+def _adaptive_note(setup: Setup) -> Note:
+    """How an optimizer other than sgd differs from the lecture's gradient descent."""
+    wording, scaling = (
+        "The rate of {optimizer} is used as given, at any output scale.",
+        setup.model.scaling,
+    )
+    if not (scaling.learns_features or scaling.is_rescaled or setup.network.is_pretrained):
+        wording += (
+            " An adaptive optimizer with a fixed rate has no lazy limit: it moves every weight by "
+            "about that rate, at any width."
+        )
+    return note("not_sgd", wording, optimizer=references.short_name(setup.training.optimizer))
+
+
 def directions_note(outputs: int, directions: int) -> Note:
     """The note on a kernel that is estimated from random directions."""
     wording = (
@@ -86,6 +92,8 @@ def directions_note(outputs: int, directions: int) -> Note:
 def setup_notes(setup: Setup) -> Iterator[Note]:
     """The warnings on a setup; and a note for each variable of a sweep that it cannot give."""
     yield from _warnings(setup)
+    if not setup.training.is_sgd and setup.training.compare:
+        yield _adaptive_note(setup)
     if (narrow := setup.network.evaluation.bottlenecks) and not setup.model.scaling.learns_features:
         wording = (
             "The width is narrowed to a fixed size at {layers}, and wide layers follow. Under NTK "

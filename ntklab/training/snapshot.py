@@ -1,4 +1,9 @@
-"""A network at one step of its training, as probes see it."""
+"""A network at one step of its training, as probes see it.
+
+A `Setup` is one network's model, width and training settings, with its data. A network's twins are
+trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
+limit.
+"""
 
 from copy import copy
 from dataclasses import dataclass
@@ -39,7 +44,7 @@ def _hidden(network: Network, start: Params, change: Change, x: Inputs) -> list[
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class TrainedWeights:
     """Networks after some training: w₀, w - w₀ and any state, each with a leading axis of seeds."""
 
     setup: Setup
@@ -48,7 +53,7 @@ class Fitted:
     running: Running
 
     @classmethod
-    def of(cls, descent: Descent, seed: int) -> "Fitted":
+    def of(cls, descent: Descent, seed: int) -> "TrainedWeights":
         """A copy of the descent's network with this index, as it is now."""
         setup, stacked = descent.setup, (descent.start, descent.change, descent.running)
         with numerics(setup.training):
@@ -58,7 +63,7 @@ class Fitted:
         """w, or the `initial` w₀, as the model's own functions take them."""
         with numerics(self.setup.training):
             network = self.setup.network
-            now = network.with_state(self.start, self.running.own), self.change
+            now = network.with_state(self.start, self.running.model_state), self.change
             return network.as_given(_weights(network, *((self.start, None) if initial else now)))
 
     def values(self, x: Inputs) -> Float[np.ndarray, "seeds T C"]:
@@ -70,7 +75,7 @@ class Fitted:
             return np.asarray(products.outputs(network.evaluation, start, change, x), float)
 
         with numerics(setup.training):
-            values = outputs(self.running.own, self.change)
+            values = outputs(self.running.model_state, self.change)
             if setup.subtracted:
                 zero = measure.zero_change(network, self.start)
                 values = values - setup.subtracted * outputs(self.running.initial, zero)
@@ -98,7 +103,7 @@ class Fitted:
         return [np.asarray(layer, float) for layer in hidden]
 
 
-class Moment:
+class Checkpoint:
     """The networks that train together, at one moment of their training: at a checkpoint.
 
     Each property is measured when a probe first asks for it, and then serves every probe and seed.
@@ -109,7 +114,7 @@ class Moment:
         self.descent, self.setup = descent, descent.setup
 
     @cached_property
-    def measurement(self) -> measure.Measurement:
+    def measurement(self) -> measure.NetworkMeasurement:
         descent = self.descent
         return descent.measure(descent.change) if descent.step else descent.first
 
@@ -130,7 +135,7 @@ class Moment:
         if not self.setup.network.has_modes:
             return self.values
         descent = self.descent
-        now = Fitted(self.setup, descent.start, descent.change, descent.running)
+        now = TrainedWeights(self.setup, descent.start, descent.change, descent.running)
         values = {"network": now.values(descent.points)}
         if twin := descent.runners.get("linear"):
             values["linear"] = np.asarray(twin_in_evaluation(twin.learner, twin.state), float)
@@ -237,14 +242,14 @@ class Snapshot:
     (3,)
     """
 
-    def __init__(self, moment: Moment, seed: int) -> None:
+    def __init__(self, moment: Checkpoint, seed: int) -> None:
         self._taken_from, self._seed = moment, seed
         self.step: int = moment.descent.step
         self.width: int = moment.setup.width
         self.task: Task = read_only_task(moment.setup.task)
 
     @property
-    def _moment(self) -> Moment:
+    def _moment(self) -> Checkpoint:
         if self._taken_from.descent.step != self.step:
             raise Refusal(
                 f"training has moved on from this snapshot of step {self.step}; keep its params or "
@@ -253,8 +258,8 @@ class Snapshot:
         return self._taken_from
 
     @cached_property
-    def _fitted(self) -> Fitted:
-        return Fitted.of(self._moment.descent, self._seed)
+    def _fitted(self) -> TrainedWeights:
+        return TrainedWeights.of(self._moment.descent, self._seed)
 
     @property
     def params(self) -> Any:

@@ -75,14 +75,14 @@ class Square(NamedTuple):
     held: Thin | None = None
     """The factors U and V of the updates that are held."""
 
-    def times(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
+    def matmul(self, h: Float[Array, "B width"]) -> Float[Array, "B width"]:
         product = (h @ self.w)[:, : len(self.b)]
         if self.held is None:
             return product
         u, v = self.held
         return product + _times_transpose(h, u) @ v
 
-    def times_transpose(self, delta: Float[Array, "B width"]) -> Float[Array, "B width"]:
+    def matmul_transpose(self, delta: Float[Array, "B width"]) -> Float[Array, "B width"]:
         product = _times_transpose(_with_zeros(delta, self.w.shape[1] - len(self.b)), self.w)
         if self.held is None:
             return product

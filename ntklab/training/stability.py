@@ -1,8 +1,11 @@
 """Whether the noise of minibatches will make sgd diverge, found before any network is trained.
 
-A step can be below the kernel's stability limit, and still too large for small batches: each batch
-overshoots on its own examples, and that feeds the loss which drives the next one. With reshuffling
-and momentum this has no simple threshold, so a short run under the fixed kernel decides.
+A learning rate can be below the kernel's stability limit, and still too large for small batches:
+each batch overshoots on its own examples, and that feeds the loss which drives the next one. With
+reshuffling and momentum this has no simple threshold, so a short run under the fixed kernel
+decides.
+
+A `Setup` is one network's model, width and training settings, with its data.
 """
 
 from fractions import Fraction
@@ -28,10 +31,10 @@ MOST_EXAMPLES, BUDGET = 2000, 3e10
 ORDERS = 3  # it is repeated in so many orders, and diverges if most of them do
 
 DIVERGES = (
-    "With batches of {batch}, the step {step:.3g} is too large. It is below the kernel's stability "
-    "limit, but the noise of the batches grows from step to step, so a network will diverge or "
-    "cease to be lazy. Lower training.{key}, or raise training.batch_size. The default step would "
-    "be {default:.3g}."
+    "With batches of {batch}, the learning rate {rate:.3g} is too large. It is below the kernel's"
+    " stability limit, but the noise of the batches grows from step to step, so a network will "
+    "diverge or cease to be lazy. Lower training.{key}, or raise training.batch_size. The default"
+    " learning rate would be {default:.3g}."
 )
 
 
@@ -57,7 +60,7 @@ def _diverges(kernel: np.ndarray, y: Float[np.ndarray, "P C"], dynamics: Dynamic
 
 
 def batch_noise_warning(setup: Setup) -> Note | None:
-    """A warning if the user's step is stable for the mean update, and not for its minibatches.
+    """A warning if the user's rate is stable for the mean update, and not for its minibatches.
 
     Only squared error is judged, since a loss with a bounded slope cannot blow up in this way. And
     the network must have one kernel for all its outputs and batches.
@@ -70,9 +73,9 @@ def batch_noise_warning(setup: Setup) -> Note | None:
     kernel = _kernel(setup, count)
     top, diagonal = curvature_of(kernel)
     whole = Curvature(diagonal + (top - diagonal) * setup.examples / count, diagonal)
-    step, default = setup.step_size(whole), setup.default_step(whole)
+    rate, default = setup.learning_rate_for(whole), setup.default_learning_rate(whole)
     share = Fraction(setup.batch, count)
-    one_step = Dynamics(np.ones(1), step, training.momentum, setup.decay, share)
+    one_step = Dynamics(np.ones(1), rate, training.momentum, setup.decay, share)
     steps = min(training.steps, int(BUDGET / ORDERS / work_of(one_step, 1, count)) + 1)
     factors = step_factors(training, 0, steps) if training.is_scheduled else None
     dynamics = one_step._replace(steps=np.array([steps]), factors=factors)
@@ -81,5 +84,5 @@ def batch_noise_warning(setup: Setup) -> Note | None:
     if not _diverges(kernel, setup.y[:count], dynamics):
         return None
     key = "learning_rate" if training.learning_rate else "relative_rate"
-    values = {"batch": setup.batch, "step": step, "key": key, "default": default}
+    values = {"batch": setup.batch, "rate": rate, "key": key, "default": default}
     return warning("batch_noise", DIVERGES, **values)

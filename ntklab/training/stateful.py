@@ -3,6 +3,8 @@
 Each step has its own batch and random key, which the network and its twin share. So the initial
 function that centring subtracts is no fixed array. It is a copy of the network that keeps its
 weights at w₀, and has running statistics of its own.
+
+The linear twin is a network's linearization, trained by itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,11 +56,13 @@ class StatefulNetwork(Autodiff):
             offset, initial = self.network.step(start, initial, x, key)  # type: ignore[assignment]
 
         def values(change: Change) -> tuple[Array, ModelState]:
-            outputs, own = self.network.step(add_change(start, change), running.own, x, key)
-            return self.scale * (outputs - offset), own
+            outputs, model_state = self.network.step(
+                add_change(start, change), running.model_state, x, key
+            )
+            return self.scale * (outputs - offset), model_state
 
-        result, pull_back, own = jax.vjp(values, change, has_aux=True)
-        return result, pull_back, Running(following, own, initial)
+        result, pull_back, model_state = jax.vjp(values, change, has_aux=True)
+        return result, pull_back, Running(following, model_state, initial)
 
 
 @jit_argument
@@ -92,7 +96,7 @@ class StatefulTwin(Linearized):
 
         at = trained_part(self.network.layout, start), _floats(initial)
         (first, _), push_forward = linearized(of_floats, at)
-        moved, further = push_forward((change, running.own))
+        moved, further = push_forward((change, running.model_state))
         return self.scale * (moved if self.is_centred else first + moved), further
 
     def in_step(self, change: Change, rows: BatchRows, running: Running) -> Step:
@@ -102,11 +106,11 @@ class StatefulTwin(Linearized):
             outputs, state = self.network.step(params, state, x, key)
             return outputs, _floats(state)
 
-        result, pull_back, own = jax.vjp(
+        result, pull_back, model_state = jax.vjp(
             lambda change: self._expanded(step, change, running), change, has_aux=True
         )
         _, initial = self.network.step(self.per_seed.params, running.initial, x, key)
-        return result, pull_back, Running(following, own, initial)
+        return result, pull_back, Running(following, model_state, initial)
 
     def evaluated(self, state: State) -> Float[Array, "N C"]:
         """The twin's values at every point, in evaluation mode."""

@@ -1,4 +1,7 @@
-"""Train one network beside its twins, from Python."""
+"""Train one network beside its twins, from Python.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -19,7 +22,7 @@ from ntklab.training.probes import probes_of, variable_prefix
 from ntklab.training.routine import train_seeds
 from ntklab.training.setup import Setup
 from ntklab.training.setup_notes import setup_notes
-from ntklab.training.snapshot import Fitted
+from ntklab.training.snapshot import TrainedWeights
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +43,7 @@ class Trained(checks.BriefRepr):
     predictions: xr.Dataset
     params: Any = field(repr=False)
     start: Any = field(repr=False)
-    _fitted: Fitted = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+    _fitted: TrainedWeights = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
 
     def predict(self, x: Any) -> Float[np.ndarray, "T *positions outputs"]:
         """The function that was trained, α (f(x; w) - f(x; w₀)), on inputs scaled as the task's.

@@ -128,7 +128,7 @@ class Tuned(Autodiff):
                 ]
                 values, gradients = self._passes(layers, problem.rows(t))
                 cotangent, loss = problem.cotangent(values, problem.rows(t))
-                updates = gradients(-problem.hyper.step * problem.factor(t) * cotangent)
+                updates = gradients(-problem.hyper.learning_rate * problem.factor(t) * cotangent)
                 changes = [
                     Held(held[i], (new.u, new.v), part.b + new.b)
                     if i in squares

@@ -2,7 +2,8 @@
 
 SGD, with momentum, a schedule or a decay, is linear in the gradient. A linear model trained by it
 has w - w₀ = Σ_μ a_μ ∇f(x_μ), and so f = f₀ + K a. The coefficients a follow the same optimizer,
-with the loss's gradient in the outputs in place of the gradient. This is exact at any step size.
+with the loss's gradient in the outputs in place of the gradient. This is exact at any learning
+rate.
 """
 
 from collections.abc import Callable
@@ -81,7 +82,7 @@ class StreamedTwin(Learner):
 
     def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
         values = self.per_seed[rows] + change[rows]
-        return values, lambda r: [self.kernel.times(rows, r)[: len(change)]]
+        return values, lambda r: [self.kernel.matmul(rows, r)[: len(change)]]
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
         return self.per_seed + change

@@ -54,7 +54,10 @@ def test_a_curve_on_a_users_file(cli, tmp_path):
     code, output, _ = cli(
         "curve", "--data.source", tmp_path / "data.csv", *sizes, "--out", tmp_path / "run"
     )
-    assert code == 0 and "90 rows, 3 features (p, q, r), target 'label', task classif" in output
+    assert (
+        code == 0
+        and "90 rows, 3 input dimensions (p, q, r), target 'label', task classif" in output
+    )
     assert "an error of 0.2" in output and (tmp_path / "run" / "report.html").exists()
     assert cli("verify", tmp_path / "run")[0] == 2
 

@@ -18,8 +18,9 @@ def step(name):
         raise OSError(name)
     os.write(1, f"{name}:{os.getpid() == command} ".encode())
 
-def finish(take):
-    take([partial(step, name) for name in ("a", "b", "always")])
+def finish():
+    for name in "a", "b", "always":
+        step(name)
     print(f"end:{os.getpid() == command}")
 
 with finisher(partial(step, "warm"), finish) as run:

@@ -65,7 +65,7 @@ def test_a_feature_that_may_be_an_id_is_refused(read, name, period):
 def test_the_description_counts_the_classes_and_names_what_was_left_out(read):
     rows = [[i, 7, "seen", row] for i, row in enumerate(BARE.splitlines())]
     said = read(table(rows, "id,legs,remark,a,b,kind"), drop=["remark"], skip_rows=[2]).description
-    assert "11 rows, 2 features (a, b)" in said and "2 classes (cat: 5, dog: 6)" in said
+    assert "11 rows, 2 input dimensions (a, b)" in said and "2 classes (cat: 5, dog: 6)" in said
     for part in ("data.drop: remark", "IDs: id", "constant: legs", "data.skip_rows: rows 2"):
         assert part in said
 

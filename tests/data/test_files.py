@@ -35,7 +35,10 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_ordinary_forms_read_as_the_clean_file(read, form):
     assert_pets(examples := read(FORMS[form]))
-    assert "12 rows, 2 features (a" in examples.description and "'kind'" in examples.description
+    assert (
+        "12 rows, 2 input dimensions (a" in examples.description
+        and "'kind'" in examples.description
+    )
     assert not examples.notes
 
 

@@ -28,7 +28,7 @@ COUNTS = np.random.default_rng(0).integers(0, 5, (30, 3))
 )
 def test_without_a_header_the_columns_go_by_number(read, name, text):
     assert_pets(examples := read(text, name))
-    assert "2 features (1, 2), target '3'" in examples.description
+    assert "2 input dimensions (1, 2), target '3'" in examples.description
     assert "no header" in examples.description
 
 

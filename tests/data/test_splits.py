@@ -45,7 +45,7 @@ def test_digits_and_the_sphere():
     np.testing.assert_array_equal(noisy.y_test, clean.y_test)
 
 
-OWN = {
+NETWORK_SCORES = {
     "tables": (CLEAN, table(TEST_ROWS, "a,b,kind")),
     "no headers": (BARE, table(TEST_ROWS)),
     "columns in another order": (CLEAN, table([row[::-1] for row in TEST_ROWS], "kind,b,a")),
@@ -54,9 +54,9 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("form", OWN)
+@pytest.mark.parametrize("form", NETWORK_SCORES)
 def test_an_own_test_set_is_kept_and_scaled_as_the_training_rows_are(save, form):
-    train, test = OWN[form]
+    train, test = NETWORK_SCORES[form]
     path = save(train)
     task = ntklab.load_task(Data(path, test_source=test and save(test, f"test{path.suffix}")))
     np.testing.assert_allclose(task.points, (np.r_[X, X_TEST] - X.mean(0)) / X.std(0))

@@ -52,8 +52,7 @@ def test_a_killed_command_leaves_no_process(tmp_path, workers):
     "call",
     [
         "from ntklab.execution.processes import in_new_process as f; f({}, work)",
-        "from ntklab.cli.finisher import finisher as f\n"
-        "with f(int, lambda take: take([work, work])) as run: run()",
+        "from ntklab.cli.finisher import finisher as f\nwith f(int, work) as run: run()",
     ],
     ids=["in_new_process", "finisher"],
 )

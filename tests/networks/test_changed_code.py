@@ -82,7 +82,6 @@ def test_no_two_registered_classes_have_equal_structures():
     assert [(a, b) for a, b in pairs if structures[a] == structures[b]] == []
 
 
-@pytest.mark.filterwarnings("ignore:.* linear in the gradient")
 def test_an_optimizer_sees_the_globals_of_its_module_as_they_are_now(imported):
     text = "import optax\nFACTOR = 1\ndef make(rate): return optax.sgd(FACTOR * rate)\n"
     module = imported("optimizers", text)

@@ -213,7 +213,7 @@ def test_the_simulator_gives_the_same_modes_on_a_device(monkeypatch):
 
     x = normal(460, 30)
     kernel, y = (x @ x[:420].T / 30 + 1) ** 2, x[:, :1] * x[:, 1:2]
-    trial = fits.Trial(kernel[:420], kernel[420:], y[:420], y[420:], 0 * y)
+    trial = fits.KernelProblem(kernel[:420], kernel[420:], y[:420], y[420:], 0 * y)
     closed = Dynamics(np.array([0.0, 3, 200]), 0, 0.5, 0.1)
     stepped = closed._replace(factors=np.ones(200))
 

@@ -8,7 +8,7 @@ import pytest
 
 import ntklab
 from ntklab import CurveConfig, SweepConfig
-from ntklab.config.kinds import kind_of
+from ntklab.report.by_kind import tables_of
 
 pytestmark = [
     pytest.mark.slow,
@@ -61,7 +61,7 @@ def test_every_number_is_printed_and_a_phone_shows_it_under_its_heading(compute,
         " ",
         subprocess.check_output(["pdftotext", "-layout", out / "a4.pdf", "-"], text=True),
     )
-    for table in (part for whole in kind_of(run).load("tables")(run) for part in whole.parts()):
+    for table in (part for whole in tables_of(run) for part in whole.parts()):
         for row in table.rows:
             assert " ".join(row) + " " in printed
     (out / "phone.html").write_text(PHONE)

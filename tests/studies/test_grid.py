@@ -19,8 +19,7 @@ SMALL = SweepConfig(widths=(8, 16), seeds=2, training=Training(steps=20))
 
 def test_a_cell_is_the_plain_sweeps_whatever_else_the_grid_holds(compute):
     grid = {"model.depth": [2, 1], "training.steps": [20, 7], "training.optimizer": ["sgd", "adam"]}
-    with pytest.warns(ntklab.NTKLabWarning, match="adam"):
-        run = compute(replace(SMALL, widths=(8,), grid=grid))
+    run = compute(replace(SMALL, widths=(8,), grid=grid))
     assert run.train_loss.dims == ("depth", "steps", "optimizer", "width", "seed", "step")
     parts = {tuple(setting.values()): part.reset_coords(drop=True) for setting, part in slices(run)}
     assert_same_results(parts[2, 20, "sgd"], compute(replace(SMALL, widths=(8,))))
@@ -111,8 +110,7 @@ def test_a_run_gives_back_its_config_with_adamws_decay(compute):
     config = replace(
         SMALL, widths=(8,), seeds=1, model=MLP(1), training=Training(steps=2, optimizer="adamw")
     )
-    with pytest.warns(ntklab.NTKLabWarning, match="adamw"):
-        stored = SweepConfig.from_run(compute(config))
+    stored = SweepConfig.from_run(compute(config))
     assert stored == replace(config, training=replace(config.training, weight_decay=1e-4))
 
 

@@ -20,7 +20,7 @@ SCHEDULES = {
 }
 
 
-def default_step(kernel, batch, momentum):
+def default_learning_rate(kernel, batch, momentum):
     size = kernel.shape[1]
     share, top = (batch - 1) / (size - 1), np.linalg.eigvalsh(kernel[:size])[-1]
     return 0.5 / (share * top + (1 - share) * kernel.diagonal().max() / (1 - momentum))
@@ -39,7 +39,7 @@ def random_case(seed, is_finite):
     factors = SCHEDULES[name](np.arange(last) / last)
     draws = list(kernels_on_sphere(net, dim, size, width, 40 + 4000 // size, 200))
     boldness = rng.choice([1, 2] if is_finite else [1, 2, 2.5])
-    rate = boldness * default_step(draws[0][0], batch, momentum)
+    rate = boldness * default_learning_rate(draws[0][0], batch, momentum)
     decay = rng.choice([0, 0, 0.3, 3]) / (rate * last) * (1 - momentum)
     given = steps.astype(int).tolist(), rate, momentum, noise
     test, train = sgd(draws, *given, batch, factors, decay, repeats=8)[1].mean(axis=2)
@@ -78,7 +78,7 @@ def test_and_at_finite_width(seed):
 def test_thirty_epochs_of_single_examples(activation):
     net, steps = MLP(2, activation), [10, 100, 300, 1000, 3000, 10_000, 30_000]
     draws = list(kernels_on_sphere(net, 20, 1000, None, 12, 500))
-    given = steps, 2 * default_step(draws[0][0], 1, 0), 0, 0.3
+    given = steps, 2 * default_learning_rate(draws[0][0], 1, 0), 0, 0.3
     test = sgd(draws, *given, 1, np.ones(30_000), 0, repeats=16)[1][0].mean(axis=1)
     curve = ntklab.training_curve(
         ntklab.sphere_spectrum(net, 20), POWER, 1000, *given, batch_size=1
@@ -109,7 +109,7 @@ def test_the_gram_theory_follows_sgd_on_digits(pool, size, batch, momentum, name
     orders = [rng.permutation(pool) for _ in range(30)]
     draws = [(gram[np.ix_(order, order[:size])], task.y[order]) for order in orders]
     steps = np.unique(np.geomspace(1, last, 8).round()).astype(int).tolist()
-    given = steps, 2 * default_step(draws[0][0], batch, momentum), momentum, noise
+    given = steps, 2 * default_learning_rate(draws[0][0], batch, momentum), momentum, noise
     factors = SCHEDULES[name](np.arange(last) / last)
     test = sgd(draws, *given, batch, factors, decay, repeats=2)[1][0].mean(axis=1)
     options = {"batch_size": batch, "schedule": factors.__getitem__, "weight_decay": decay}

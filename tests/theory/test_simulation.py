@@ -47,6 +47,6 @@ def test_agrees_in_total_and_in_each_degree_that_matters(
     print(f"total {measured.sum() / theory.sum() - 1:+.3f}, degrees", np.flatnonzero(large), gaps)
     assert measured.sum() == pytest.approx(theory.sum(), rel=0.1)
     if (dim, samples) == (10, 100):
-        reason = "the theory is 13 to 17% low in degree 1 here; see docs/theory.md"
+        reason = "the theory is 13 to 17% low in degree 1 here; see docs/checks.md"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert abs(gaps).max() < 0.1

@@ -12,8 +12,6 @@ from ntklab import MLP, Training
 from ntklab.training import tuned
 from ntklab.training.setup import Setup
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* linear in the gradient")
-
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, weight_decay=0.1))
 MUP, STANDARD = {"parameterization": "mup"}, {"parameterization": "standard"}
 # The keys of the MLP, and those of Training. The quick cases mix what the slow ones take in turn.

@@ -17,7 +17,7 @@ from ntklab.training.clock import Clock
 from ntklab.training.routine import StateSaver
 from ntklab.training.setup import Setup
 
-slow, pytestmark = pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*linear in the gradient")
+slow = pytest.mark.slow
 TASK = Task(normal(8, 3), normal(8, 2, seed=1), normal(8, 3, seed=2), normal(8, 2, seed=3))
 TRAINING = Training(6, 4, 0.02, checkpoints=1, dtype="float64", center=False)
 WIDTH = 4

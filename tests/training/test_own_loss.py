@@ -138,7 +138,6 @@ def model_with(activation):
     return Model(lambda *_: (init, lambda w, x: activation(x @ w[0]) @ w[1] / 4))
 
 
-@pytest.mark.filterwarnings("ignore:.*linear in the gradient")
 @pytest.mark.parametrize(
     "optimizer",
     [pytest.param(each, marks=() if each == "adam" else slow) for each in (*OPTIMIZERS, lbfgs)],

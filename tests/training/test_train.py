@@ -118,11 +118,11 @@ def test_checkpoints_include_the_first_and_the_last_step(steps, count):
 
 
 def test_adam_has_no_limit_twin_and_says_why():
-    with pytest.warns(ntklab.NTKLabWarning, match="not linear in the gradient"):
-        trained = ntklab.train(MLP(), TASK, 12, Training(45, 4, optimizer="adam", dtype="float64"))
+    trained = ntklab.train(MLP(), TASK, 12, Training(45, 4, optimizer="adam", dtype="float64"))
     assert list(trained.predictions) == ["network", "linear"]
     assert not [name for name in trained.history if name.startswith("limit")]
     assert "no fixed kernel describes adam" in trained.history.left_out
+    assert "no lazy limit" in trained.history.left_out
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_adam_has_no_limit_twin_and_says_why():
         ({"optimizer": "adam", "momentum": 0.5}, "momentum belongs to sgd"),
         ({"optimizer": "adam", "relative_rate": 1}, "relative_rate belongs to sgd"),
         ({"optimizer": optax.adam(0.1), "learning_rate": 1}, "already made"),
-        ({"learning_rate": 1, "relative_rate": 1}, "both set the step"),
+        ({"learning_rate": 1, "relative_rate": 1}, "both set the learning rate"),
         ({"drop_factor": 0.5}, "belong to the schedule steps"),
         ({"warmup_steps": 300}, "must be below training.steps"),
         ({"schedule": lambda step: 1 - step}, "gives -1.0 at step 2"),

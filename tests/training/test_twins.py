@@ -85,7 +85,7 @@ def test_the_default_step_without_any_matrix_is_the_same(monkeypatch):
     def step(compared):
         cell = Setup.of(MLP(), TASK, DOUBLE, 12, is_tested=compared)
         with setup.numerics(DOUBLE):
-            return Descent(cell, [(0,)]).step_sizes
+            return Descent(cell, [(0,)]).learning_rates
 
     monkeypatch.setattr(Setup, "limit", None)
     monkeypatch.setattr(Setup, "limit_twin", None)

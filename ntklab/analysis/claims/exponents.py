@@ -3,7 +3,6 @@
 A network's twins are its linearization and its infinite-width limit, trained beside it.
 """
 
-from collections import Counter
 from dataclasses import replace
 from typing import cast
 
@@ -20,7 +19,7 @@ from ntklab.analysis.claims.preconditions import (
 )
 from ntklab.analysis.claims.rates import best_rates
 from ntklab.analysis.claims.regimes import Largest, at_largest
-from ntklab.analysis.claims.verdict import TOLERANCE, Answer, Claim, Status, Verdict
+from ntklab.analysis.claims.verdict import TOLERANCE, Answer, Claim, Status, Verdict, common_verdict
 from ntklab.analysis.coordinates import coordinate_notes, coordinate_notes_along
 from ntklab.analysis.datasets import (
     axis_of,
@@ -209,8 +208,7 @@ def judge_by_exponents(run: xr.Dataset, tolerance: float | None) -> Verdict:
     if not grid_dims(run):
         return _of_sweep(run)
     parts = tuple(replace(_of_sweep(part), at=setting) for setting, part in slices(run))
-    counts = Counter(part.verdict for part in parts)
-    tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
+    answer, tally = common_verdict(parts)
     axis, others = axis_of(run), numeric_dims(run)
     rates = tuple(best for along in (axis, *others) for best in best_rates(run, along))
     said = [best.statement for best in rates if len(best.sizes) > 1 or not others]
@@ -220,5 +218,4 @@ def judge_by_exponents(run: xr.Dataset, tolerance: float | None) -> Verdict:
     if uncompared := [(at, part) for at, part in slices(run) if not is_compared(part)]:
         layers = [each.at(at) for at, part in uncompared for each in coordinate_notes(part)]
         reasons += [*map(str, layers), NOT_COMPARED]  # its table has nothing else to show
-    answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
     return Verdict(answer, tuple(reasons), (), slices=parts, rates=rates)

@@ -1,4 +1,8 @@
-"""What must hold before the exponents of a sweep can be trusted."""
+"""What must hold before the exponents of a sweep can be trusted.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 import xarray as xr
 

@@ -1,4 +1,8 @@
-"""How large the changes are, and which regime a network is in."""
+"""How large the changes are, and which regime a network is in.
+
+A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
+its infinite-width limit.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -37,7 +41,7 @@ class Largest:
         near = "near its twin" if self.near_twin else f"not near its twin (tolerated: {limits})"
         return (
             f"{'But at' if against else 'At'} {self.axis} {self.size:g} the kernel moves by "
-            f"{percent(self.kernel_drift)}{gap}: that network is {near}."
+            f"{percent(self.kernel_drift)} on average{gap}: that network is {near}."
         )
 
 

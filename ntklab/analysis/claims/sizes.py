@@ -3,7 +3,6 @@
 That serves a `Watch`, and the fine-tuning of a pretrained model. docs/fine-tuning.md has the rule.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ import xarray as xr
 from ntklab._util.notes import percent, setting_words
 from ntklab.analysis.claims.preconditions import NOT_COMPARED
 from ntklab.analysis.claims.rates import best_rates
-from ntklab.analysis.claims.verdict import Answer, Size, Verdict
+from ntklab.analysis.claims.verdict import Answer, Size, Verdict, common_verdict
 from ntklab.analysis.datasets import is_compared
 from ntklab.analysis.networks import networks_of
 from ntklab.theory.rules import BLOW_UP, is_lazy, lazy_limits
@@ -30,7 +29,7 @@ def tolerances_for(tolerance: float | None) -> dict[str, float]:
     return dict(zip(WORDS, lazy_limits(tolerance), strict=True))
 
 
-def _size(values: xr.DataArray, tolerance: float) -> Size:
+def _largest(values: xr.DataArray, tolerance: float) -> Size:
     """How large a variable, by seed and step, gets in any seed."""
     steps, worst = values.step.values, values.fillna(0).max("seed").values
     exceeded = steps[worst > tolerance]
@@ -121,7 +120,7 @@ def _why_it_may_diverge(run: xr.Dataset) -> str | None:
     """For a watch: a sentence if its numbers are finite, but seem to be on their way out.
 
     A linear model is lazy even while it diverges. If it is stable, its outputs change at most as
-    the third power of the step, which takes both momentum and a warm-up.
+    the third power of the learning rate, which takes both momentum and a warm-up.
     """
     if "initial_loss" in run:
         first, last = run.initial_loss.item(), run.train_loss[0, -1].item()
@@ -148,7 +147,7 @@ def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
     """The verdict on one network, whose variables are by seed and step."""
     if not is_compared(run):
         return Verdict("inconclusive", (NOT_COMPARED, *_how_far_it_trained(run)), ())
-    sizes = tuple(_size(run[name], most) for name, most in tolerances_for(tolerance).items())
+    sizes = tuple(_largest(run[name], most) for name, most in tolerances_for(tolerance).items())
     leaves = ~is_lazy(run.kernel_drift.fillna(0), run.linearization_error.fillna(0), tolerance)
     step = next(iter(run.step.values[leaves.any("seed").values].tolist()), None)
     beyond = [] if step is None else list(_beyond(run, sizes, step))
@@ -174,14 +173,12 @@ def judge_by_sizes(run: xr.Dataset, tolerance: float | None) -> Verdict:
     parts = [replace(_of_network(part, tolerance), at=at) for at, part in networks_of(run)]
     if len(parts) == 1:
         return replace(parts[0], at={})
-    counts = Counter(part.verdict for part in parts)
-    tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
+    answer, tally = common_verdict(parts)
     unclear = dict.fromkeys(
         f"At {setting_words(part.at)}: {part.reasons[0]}" if part.sizes else NOT_COMPARED
         for part in parts
         if part.verdict == "inconclusive"
     )
-    answer = parts[0].verdict if len(counts) == 1 else "inconclusive"
     rates = best_rates(run)
     reasons = f"Of the {len(parts)} settings: {tally}.", *unclear, *(r.statement for r in rates)
     return Verdict(answer, reasons, (), slices=tuple(parts), rates=rates)

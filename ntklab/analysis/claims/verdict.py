@@ -1,17 +1,12 @@
-"""Is it lazy? `claims.exponents` answers for a sweep, and `claims.sizes` for one network."""
+"""What `verify` returns: a verdict, its reasons, and the claims that it rests on."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-import xarray as xr
-
-from ntklab._util import checks
-from ntklab._util.checks import Refusal
 from ntklab.analysis.claims.rates import BestRates
 from ntklab.analysis.claims.regimes import Largest
-from ntklab.analysis.datasets import Run
-from ntklab.config.kinds import kind_of
-from ntklab.store.folder import RunFolder
 from ntklab.theory.power_law import PowerLaw
 
 Answer = Literal["lazy", "not lazy", "inconclusive"]
@@ -92,31 +87,8 @@ class Verdict:
         return always | {key: value for key, value in extras.items() if value}
 
 
-def with_verdict(run: Run) -> xr.Dataset:
-    """Open the run if it is a path, and refuse it unless it can be judged."""
-    dataset = run if isinstance(run, xr.Dataset) else RunFolder(run).assemble()[0]
-    if not (kind := kind_of(dataset)).verdict:
-        raise Refusal(
-            f"this run is a {kind.noun}; only a run of ntklab sweep, or a watch, can be judged"
-        )
-    if not dataset.finished.any():
-        raise Refusal("this run has no finished cell yet; repeat its command to go on")
-    if not dataset.sizes.get("step", 1):
-        raise Refusal("this watch has no rows to judge; call it first, as watch(params, step)")
-    return dataset
-
-
-def verify(run: Run, tolerance: float | None = None) -> Verdict:
-    """Judge a stored run, given as its folder or its dataset. Nothing is trained.
-
-    A sweep is lazy if feature movement and kernel drift both fall faster than size^(-1/4), by their
-    whole intervals. It is not lazy if at least one of those intervals lies wholly above -1/4, and
-    neither lies wholly below; or if the gap to the linear twin is large and does not fall.
-
-    A watch or a fine-tuning has no widths. It is lazy if at every step `kernel_drift` is at most
-    0.2 and `linearization_error` at most 0.1, or both are at most a given `tolerance`.
-
-    Each setting of a grid is judged by itself, and the grid has their verdict if they agree.
-    """
-    tolerance = checks.optional(checks.positive)("tolerance", tolerance)
-    return kind_of(run := with_verdict(run)).load("verdict")(run, tolerance)
+def common_verdict(parts: Sequence[Verdict]) -> tuple[Answer, str]:
+    """The verdict of a grid's settings if they agree; and their tally, as "3 lazy, 1 not lazy"."""
+    counts = Counter(part.verdict for part in parts)
+    tally = ", ".join(f"{count} {answer}" for answer, count in counts.most_common())
+    return parts[0].verdict if len(counts) == 1 else "inconclusive", tally

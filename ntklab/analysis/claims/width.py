@@ -8,7 +8,7 @@ import xarray as xr
 
 from ntklab._util import checks
 from ntklab.analysis.claims.exponents import fit_variable
-from ntklab.analysis.claims.verdict import verify, with_verdict
+from ntklab.analysis.claims.verify import verify, with_verdict
 from ntklab.analysis.datasets import grid_dims, trimmed
 from ntklab.config.kinds import kind_of
 

@@ -96,6 +96,10 @@ class Architecture(ABC):
             raise Refusal(f"this built-in model has no option {name}; {hint}")
         return cls(**keys)
 
+    def functions(self, width: int, outputs: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """`init(key, x)` and `apply(params, x)` at this width. Import JAX only in here."""
+        raise NotImplementedError(f"{type(self).__name__} gives no functions")
+
     def loaded(self, loader: references.Loader) -> "Architecture":
         """This description with the user's code loaded. A built-in model has none to load."""
         return self

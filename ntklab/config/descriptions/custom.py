@@ -129,14 +129,16 @@ class Model(Architecture):
                 is_smooth=mlp.traits.is_smooth,
                 has_known_limit=True,
             )
-        name = references.short_name(self.source).removeprefix(f"{references.FROM_PYTHON}:")
+        place, _, name = references.short_name(self.source).rpartition(":")
+        if name in ("build", "lambda"):  # these say nothing, and a file's name may
+            name = "" if place == references.FROM_PYTHON else place.removesuffix(".py")
         options = ", ".join(f"{name} = {value}" for name, value in self.options.items())
         details = f" ({options})" if options else ""
         if self.rescale:
             how = "muP" if self.rescale == "mup" else "NTK scaling"
             details += f" ({how}, base width {self.base_width})"
         return Traits(
-            f"The model {name}",
+            f"The model “{name}”" if name else "A network",
             details,
             takes_images=True,
             uses_image_shape=True,

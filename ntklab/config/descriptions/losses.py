@@ -18,7 +18,7 @@ class Loss(NamedTuple):
         per_example: ℓ for each example, from outputs f and labels y of shape (examples, outputs).
             A built-in one takes NumPy's arrays and JAX's alike, and keeps any axes of positions.
         share: The factor on the sum, such as the ½ of squared error.
-        curvature: A bound on the cost's second derivative in f. It sets the default step.
+        curvature: A bound on the cost's second derivative in f. It sets the default learning rate.
             It is None for a user's loss, whose curvature is measured on the labels.
         needs_classes: Whether f are logits, and y must be probabilities of classes.
         is_squared_error: Whether ℓ is Σ (f - y)², the only loss that the formulas describe.

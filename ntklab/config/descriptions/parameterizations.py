@@ -16,8 +16,8 @@ class Parameterization:
     which gives sgd its rate and keeps an adaptive optimizer's ε in proportion."""
     square_power: float = 0.0
     """An adaptive optimizer's rate for a hidden-to-hidden matrix is multiplied by m to this."""
-    adaptive_step: float = 1e-2
-    """The default step of an adaptive optimizer."""
+    adaptive_learning_rate: float = 1e-2
+    """The default learning rate of an adaptive optimizer."""
     first_layer_exponent: float = -0.5
     """In lazy training, the first layer's relative change goes as m to this."""
     learns_features: bool = False
@@ -42,10 +42,12 @@ class Parameterization:
 PARAMETERIZATIONS = {
     "ntk": Parameterization(),
     "mup": Parameterization(output_power=-0.5, square_power=-0.5, learns_features=True),
-    # Its step shrinks as 1/m, which all but freezes the first layer.
-    "standard": Parameterization(unit_weights=False, adaptive_step=1e-3, first_layer_exponent=-1.5),
+    # Its learning rate shrinks as 1/m, which all but freezes the first layer.
+    "standard": Parameterization(
+        unit_weights=False, adaptive_learning_rate=1e-3, first_layer_exponent=-1.5
+    ),
 }
-AS_WRITTEN = Parameterization(adaptive_step=1e-3)
+AS_WRITTEN = Parameterization(adaptive_learning_rate=1e-3)
 """The parameterization of a user's model, to which ntklab adds no scaling."""
 RESCALED_OUTPUT = {"mup": -1.0, "ntk": -0.5}
 """The ways to rescale a user's model, with their `output_power`. See `networks.scaling`."""

@@ -1,4 +1,8 @@
-"""Refuse, before any training, a model whose signature, shapes or errors show that it is wrong."""
+"""Refuse, before any training, a model whose signature, shapes or errors show that it is wrong.
+
+`name` is the model's name in messages. `spec` has the sizes for which it was built. `spec.form` is
+set only if the data are used as they are (`as_is`); otherwise the inputs were made rows of floats.
+"""
 
 import inspect
 import re
@@ -28,7 +32,10 @@ NEEDS_WHOLE_NUMBERS = r"(?i)(index|indices|input type).*\binteger"
 
 @contextmanager
 def as_refusals(name: str, spec: NetworkSpec) -> Iterator[None]:
-    """`trials.as_refusals`, for a network whose tokens this `spec` may have made floats."""
+    """Turn the errors of a model's first call into refusals that name their cause, where known.
+
+    One cause is added to those of `trials.as_refusals`: tokens that were made floats.
+    """
     try:
         with trials.as_refusals(name):
             yield
@@ -56,8 +63,11 @@ def check_apply(name: str, apply: Callable[..., Any]) -> None:
 def check_casts_only_whole_numbers(
     name: str, f: Callable[[Any, Array], Array], weights: list[Array], x: Float[Any, "P ..."]
 ) -> None:
-    """Refuse a model that casts inputs to whole numbers, if they are not, as after scaling."""
+    """Refuse a model that casts inputs which are not whole, such as scaled tokens, to integers."""
     graph = Graph(f, weights, x)
+    # Follow the inputs through the operations. `origins` maps each value that still holds entries
+    # of x to its last form before any rounding; a LINK only passes a value into or out of a nested
+    # call. `cast` collects the origins of what is cast to integers. Those must be whole already.
     origins, cast = {graph.inputs[-1]: graph.inputs[-1]}, []
     for operation in graph.operations:
         if not operation.inputs or (given := operation.inputs[0]) not in origins:

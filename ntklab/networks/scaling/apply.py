@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ntklab._util.checks import Refusal, listed
 from ntklab.autodiff import parameters
-from ntklab.autodiff.jax_tools import times
+from ntklab.autodiff.jax_tools import scaled_by
 from ntklab.networks.adapters.building import Functions
 from ntklab.networks.scaling.growth import Growth
 from ntklab.networks.scaling.network import mark_gains
@@ -86,7 +86,7 @@ class RescaledApply:
         readouts = paths_by_name(self._readouts, self.functions.weights_in)
         tree, arrays = parameters.split(params, self.growth.name)
         factors = [self.rescaling.output if path in readouts else 1 for path in tree.paths]
-        return tree.joined(list(map(times, arrays, factors)))
+        return tree.joined(list(map(scaled_by, arrays, factors)))
 
     def _with_factor(self, result: Any) -> Any:
         """The result of any call, if it is like the usual outputs, or is a tuple that begins so."""

@@ -31,7 +31,7 @@ SEEDS, MOST_SEEDS = 4, 16  # seeds are added while an exponent is off, but not c
 NARROWEST, USUAL_WIDEST = 16, 256  # widths below the first are too noisy, unless the base is one
 # A trial's widest network has at most so many weights, and so many operations in a forward pass.
 USUAL_WEIGHTS, USUAL_FLOPS = 2**21, 1e9
-SMALL_STEP = 0.03  # the rate is this over the base width, so a step changes a layer by about this
+SMALL_RATE = 0.03  # the rate is this over the base width, so a step changes a layer by about this
 
 SIZE, CHANGE, ALIGNED = "initial size", "change", "aligned change"
 HEADS_GROW = (
@@ -85,7 +85,7 @@ class Subject:
 
     def scaled(self, width: int) -> Scaled:
         traces, given = self.traces, self.optimizer
-        rate = self.learning_rate or SMALL_STEP / traces.base
+        rate = self.learning_rate or SMALL_RATE / traces.base
         optimizer = named_optimizer(traces, given, rate) if isinstance(given, str) else given(width)
         of_wide_outputs = (width / traces.base) ** (0.5 - self.a)
         if self.growth is None:

@@ -4,6 +4,8 @@ Muon replaces a matrix's momentum by the nearest matrix whose singular values ar
 update has the spectral norm η at any width, which is what muP asks of a hidden matrix. optax's Muon
 takes every array with two axes: that includes embeddings and readouts, and misses the three axes of
 Flax's attention. So here the matrices are those of which two axes grow with the width.
+
+A site is an operation in which a weight acts: a product, a lookup or a sum.
 """
 
 import math

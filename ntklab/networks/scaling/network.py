@@ -19,7 +19,7 @@ from ntklab.autodiff import parameters
 from ntklab.autodiff.function import Params
 from ntklab.autodiff.gains import mark
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import is_tracing, times
+from ntklab.autodiff.jax_tools import is_tracing, scaled_by
 from ntklab.config.descriptions.architecture import Architecture
 from ntklab.config.descriptions.custom import Model
 from ntklab.networks.adapters import vetting
@@ -54,7 +54,7 @@ def _without_factor(functions: Functions, rescaling: Rescaling) -> Functions:
     apply, train, inverse = functions.apply, functions.train, 1 / rescaling.output
 
     def undone(outputs: Any) -> Any:
-        return jax.tree.map(lambda array: times(array, inverse), outputs)
+        return jax.tree.map(lambda array: scaled_by(array, inverse), outputs)
 
     def in_training(*arguments: Any) -> tuple[Array, Any]:
         outputs, variables = train(*arguments)  # type: ignore[misc]
@@ -75,7 +75,7 @@ def muon_matrices(
 ) -> list[tuple[MatrixAxes, float] | None]:
     """For each array of a network that Muon trains: its axes, and the factor on its update."""
     if not references.is_code(model.source):
-        # Its weights are √width times those that act, and under muP these get Muon's step.
+        # Its weights are √width times those that act, and under muP these get Muon's update.
         rate = width**-model.scaling.square_power
         axes = [range(len(leaf.shape)) if leaf.square else None for leaf in network.layout.leaves]
         return [each and (MatrixAxes(tuple(each[:-1]), (each[-1],)), rate) for each in axes]  # type: ignore[misc]
@@ -133,7 +133,7 @@ class RescaledNetwork(FunctionNetwork):
         arrays, structure = jax.tree.flatten(super().init(key, x))
         sizes, gain = self.rescaling.resizing, self.rescaling.gain
         factors = [sizes[path] / gain(path) if path in sizes else 1 for path in self.tree.paths]
-        return jax.tree.unflatten(structure, list(map(times, arrays, factors)))
+        return jax.tree.unflatten(structure, list(map(scaled_by, arrays, factors)))
 
     def check(self, x: Inputs, other: Network | None) -> None:
         super().check(x, other)

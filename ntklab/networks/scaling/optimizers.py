@@ -1,4 +1,13 @@
-"""Scale any optax optimizer by the rule, or refuse one that the rule does not cover."""
+"""Give an optax optimizer the factors of muP or of NTK scaling, or refuse one that they do not fit.
+
+As the width grows, each weight's gradient and update are multiplied by powers of the width, so that
+a learning rate which suits the base width suits every width. A `Rescaling`, from `scaling.rule`,
+has those factors by each weight's path; its `roles` list the paths. They are right only for an
+optimizer that updates each entry by itself, as SGD and Adam do, and for ntklab's own Muon.
+
+`Traces` holds the model's computation at each width. `weights_in` is the key under which a model's
+variables hold its weights, such as "params"; or None.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +21,7 @@ from ntklab._util import checks
 from ntklab._util.checks import Refusal
 from ntklab.autodiff import parameters
 from ntklab.autodiff.graph import Graph, Operation, Value
-from ntklab.autodiff.jax_tools import times
+from ntklab.autodiff.jax_tools import scaled_by
 from ntklab.autodiff.sites import ALL_PRODUCTS
 from ntklab.config.training import OPTIMIZERS
 from ntklab.networks.scaling.muon import hidden_matrices, muon
@@ -78,7 +87,11 @@ def is_adaptive(optimizer: Any, params: Any) -> bool:
 
 
 def paths_by_name(paths: Any, weights_in: str | None) -> dict[str, str]:
-    """Each of the `paths`, by its path in a tree of the weights alone or of NNX's values."""
+    """Map each name under which an optimizer may meet a weight to that weight's full path.
+
+    It may get the weights without their container, or NNX's arrays without their wrappers. So
+    "dense/kernel" maps to "params/dense/kernel", or to "dense/kernel/value".
+    """
     found = dict[str, str]()
     for path in paths:
         for name in path, path.removeprefix(f"{weights_in or 'params'}/"):
@@ -93,7 +106,7 @@ def named_optimizer(traces: Traces, name: str, learning_rate: Any, **options: An
     for option in filter(
         options.get, ["consistent_rms", "adaptive", "muon_weight_dimension_numbers"]
     ):
-        raise Refusal(f"muon's option {option} changes how its step goes with the width; omit it")
+        raise Refusal(f"muon's option {option} changes how its update goes with the width; omit it")
     matrices = hidden_matrices(traces)
     by_name = paths_by_name(matrices, traces[traces.base].functions.weights_in)
     return muon(lambda _, path: matrices.get(by_name.get(path, "")), learning_rate, **options)
@@ -118,15 +131,19 @@ def scaled_optimizer(
                 f"{checks.listed(rescaling.roles, 4)}"
             )
         factors = [1 if path is None else factor_of(path) for path in paths]
-        return jax.tree.unflatten(structure, list(map(times, [leaf for _, leaf in pairs], factors)))
+        return jax.tree.unflatten(
+            structure, list(map(scaled_by, [leaf for _, leaf in pairs], factors))
+        )
 
-    def shown(params: Any) -> Any:
+    def as_inner_sees(params: Any) -> Any:
         return scaled(params, lambda path: 1 / rescaling.update(path, is_muon))
 
     def update(gradients: Any, state: Any, params: Any = None, **extras: Any) -> Any:
         updates, state = inner.update(
-            scaled(gradients, rescaling.gradient), state, shown(params), **extras
+            scaled(gradients, rescaling.gradient), state, as_inner_sees(params), **extras
         )
         return scaled(updates, lambda path: rescaling.update(path, is_muon)), state
 
-    return optax.GradientTransformationExtraArgs(lambda params: inner.init(shown(params)), update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: inner.init(as_inner_sees(params)), update
+    )

@@ -14,7 +14,7 @@ from ntklab._util import checks, references
 from ntklab._util.checks import Refusal
 from ntklab.autodiff import inputs, trials
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import full_precision, times
+from ntklab.autodiff.jax_tools import full_precision, scaled_by
 from ntklab.config.descriptions.parameterizations import RESCALED_OUTPUT
 from ntklab.networks.adapters.building import arguments_of, functions_of
 from ntklab.networks.as_function import tree_inputs
@@ -162,7 +162,7 @@ def rescale(
     def init(key: Array, x: Inputs = x) -> Any:
         tree, arrays = functions.split(traces.name, functions.init(key, x))
         factors = [rescaling.resizing.get(path, 1) for path in tree.paths]
-        return tree.joined(list(map(times, arrays, factors)))
+        return tree.joined(list(map(scaled_by, arrays, factors)))
 
     return Rescaled(
         init, RescaledApply(functions, growth, rescaling), partial(_wrap, growth, rescaling)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ntklab._util.checks import Refusal, listed
-from ntklab.autodiff.jax_tools import times
+from ntklab.autodiff.jax_tools import scaled_by
 from ntklab.networks.scaling.sums import WidthSums
 
 NOT_UNDER_SGD = (
@@ -129,13 +129,13 @@ class Rescaling:
     def with_factor(self, outputs: Any) -> Any:
         """The model's outputs, with the factor on those that take it."""
         return jax.tree.map(
-            lambda takes, array: times(array, self.output if takes else 1),
+            lambda takes, array: scaled_by(array, self.output if takes else 1),
             self.takes_factor,
             outputs,
         )
 
     def gain(self, path: str) -> float:
-        """g in w = g u. Plain SGD on u, with its step over `output`², gives w its scaled rate."""
+        """g in w = g u. Plain SGD on u, with its rate over `output`², gives w its scaled rate."""
         return float(self.r ** (self.powers(path).sgd / 2 - self.a))
 
     def update(self, path: str, is_muon: bool = False) -> float:

@@ -2,6 +2,8 @@
 
 Shapes cannot tell a first layer, from 8 inputs to the width, from a router that goes from the width
 to 8 experts. But only in the router's product does the number of summed terms grow.
+
+A site is an operation in which a weight acts: a product, a lookup or a sum.
 """
 
 import math

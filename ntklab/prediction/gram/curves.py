@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ntklab._util import checks
 from ntklab._util.checks import Refusal
 from ntklab.data import splitting
-from ntklab.prediction.gram.regression import Simulation, least_ridge, simulate_regression
+from ntklab.prediction.gram.regression import HeldOutErrors, least_ridge, simulate_regression
 from ntklab.prediction.gram.splits import Points, disagreement
 from ntklab.prediction.search import SampleSize, fewest_examples
 from ntklab.theory.curves import LearningCurve
@@ -24,7 +24,7 @@ def simulated_curve(
     samples: ArrayLike,
     ridge: float,
     advance: Callable[[float], None] = lambda share: None,
-) -> tuple[LearningCurve, Simulation]:
+) -> tuple[LearningCurve, HeldOutErrors]:
     """Predict regression's held-out error, and simulate it. `advance` hears of the progress."""
     curve = held_out_curve(points.pool.modes, samples, ridge)
     sizes = np.minimum(curve.samples.round().astype(int), len(points.groups) - 1)
@@ -33,7 +33,7 @@ def simulated_curve(
     return replace(curve, measured=mean, measured_se=error), simulation
 
 
-def doubts(points: Points, curve: LearningCurve, simulation: Simulation) -> tuple[str, ...]:
+def doubts(points: Points, curve: LearningCurve, simulation: HeldOutErrors) -> tuple[str, ...]:
     """Notes on where a `simulated_curve` differs from its simulation, or rounding decides."""
     mean, error, is_rounding = simulation
     places = [f"at {count:g} samples" for count in curve.samples]
@@ -56,7 +56,7 @@ def searched_sizes(points: Points) -> np.ndarray:
 
 
 def surely_needed(
-    points: Points, curve: LearningCurve, simulation: Simulation, error: float, ridge: float
+    points: Points, curve: LearningCurve, simulation: HeldOutErrors, error: float, ridge: float
 ) -> SampleSize:
     """The smallest of a curve's rising sizes at which its `simulation` surely reaches `error`.
 

@@ -10,7 +10,7 @@ from ntklab.config.descriptions.losses import SQUARED
 from ntklab.data import splitting
 from ntklab.prediction.gram.regression import PRECISE
 from ntklab.prediction.gram.splits import Points, disagreement
-from ntklab.prediction.simulation import BUDGET, TEST_ERROR, Drawn, Draws, draw_until
+from ntklab.prediction.simulation import BUDGET, TEST_ERROR, DrawScores, Experiment, draw_until
 from ntklab.prediction.twin import fits
 from ntklab.theory.descent import TrainingCurve
 from ntklab.theory.dynamics import Dynamics, Schedule, dynamics_of
@@ -19,24 +19,24 @@ from ntklab.training.kernel_descent import work_of
 from ntklab.training.objective import Objective
 
 
-def _splits(points: Points, samples: int, dynamics: Dynamics) -> Draws:
+def _splits(points: Points, samples: int, dynamics: Dynamics) -> Experiment:
     """The results of descent on `samples` random points, tested on the others."""
     pool, groups = points.pool, points.groups_for(samples)
     gram, (size, outputs) = pool.kernel.gram, pool.y.shape
     tests = splitting.most_to_train_on(groups) - samples + 1  # so many are left in any split
 
-    def compute(number: int) -> Drawn:
+    def compute(number: int) -> DrawScores:
         train, test = splitting.divide(groups, rng := np.random.default_rng(number), samples)
         noise = (pool.modes.noise / outputs) ** 0.5 * rng.standard_normal((samples, outputs))
         columns, labels = gram[train].T, (pool.y[train] + noise, pool.y_test[test[:tests]])
         first = np.zeros((samples + tests, outputs))
-        trial = fits.Trial(columns[train], columns[test[:tests]], *labels, first)
+        trial = fits.KernelProblem(columns[train], columns[test[:tests]], *labels, first)
         how = Objective(SQUARED), dynamics, [dynamics.rate], [(number, 1)]
         return fits.drawn_of(fits.after_descent([trial], *how))
 
     scoring = 1e8 + len(dynamics.steps) * size * outputs * (2 * samples + 200)
     stepping = 0 if dynamics.has_closed_form else work_of(dynamics, 1, samples, outputs)
-    return Draws(compute, scoring + stepping + 30 * samples**3)
+    return Experiment(compute, scoring + stepping + 30 * samples**3)
 
 
 def gram_training_curve(
@@ -73,5 +73,7 @@ def gram_training_curve(
         places = [f"at step {t:g}" for t in curve.steps]
         notes += disagreement(curve.error, mean, error, places, points.groups)
     if simulated.diverged:
-        notes += ("At this step some training sets diverge. The errors are those of the rest.",)
+        notes += (
+            "At this learning rate some training sets diverge. The errors are those of the rest.",
+        )
     return replace(curve, notes=notes, measured=mean)

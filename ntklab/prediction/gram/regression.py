@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from ntklab.data import splitting
 from ntklab.prediction.gram.splits import Points
-from ntklab.prediction.simulation import Drawn, Draws, Estimate, draw_until
+from ntklab.prediction.simulation import DrawScores, Estimate, Experiment, draw_until
 from ntklab.theory.gram import GramSpectrum
 
 # Sizes up to FIRST_BAND share their orders, as do those up to 4 times as many, 16 times, and so on.
@@ -29,7 +29,7 @@ NOISE_DRAWS = 4  # of the label noise, for each order
 FLOOR = 1e-14  # errors below this share of the labels' mean square count as 0
 
 
-class Simulation(NamedTuple):
+class HeldOutErrors(NamedTuple):
     """The held-out error of kernel regression at some sizes, over random training sets."""
 
     mean: Float[np.ndarray, " size"]
@@ -74,7 +74,7 @@ def _in_band(
     sizes: Int[np.ndarray, " size"],
     ridges: list[float],
     advance: Callable[[float], None],
-) -> Simulation:
+) -> HeldOutErrors:
     """Simulate sizes that share their orders. `advance` is told each share of that work."""
     pool = points.pool
     (count, outputs), most = pool.y.shape, int(sizes.max())
@@ -82,21 +82,21 @@ def _in_band(
     work = len(ridges) * (2e7 + most**3 / 3 + 2 * count * (most + 100) * (columns + 100))
     floor = FLOOR * np.mean(np.sum(pool.y_test**2, axis=1))
 
-    def compute(number: int) -> Drawn:
+    def compute(number: int) -> DrawScores:
         advance(1 / orders)
         rng = np.random.default_rng([most, number])
-        return Drawn(_errors_in_order(points, sizes, ridges, rng)[None])
+        return DrawScores(_errors_in_order(points, sizes, ridges, rng)[None])
 
     def is_enough(error: Estimate, _: int) -> bool:
         return bool(error.is_precise(PRECISE, floor).all())
 
-    draws = Draws(compute, work)
+    draws = Experiment(compute, work)
     orders = draws.affordable(BUDGET, FEWEST_ORDERS, MOST_ORDERS)
     (means, (error, *_)), taken, _ = draw_until(draws, ENOUGH_ORDERS, orders, is_enough)
     advance(1 - len(taken) / orders)
     is_zero = means[0] < floor
     is_rounding = means[0] > 1.1 * means[-1] + 1e4 * floor
-    return Simulation(np.where(is_zero, 0, means[0]), np.where(is_zero, 0, error), is_rounding)
+    return HeldOutErrors(np.where(is_zero, 0, means[0]), np.where(is_zero, 0, error), is_rounding)
 
 
 def least_ridge(modes: GramSpectrum) -> float:
@@ -109,7 +109,7 @@ def simulate_regression(
     samples: Int[np.ndarray, " size"],
     ridge: float,
     advance: Callable[[float], None] = lambda share: None,
-) -> Simulation:
+) -> HeldOutErrors:
     """The held-out error of kernel regression on each of these numbers of `samples`.
 
     A ridge below the level of rounding is raised to it, which gives the least-squares fit of
@@ -131,4 +131,4 @@ def simulate_regression(
         for band in np.unique(bands):
             sizes = samples[bands == band]
             found[:, bands == band] = _in_band(points, sizes, ridges, lambda s: advance(s / count))
-    return Simulation(found[0], found[1], found[2] > 0)
+    return HeldOutErrors(found[0], found[1], found[2] > 0)

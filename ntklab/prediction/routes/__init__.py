@@ -1,1 +1,4 @@
-"""The routes to the network's own errors. Each rests on pilots, which are narrow networks."""
+"""The routes to the network's own errors. Each rests on pilots, which are narrow networks.
+
+`choice.ROUTES` lists them.
+"""

@@ -2,6 +2,9 @@
 
 Only a network shows whether it follows its twin. What is measured is the ratio of their errors,
 which varies far less than either, so a few draws do.
+
+The linear twin is a network's linearization, trained by itself. Pilots are real networks that are
+trained for a prediction, usually narrower than the one that is asked about.
 """
 
 from typing import NamedTuple
@@ -11,14 +14,14 @@ from jaxtyping import Float
 
 from ntklab.analysis.width_law import change_of_regime, fit_width_law, widened_for_few
 from ntklab.prediction.routes.costs import FEWEST_DRAWS, SECOND, USUAL_DRAWS, Widths
-from ntklab.prediction.routes.pilots import DRIFT, OF_TWIN, OWN, Pilots
+from ntklab.prediction.routes.pilots import DRIFT, NETWORK_SCORES, OF_TWIN, Pilots
 from ntklab.prediction.simulation import (
     PRECISE,
     SHARE_OF_EXCESS,
     TEST_ERROR,
     TRAIN_LOSS,
     Estimate,
-    Taken,
+    ScoresByDraw,
     draw_until,
     mean_over,
     scores_of,
@@ -30,12 +33,12 @@ from ntklab.theory.descent import RESOLUTION
 FEWEST_CHEAP = 6  # draws, if they are cheap
 
 
-def _ratio_of(taken: Taken) -> Estimate:
+def _ratio_of(taken: ScoresByDraw) -> Estimate:
     """The networks' mean scores over their twins'. Scores too small to resolve count as equal."""
     scores = scores_of(taken)
     size = abs(scores[:, OF_TWIN].mean(axis=0))
     size += np.array([[RESOLUTION], [LOSS_FLOOR], [RESOLUTION]]) * size[:, :1] + 1e-300
-    excess, error = mean_over((scores[:, OWN] - scores[:, OF_TWIN]) / size)
+    excess, error = mean_over((scores[:, NETWORK_SCORES] - scores[:, OF_TWIN]) / size)
     return Estimate(1 + excess, widened_for_few(error, len(taken)))
 
 
@@ -43,7 +46,7 @@ class Comparison(NamedTuple):
     """Compared pilots, of one width or of three."""
 
     widths: Float[np.ndarray, " n"]
-    draws: list[Taken]
+    draws: list[ScoresByDraw]
 
     @property
     def _ratios(self) -> tuple[Float[np.ndarray, "n score t"], Float[np.ndarray, "n n score t"]]:

@@ -1,6 +1,9 @@
 """Which widths may be trained for a prediction, and at what cost.
 
 Every choice goes by a count of operations, and never by the clock, so that a prediction repeats.
+
+Pilots are real networks that are trained for a prediction, usually narrower than the one that is
+asked about. The linear twin is a network's linearization, trained by itself.
 """
 
 import math

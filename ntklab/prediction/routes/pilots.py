@@ -3,6 +3,8 @@
 Draw number i has the same training set and the same batches at every width, so that the ratio of
 two widths' errors varies far less than either. A few pilots are *compared*: they have their linear
 twins beside them, as in a sweep.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +23,7 @@ from ntklab.data.task import Task
 from ntklab.execution import memory
 from ntklab.execution.devices import Hardware
 from ntklab.execution.progress import ProgressByParts
-from ntklab.prediction.simulation import Drawn, Draws
+from ntklab.prediction.simulation import DrawScores, Experiment
 from ntklab.prediction.twin.fine_tuning import is_repeatable, random_part
 from ntklab.prediction.twin.learner import example_setup
 from ntklab.training.history import history
@@ -30,13 +32,13 @@ from ntklab.training.plan import Plan
 from ntklab.training.probes import scores
 from ntklab.training.routine import train_seeds
 from ntklab.training.setup import Setup
-from ntklab.training.snapshot import Moment
+from ntklab.training.snapshot import Checkpoint
 
 # A pilot's scores are those of any training, and how far its outputs have moved. A compared one
 # also has its linear twin's, and its kernel's drift at the last step.
 SCORES = ("test_error", "train_loss", "test_accuracy", "output_change")
 COMPARED_SCORES = (*SCORES, *(f"linear_{name}" for name in SCORES[:3]), "kernel_drift")
-OWN, OUTPUT_CHANGE, OF_TWIN, DRIFT = slice(3), 3, slice(4, 7), 7
+NETWORK_SCORES, OUTPUT_CHANGE, OF_TWIN, DRIFT = slice(3), 3, slice(4, 7), 7
 FEWEST_TESTS, MOST_TESTS = 256, 2048  # a pilot has so many test examples, if there are that many
 NARROWEST = 8
 
@@ -124,8 +126,8 @@ class Pilots:
         return (n for n in narrower if n >= NARROWEST and self.can_train(n))
 
     @cached_property
-    def _work_of_step_size(self) -> float:
-        """The operations of the analytic kernel that sets the default step; 0 if none does."""
+    def _work_of_learning_rate(self) -> float:
+        """The operations of the analytic kernel that sets the default rate; 0 if none does."""
         if (limit := self.plan.network.limit) is None:
             return 0.0
         inputs = example_setup(self.plan, self.population).points
@@ -141,7 +143,7 @@ class Pilots:
         checkpoint = OF_A_CHECKPOINT + plan.point_count * layout.flops
         start = OF_A_RUN + OF_DRAWING_A_WEIGHT * layout.count()
         if training.is_sgd and not training.learning_rate:
-            start += self._work_of_step_size or 30 * layout.step_flops(self.samples)
+            start += self._work_of_learning_rate or 30 * layout.step_flops(self.samples)
         return start + int(self.steps[-1]) * step + len(self.steps) * checkpoint
 
     def task(self, draw: int) -> Task:
@@ -152,14 +154,14 @@ class Pilots:
         x, y = trees.take((task.x, task.y), random_part(self.population, self.samples, draw))
         return replace(task, x=x, y=y)
 
-    def _last_drift(self, moment: Moment, seed: int) -> dict[str, float]:
+    def _last_drift(self, moment: Checkpoint, seed: int) -> dict[str, float]:
         """A probe of the kernel's drift, which measures it only at the last step."""
         first = moment.descent.first_kernel
         if first is None or moment.descent.step < self.steps[-1]:
             return {"kernel_drift": np.nan}
         return {"kernel_drift": relative_distance(moment.compared_kernel[seed], first[seed])}
 
-    def _train(self, width: int, is_compared: bool, draw: int) -> Drawn:
+    def _train(self, width: int, is_compared: bool, draw: int) -> DrawScores:
         setup = Setup.from_plan(self.plan_at(width, is_compared), self.task(draw))
         seeds, last = [(self.population.base_seed, 0, 0, draw)], self.steps[-1]
         probes = [scores, self._last_drift]
@@ -169,13 +171,13 @@ class Pilots:
         names = COMPARED_SCORES if is_compared else SCORES
         values = np.array([[found.get(name, np.nan * self.steps) for name in names]])
         has_diverged = any(found[name] for name in ("diverged", "linear_diverged") if name in found)
-        return Drawn(values[:0], diverged=1) if has_diverged else Drawn(values)
+        return DrawScores(values[:0], diverged=1) if has_diverged else DrawScores(values)
 
-    def draws(self, width: int, is_compared: bool = False) -> Draws:
+    def draws(self, width: int, is_compared: bool = False) -> Experiment:
         """The results of the pilots of this width. A compared one diverges if its twin does."""
 
-        def make() -> Draws:
+        def make() -> Experiment:
             work = self.work(width) * (COMPARING if is_compared else 1)
-            return Draws(partial(self._train, width, is_compared), work)
+            return Experiment(partial(self._train, width, is_compared), work)
 
         return self._once(("draws", width, is_compared), make)

@@ -13,7 +13,7 @@ from ntklab.prediction.simulation import (
     TRAIN_LOSS,
     USABLE,
     Estimate,
-    Simulated,
+    MeanScores,
 )
 from ntklab.prediction.twin.fits import LOSS_FLOOR
 from ntklab.prediction.twin.forecaster import Forecast
@@ -23,8 +23,8 @@ from ntklab.training.plan import Plan
 OUTLIER = 10  # a value this many standard deviations from the mean shows heavy tails
 
 DIVERGES = (
-    "{learner} diverges at this step on too many training sets of {samples} examples; lower "
-    "training.{key}.{tails}"
+    "{learner} diverges at this learning rate on too many training sets of {samples} examples; "
+    "lower training.{key}.{tails}"
 )
 SOME_DIVERGE = (
     "{learner} diverges on {share:.0%} of the training sets of {samples} examples. Its errors are "
@@ -89,7 +89,7 @@ def answer(
     points: Task,
     samples: int,
     steps: np.ndarray,
-    simulated: Simulated,
+    simulated: MeanScores,
     curve: TrainingCurve | None = None,
     *,
     is_strict: bool = False,

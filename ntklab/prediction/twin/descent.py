@@ -3,6 +3,9 @@
 Under squared error a formula gives them from the kernel's spectrum, and a simulation of the kernel
 checks it. Formulas exist at infinite width, and for one hidden layer on the sphere. Other widths
 are simulated beside the limit (`prediction.twin.paired`), and other losses are simulated.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. The
+linear twin is a network's linearization, trained by itself.
 """
 
 from dataclasses import replace
@@ -20,13 +23,12 @@ from ntklab.prediction.simulation import (
     BUDGET,
     PRECISE,
     TEST_ERROR,
-    Draws,
     Estimate,
-    Simulated,
+    Experiment,
+    MeanScores,
     simulate_precisely,
 )
-from ntklab.prediction.twin import formulas
-from ntklab.prediction.twin import learning_rates as stepping
+from ntklab.prediction.twin import formulas, learning_rates
 from ntklab.prediction.twin.answers import (
     TWIN,
     answer,
@@ -62,7 +64,7 @@ TOO_WIDE = "The linear twin is far from its limit, and too wide to simulate in t
 def why_not_by_sgd(plan: Plan) -> str | None:
     """Why descent under a fixed kernel is not this training, as the end of a sentence; or None."""
     training, optimizer = plan.training, references.short_name(plan.training.optimizer)
-    is_stepped = not stepping.has_closed_form(plan, plan.examples)
+    is_stepped = not learning_rates.has_closed_form(plan, plan.examples)
     cases = [
         (not training.is_sgd, f"it describes sgd, and not {optimizer}"),
         (plan.model.scaling.learns_features, "muP networks learn features at any width"),
@@ -77,9 +79,9 @@ def why_not_by_sgd(plan: Plan) -> str | None:
             "training.decay_toward set to initial",
         ),
         (
-            is_stepped and training.steps > stepping.MOST_STEPS,
+            is_stepped and training.steps > learning_rates.MOST_STEPS,
             "it follows minibatches, schedules and other losses step by step, for at most "
-            f"{stepping.MOST_STEPS:,} steps",
+            f"{learning_rates.MOST_STEPS:,} steps",
         ),
     ]
     return next((reason for is_the_case, reason in cases if is_the_case), None)
@@ -121,11 +123,13 @@ class DescentForecaster(Forecaster):
         return formulas.spectra_of(self.learner) if is_known else None
 
     @cached_property
-    def descent(self) -> stepping.KernelDescent:
-        """What chooses the step and fits the trials. Any `_limit` takes the same steps."""
+    def descent(self) -> learning_rates.KernelDescent:
+        """What chooses the learning rate and fits the trials. Any `_limit` takes the same steps."""
         spectra = (self._limit or self).spectra
         spectrum = spectra[0] if spectra else None
-        return stepping.KernelDescent(self.learner, self.points, spectrum, self.step, self.cache)
+        return learning_rates.KernelDescent(
+            self.learner, self.points, spectrum, self.learning_rate, self.cache
+        )
 
     @cached_property
     def floor(self) -> float:
@@ -140,7 +144,7 @@ class DescentForecaster(Forecaster):
     @property
     def last_step(self) -> int:
         training = self.plan.training
-        is_closed = not training.batch_size and stepping.has_closed_form(self.plan, 1)
+        is_closed = not training.batch_size and learning_rates.has_closed_form(self.plan, 1)
         return max(LONGEST if is_closed else 0, training.steps)
 
     @cached_property
@@ -157,8 +161,10 @@ class DescentForecaster(Forecaster):
         factor = self.spectra[0].trace / spectrum.trace
         decay = plan.training.decay / factor
         training = replace(plan.training, output_scale=scale, weight_decay=decay)
-        step = self.step and self.step * factor
-        return DescentForecaster(replace(narrow, training=training), self.population, step=step)
+        rate = self.learning_rate and self.learning_rate * factor
+        return DescentForecaster(
+            replace(narrow, training=training), self.population, learning_rate=rate
+        )
 
     @cached_property
     def _limit(self) -> "DescentForecaster | None":
@@ -166,7 +172,7 @@ class DescentForecaster(Forecaster):
         if self.is_infinite or self.spectra or self.plan.network.limit is None:
             return None
         return self.cache.setdefault(
-            (self.learner.limit, self.step), replace(self, is_infinite=True)
+            (self.learner.limit, self.learning_rate), replace(self, is_infinite=True)
         )
 
     def _formula(self, samples: int, steps: np.ndarray) -> TrainingCurve | None:
@@ -175,7 +181,9 @@ class DescentForecaster(Forecaster):
         is_squared = self.plan.training.loss_function.is_squared_error
         if not (is_squared and (self.spectra or (self.is_infinite and has_pool))):
             return None
-        dynamics = self.descent.dynamics(samples, steps, self.descent.typical_step(samples))
+        dynamics = self.descent.dynamics(
+            samples, steps, self.descent.typical_learning_rate(samples)
+        )
         try:
             if self.spectra:
                 (spectrum, initial), noise = self.spectra, data.noise_var
@@ -186,15 +194,17 @@ class DescentForecaster(Forecaster):
             return None
         return curve if curve.converged else None
 
-    def _sources(self, samples: int, steps: np.ndarray) -> tuple[TrainingCurve | None, Draws]:
+    def _sources(self, samples: int, steps: np.ndarray) -> tuple[TrainingCurve | None, Experiment]:
         """The formula's curve and the simulation's draws. All widths can share them."""
         kernel = self.learner.limit if self.is_infinite else (self.plan.model, self.plan.width)
-        if (key := (kernel, self.step, samples, steps.tobytes())) not in self.cache:
+        if (key := (kernel, self.learning_rate, samples, steps.tobytes())) not in self.cache:
             sources = self._formula(samples, steps), self.descent.draws(samples, steps)
             self.cache.setdefault(key, sources)  # another thread may have been first
         return self.cache[key]
 
-    def _simulated(self, samples: int, steps: np.ndarray) -> tuple[TrainingCurve | None, Simulated]:
+    def _simulated(
+        self, samples: int, steps: np.ndarray
+    ) -> tuple[TrainingCurve | None, MeanScores]:
         """The formula's curve, and a simulation to check it."""
         curve, draws = self._sources(samples, steps)
         return curve, simulate_precisely(draws, self.learner.fewest_draws, self.floor)
@@ -214,7 +224,7 @@ class DescentForecaster(Forecaster):
         of_limit.scores.standard_error[TEST_ERROR] = known.standard_error[TEST_ERROR]
         limit_draws = limit._sources(samples, steps)[1]
 
-        def at(width: int) -> Simulated:
+        def at(width: int) -> MeanScores:
             other = replace(self, plan=replace(plan, width=width))
             finest = min(FINE * plan.width / width, PRECISE)  # widening shrinks the error too
             draws = (self if width == plan.width else other)._sources(samples, steps)[1]
@@ -268,8 +278,8 @@ class DescentForecaster(Forecaster):
         else:
             fewer = min(ANCHOR, fewer)
             where.append(f"on {fewer} examples")
-            spectra, step = anchor.spectra, anchor.descent.as_bold_step(samples, fewer)
-            anchor = replace(anchor, step=step)
+            spectra, rate = anchor.spectra, anchor.descent.rate_with_equal_stability(samples, fewer)
+            anchor = replace(anchor, learning_rate=rate)
             vars(anchor)["spectra"] = spectra  # they need not be computed again
         checked = anchor._checked(fewer, steps, by_step=True)
         return self._by_formula(samples, steps, checked, " ".join(where))

@@ -2,6 +2,9 @@
 
 The kernel is computed once, on the run's own training and test sets. Fewer examples are random
 parts of that training set.
+
+A `Setup` is one network's model, width and training settings, with its data. The linear twin is a
+network's linearization, trained by itself.
 """
 
 from dataclasses import dataclass, replace
@@ -15,11 +18,11 @@ from ntklab.autodiff import products
 from ntklab.autodiff.kernel import tangent_kernel
 from ntklab.data.population import ORDER, Population
 from ntklab.data.task import random_stream
-from ntklab.prediction.simulation import TEST_ERROR, Drawn, Draws, draw_until, scores_of
+from ntklab.prediction.simulation import TEST_ERROR, DrawScores, Experiment, draw_until, scores_of
 from ntklab.prediction.twin import fits
 from ntklab.prediction.twin.answers import TWIN, divergence_note
 from ntklab.prediction.twin.descent import TOO_LARGE, why_not_by_sgd
-from ntklab.prediction.twin.fits import Trial
+from ntklab.prediction.twin.fits import KernelProblem
 from ntklab.prediction.twin.forecaster import Forecast, Forecaster
 from ntklab.prediction.twin.learner import KernelLearner
 from ntklab.prediction.twin.learning_rates import KernelDescent
@@ -70,10 +73,12 @@ class FineTuningForecaster(Forecaster):
     @cached_property
     def _descent(self) -> KernelDescent:
         learner = KernelLearner(self.plan, self.population)
-        return KernelDescent(learner, self.population.sweep_task, None, self.step, self.cache)
+        return KernelDescent(
+            learner, self.population.sweep_task, None, self.learning_rate, self.cache
+        )
 
     @cached_property
-    def _whole(self) -> Trial:
+    def _whole(self) -> KernelProblem:
         """The run's own training and test sets as a linear problem."""
         setup = Setup.from_plan(self.plan, self.population.sweep_task())
         start, count = self._descent.learner.first_start, setup.examples
@@ -83,9 +88,11 @@ class FineTuningForecaster(Forecaster):
             tangent = replace(tangent, shows_progress=True)
             kernel = tangent.matrix(points, setup.first_points(count)).reshape(-1, rows)
             (first,) = np.asarray(products.outputs(setup.network, start, None, points), float)
-        return Trial(kernel[:rows], kernel[rows:], setup.y, setup.y_test, first, setup.has_classes)
+        return KernelProblem(
+            kernel[:rows], kernel[rows:], setup.y, setup.y_test, first, setup.has_classes
+        )
 
-    def _drawn(self, samples: int, draw: int, steps: np.ndarray) -> Drawn:
+    def _drawn(self, samples: int, draw: int, steps: np.ndarray) -> DrawScores:
         rows, tests = random_part(self.population, samples, draw), np.arange(self.plan.sizes.test)
         seeds = [(self.population.base_seed, ORDER, samples, draw)]
         return fits.drawn_of(self._descent.fit([self._whole.part(rows, tests)], steps, seeds))
@@ -94,7 +101,7 @@ class FineTuningForecaster(Forecaster):
         if samples > self.most_examples:
             return Forecast.nothing(steps, note("too_large", TOO_LARGE, most=self.most_examples))
         count = 1 if is_repeatable(self.plan, self.population, samples) else DRAWS
-        draws = Draws(lambda draw: self._drawn(samples, draw, steps), work=1)
+        draws = Experiment(lambda draw: self._drawn(samples, draw, steps), work=1)
         scores, taken, _ = draw_until(draws, count, count, lambda *_: True)
         if not taken:
             why = divergence_note("diverges", TWIN, self.plan.training, samples, "")

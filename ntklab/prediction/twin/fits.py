@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from ntklab.autodiff import jax_tools
 from ntklab.config.descriptions.losses import SQUARED
 from ntklab.kernels.regression import regress
-from ntklab.prediction.simulation import Drawn
+from ntklab.prediction.simulation import DrawScores
 from ntklab.theory.descent import RESOLUTION
 from ntklab.theory.dynamics import Dynamics
 from ntklab.training.history import ends_too_high
@@ -22,7 +22,7 @@ MOST_ROWS_FOR_EIGH = 400  # on a CPU, a larger kernel is cheaper to treat by Lan
 FIRST_KRYLOV_SIZE = 48  # the first Krylov space that is tried; each further one is twice as large
 
 
-class Trial(NamedTuple):
+class KernelProblem(NamedTuple):
     """P training points and T test points under a fixed kernel: a linear problem.
 
     K is the number of outputs C if the kernel couples them, as a finite network's does. It is 1 if
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
     """The initial function f₀ on the training points, and then on the test points."""
     has_classes: bool = False
     x: Any = None
-    """The training inputs, if the step is to be set by another kernel of theirs."""
+    """The training inputs, if the learning rate is to be set by another kernel of theirs."""
     unit: float = 1.0
     """The scale by which the labels were divided, to standardize them."""
 
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
         """y - f₀ on the training set, with a row for each row of the kernel."""
         return (self.y - self.first[: len(self.y)]).reshape(len(self.train), -1)
 
-    def part(self, train: Int[np.ndarray, " p"], test: Int[np.ndarray, " t"]) -> "Trial":
+    def part(self, train: Int[np.ndarray, " p"], test: Int[np.ndarray, " t"]) -> "KernelProblem":
         """The trial on those of its training points and test points that have these numbers."""
         coupled = np.arange(len(self.train) // len(self.y))
         columns, rows = (np.add.outer(len(coupled) * at, coupled).ravel() for at in (train, test))
@@ -62,7 +62,7 @@ class Trial(NamedTuple):
         )
 
 
-class Fit(NamedTuple):
+class KernelFit(NamedTuple):
     """The scores of one trial, at each of t steps."""
 
     test_error: Float[np.ndarray, " t"]
@@ -73,14 +73,14 @@ class Fit(NamedTuple):
     """The variance of the loss between the test points."""
 
 
-def drawn_of(fits: Sequence[Fit | None], tests: tuple[int, int] | None = None) -> Drawn:
+def drawn_of(fits: Sequence[KernelFit | None], tests: tuple[int, int] | None = None) -> DrawScores:
     """The fits of one draw's trials, with None for each that diverged, as that draw's results.
 
-    `tests` is as in `Drawn`. Omitted: the test points are not random.
+    `tests` is as in `DrawScores`. Omitted: the test points are not random.
     """
     kept = [fit for fit in fits if fit is not None]
     scores, variance = np.array([fit[:3] for fit in kept]), np.array([fit[3] for fit in kept])
-    return Drawn(scores, len(fits) - len(kept), *((variance, tests) if tests else ()))  # type: ignore[arg-type]
+    return DrawScores(scores, len(fits) - len(kept), *((variance, tests) if tests else ()))  # type: ignore[arg-type]
 
 
 def _losses(
@@ -91,24 +91,26 @@ def _losses(
 
 
 def _scored(
-    trial: Trial,
+    trial: KernelProblem,
     f: Float[np.ndarray, "t T C"],
     train_loss: Float[np.ndarray, " t"],
     objective: Objective = Objective(SQUARED),  # noqa: B008
-) -> Fit:
+) -> KernelFit:
     """The fit whose values at the test points are f."""
     losses = _losses(f, trial.y_test, objective)
     accuracy = (f.argmax(axis=2) == trial.y_test.argmax(axis=1)).mean(axis=1)
     accuracy = accuracy if trial.has_classes else np.nan * accuracy
-    return Fit(losses.mean(axis=1), train_loss, accuracy, losses.var(axis=1))
+    return KernelFit(losses.mean(axis=1), train_loss, accuracy, losses.var(axis=1))
 
 
-def _moved(trial: Trial, change: Float[np.ndarray, "t T*K C/K"]) -> Float[np.ndarray, "t T C"]:
+def _moved(
+    trial: KernelProblem, change: Float[np.ndarray, "t T*K C/K"]
+) -> Float[np.ndarray, "t T C"]:
     """f₀ + `change` at the test points."""
     return trial.first[len(trial.y) :] + change.reshape(-1, *trial.y_test.shape)
 
 
-def at_the_end(trial: Trial, ridge: float) -> Fit:
+def at_the_end(trial: KernelProblem, ridge: float) -> KernelFit:
     """The fit of kernel regression with this ridge. Its training loss is NaN."""
     change = regress(trial.train, trial.residual, trial.test, ridge).prediction
     return _scored(trial, _moved(trial, change), np.full(1, np.nan))
@@ -153,14 +155,14 @@ def _ritz_modes(
         basis[count] = new / length
 
 
-def _agree(one: Fit, other: Fit, first_loss: float) -> bool:
+def _agree(one: KernelFit, other: KernelFit, first_loss: float) -> bool:
     """Whether two fits have nearly the same errors. `first_loss` is the loss at step 0."""
     in_test = np.allclose(one.test_error, other.test_error, rtol=0.02, atol=RESOLUTION * first_loss)
     in_loss = np.allclose(one.train_loss, other.train_loss, rtol=0.1, atol=LOSS_FLOOR * first_loss)
     return in_test and in_loss
 
 
-def _in_closed_form(trial: Trial, dynamics: Dynamics) -> Fit | None:
+def _in_closed_form(trial: KernelProblem, dynamics: Dynamics) -> KernelFit | None:
     """The fit of a descent that `has_closed_form`, on squared error. None if it diverges.
 
     After t steps, the residual along an eigenvector v with the eigenvalue μ has been multiplied by
@@ -185,15 +187,15 @@ def _in_closed_form(trial: Trial, dynamics: Dynamics) -> Fit | None:
 
 @np.errstate(all="ignore")  # a trial can diverge
 def after_descent(
-    trials: Sequence[Trial],
+    trials: Sequence[KernelProblem],
     objective: Objective,
     dynamics: Dynamics,
     rates: Sequence[float],
     seeds: Sequence[Sequence[int]],
-) -> list[Fit | None]:
+) -> list[KernelFit | None]:
     """The fits of some trials of one size, after each of `dynamics.steps`. None marks divergence.
 
-    Each trial has its own step η in `rates`, and its own batches from `seeds`.
+    Each trial has its own learning rate η in `rates`, and its own batches from `seeds`.
     """
     if dynamics.has_closed_form and objective.loss.is_squared_error:
         return list(map(_in_closed_form, trials, (dynamics._replace(rate=r) for r in rates)))
@@ -203,7 +205,7 @@ def after_descent(
     kernels = kernels.reshape(len(trials), -1, coupled, count, coupled)
     values = descend_on(kernels, first, y, objective, dynamics, rates, seeds)
 
-    def fit_of(trial: Trial, f: Float[np.ndarray, "t N C"]) -> Fit | None:
+    def fit_of(trial: KernelProblem, f: Float[np.ndarray, "t N C"]) -> KernelFit | None:
         losses = _losses(f[:, :count], trial.y, objective).mean(axis=1)
         first_loss = objective.mean(trial.first[:count], trial.y)
         if ends_too_high(np.r_[first_loss, losses[np.argsort(dynamics.steps)]], is_steady=False):

@@ -1,4 +1,7 @@
-"""What every way to predict the linear twin has to provide. `twin.registry` lists them."""
+"""What every way to predict the linear twin has to provide. `twin.registry` lists them.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -79,8 +82,8 @@ class Forecaster(ABC):
         plan: The model, its width and its training.
         population: What the training and test sets are drawn from.
         is_infinite: Whether the width is infinite, and not `plan.width`.
-        step: The step η, if every training set has the same. If None, each training set takes its
-            step from its own kernel, as in a sweep.
+        learning_rate: The rate η, if every training set has the same. If None, each training set
+            takes its rate from its own kernel, as in a sweep.
         cache: Results that the forecasters of several widths can share. They must have the same
             population, and the same `deciding_training`.
         can_build: Whether the network of a plan fits in memory.
@@ -89,7 +92,7 @@ class Forecaster(ABC):
     plan: Plan
     population: Population
     is_infinite: bool = False
-    step: float | None = None
+    learning_rate: float | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
     can_build: Callable[[Plan], bool] = lambda plan: True
 

@@ -1,4 +1,7 @@
-"""Which formula describes a learner: one from a spectrum on the sphere, or from a Gram matrix."""
+"""Which formula describes a learner: one from a spectrum on the sphere, or from a Gram matrix.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+"""
 
 from dataclasses import replace
 from functools import lru_cache

@@ -2,6 +2,8 @@
 
 A *draw* is one random network, or the limit at infinite width, with one random sample of points.
 Draws are numbered from 0. Each is cut into one or more *trials*: a training set with its test set.
+
+A `Setup` is one network's model, width and training settings, with its data.
 """
 
 from collections.abc import Callable
@@ -19,9 +21,9 @@ from ntklab.autodiff.kernel import in_chunks, tangent_kernel
 from ntklab.data.population import INITIAL_FUNCTION, Population
 from ntklab.data.task import random_stream
 from ntklab.kernels.analytic import Limit
-from ntklab.prediction.simulation import Drawn, Draws
+from ntklab.prediction.simulation import DrawScores, Experiment
 from ntklab.prediction.twin import fits
-from ntklab.prediction.twin.fits import Fit, Trial
+from ntklab.prediction.twin.fits import KernelFit, KernelProblem
 from ntklab.training.plan import COMPARED, MOST_SIMULATED, MOST_SIMULATED_ROWS, Plan
 from ntklab.training.seeds import initial_weights
 from ntklab.training.setup import Setup, numerics
@@ -83,7 +85,7 @@ class KernelLearner:
     is_infinite: bool = False
     shared_points: int = 0
     is_exact: bool = False
-    _kept: dict[int, Trial] = field(default_factory=dict, init=False)
+    _kept: dict[int, KernelProblem] = field(default_factory=dict, init=False)
 
     @cached_property
     def setup(self) -> Setup:
@@ -92,7 +94,7 @@ class KernelLearner:
 
     @property
     def coupled(self) -> int:
-        """K in the shapes of a `Trial`: how many outputs the kernel couples."""
+        """K in the shapes of a `KernelProblem`: how many outputs the kernel couples."""
         return 1 if self.is_infinite else self.plan.outputs
 
     @property
@@ -171,7 +173,7 @@ class KernelLearner:
         sets = min(points // samples, max(2 * BLOCK // samples, 1), 12)
         return DrawSizes(sets, points, min(2 * points, 6 * BLOCK))
 
-    def _whole(self, size: int, tests: int, draw: int) -> Trial:
+    def _whole(self, size: int, tests: int, draw: int) -> KernelProblem:
         """Draw number `draw` as a single trial, with `size` training and `tests` test points."""
         task, unit = self.population.draw_in_turn(size, tests, draw)
         points, outputs = task.points, task.y.shape[1]
@@ -185,9 +187,11 @@ class KernelLearner:
             exact = self.is_exact and self.coupled == 1
             kernel, first = self.measured(self.start(draw), points, size, True, exact)
         train, test = np.split(kernel.reshape(-1, size * self.coupled), [size * self.coupled])
-        return Trial(train, test, task.y, task.y_test, first, self.setup.has_classes, task.x, unit)
+        return KernelProblem(
+            train, test, task.y, task.y_test, first, self.setup.has_classes, task.x, unit
+        )
 
-    def trials(self, samples: int, draw: int) -> list[Trial]:
+    def trials(self, samples: int, draw: int) -> list[KernelProblem]:
         """One or more independent training sets of this size. Each `draw` has a new network."""
         sets, size, tests = self.sizes(samples, draw)
         if self.population.is_sphere and size == self.shared_points and draw < MOST_KEPT:
@@ -208,19 +212,22 @@ class KernelLearner:
         return 6 if self.population.is_sphere else 20
 
     def draws(
-        self, samples: int, fit: Callable[[list[Trial], int], list[Fit | None]], work: float = 0.0
-    ) -> Draws:
+        self,
+        samples: int,
+        fit: Callable[[list[KernelProblem], int], list[KernelFit | None]],
+        work: float = 0.0,
+    ) -> Experiment:
         """The learner's results on training sets of `samples` examples.
 
         `fit` takes a draw's trials and its number, and gives None for a trial that diverges. `work`
         is the operations that it takes beyond those that the method `work` counts.
         """
 
-        def compute(draw: int) -> Drawn:
+        def compute(draw: int) -> DrawScores:
             tests = len((trials := self.trials(samples, draw))[0].y_test)
             return fits.drawn_of(fit(trials, draw), (tests, tests * min(len(trials), TEST_SETS)))
 
-        return Draws(compute, self.work(samples) + work)
+        return Experiment(compute, self.work(samples) + work)
 
     def work(self, samples: int) -> float:
         """Estimate the operations in one draw and its fits, for sets of `samples` examples."""

@@ -1,4 +1,7 @@
-"""The descent that a sweep would take on a training set of any size, under the learner's kernel."""
+"""The descent that a sweep would take on a training set of any size, under the learner's kernel.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -12,9 +15,9 @@ from jaxtyping import Float
 
 from ntklab.data.population import ORDER
 from ntklab.data.task import Task, hash_arrays
-from ntklab.prediction.simulation import Draws
+from ntklab.prediction.simulation import Experiment
 from ntklab.prediction.twin import fits
-from ntklab.prediction.twin.fits import Fit, Trial
+from ntklab.prediction.twin.fits import KernelFit, KernelProblem
 from ntklab.prediction.twin.learner import KernelLearner
 from ntklab.theory.dynamics import Dynamics
 from ntklab.theory.spectrum import Spectrum
@@ -36,20 +39,20 @@ def has_closed_form(plan: Plan, samples: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class KernelDescent:
-    """Chooses the step η as a sweep would, and fits the learner's trials with it.
+    """Chooses the learning rate η as a sweep would, and fits the learner's trials with it.
 
     Attributes:
         learner: The plan and its population.
         points: Gives typical examples.
         spectrum: The kernel's spectrum, if it is known.
-        step: The step η, if every training set has the same.
+        learning_rate: The rate η, if every training set has the same.
         cache: Results that the descents of several widths can share.
     """
 
     learner: KernelLearner
     points: Callable[[], Task]
     spectrum: Spectrum | None
-    step: float | None
+    learning_rate: float | None
     cache: dict[Any, Any]
 
     def _analytic_curvature(self, x: Float[np.ndarray, "P dim"]) -> Curvature:
@@ -66,24 +69,28 @@ class KernelDescent:
         band_edges = root**2 - spectrum.mass + spectrum.trace  # the upper one, for each degree
         return Curvature(float(band_edges.max()), spectrum.trace)
 
-    def typical_step(self, samples: int) -> float:
-        """The step η that a formula uses: the sweep's own, or that of a typical training set."""
-        return self.step or self.learner.setup.step_size(self._typical_curvature(samples), samples)
+    def typical_learning_rate(self, samples: int) -> float:
+        """The rate η that a formula uses: the sweep's own, or that of a typical training set."""
+        return self.learning_rate or self.learner.setup.learning_rate_for(
+            self._typical_curvature(samples), samples
+        )
 
-    def as_bold_step(self, samples: int, others: int) -> float:
-        """The step on `others` examples that is as near to divergence as that on `samples`."""
+    def rate_with_equal_stability(self, samples: int, others: int) -> float:
+        """The rate on `others` examples that is as near to divergence as that on `samples`."""
         setup = self.learner.setup
-        stable = [setup.default_step(self._typical_curvature(p), p) for p in (samples, others)]
-        return self.typical_step(samples) * stable[1] / stable[0]
+        stable = [
+            setup.default_learning_rate(self._typical_curvature(p), p) for p in (samples, others)
+        ]
+        return self.typical_learning_rate(samples) * stable[1] / stable[0]
 
-    def step_on(self, trial: Trial) -> float:
-        """The step η that a sweep would take on this trial."""
+    def step_on(self, trial: KernelProblem) -> float:
+        """The learning rate η that a sweep would take on this trial."""
         learner, setup, samples = self.learner, self.learner.setup, len(trial.y)
-        if self.step or (setup.network.limit and learner.population.is_sphere):
-            return self.typical_step(samples)  # on the sphere η hardly varies between sets
+        if self.learning_rate or (setup.network.limit and learner.population.is_sphere):
+            return self.typical_learning_rate(samples)  # on the sphere η hardly varies between sets
         if setup.network.limit:
-            return setup.step_size(self._analytic_curvature(trial.x), samples)
-        return setup.step_size(curvature_of(trial.train, learner.coupled), samples)
+            return setup.learning_rate_for(self._analytic_curvature(trial.x), samples)
+        return setup.learning_rate_for(curvature_of(trial.train, learner.coupled), samples)
 
     @cached_property
     def _factors(self) -> Float[np.ndarray, " step"] | None:
@@ -91,20 +98,20 @@ class KernelDescent:
         return step_factors(training, 0, training.steps) if training.is_scheduled else None
 
     def dynamics(self, samples: int, steps: np.ndarray, rate: float = 1.0) -> Dynamics:
-        """The descent on `samples` examples with the step η = `rate`, up to each of `steps`."""
+        """The descent on `samples` examples with η = `rate`, up to each of `steps`."""
         training = self.learner.plan.training
         share = Fraction(training.batch(samples), samples)
         return Dynamics(steps * 1.0, rate, training.momentum, training.decay, share, self._factors)
 
     def fit(
         self,
-        trials: list[Trial],
+        trials: list[KernelProblem],
         steps: np.ndarray,
         seeds: Sequence[Sequence[int]],
-    ) -> list[Fit | None]:
+    ) -> list[KernelFit | None]:
         """Fit trials of one size, for each of `steps`. The fit of one that diverges is None.
 
-        Each has its batches from `seeds`, and takes the step that a sweep would.
+        Each has its batches from `seeds`, and takes the learning rate that a sweep would.
         """
         dynamics, objective = self.dynamics(len(trials[0].y), steps), self.learner.plan.objective
         rates = list(map(self.step_on, trials))
@@ -118,11 +125,11 @@ class KernelDescent:
         dynamics = self.dynamics(samples, np.array([last_step]))
         return work_of(dynamics, sets, samples * learner.coupled, outputs // learner.coupled)
 
-    def draws(self, samples: int, steps: np.ndarray) -> Draws:
+    def draws(self, samples: int, steps: np.ndarray) -> Experiment:
         """The learner's results after each of `steps`, on training sets of `samples` examples."""
         seed = self.learner.population.base_seed, ORDER, samples
 
-        def fit(trials: list[Trial], draw: int) -> list[Fit | None]:
+        def fit(trials: list[KernelProblem], draw: int) -> list[KernelFit | None]:
             return self.fit(trials, steps, [(*seed, draw, index) for index in range(len(trials))])
 
         work = self.work(samples, steps.max(), self.learner.sizes(samples).sets)

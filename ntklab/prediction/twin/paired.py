@@ -17,9 +17,9 @@ from ntklab.prediction.simulation import (
     PRECISE,
     SHARE_OF_EXCESS,
     TEST_ERROR,
-    Draws,
     Estimate,
-    Simulated,
+    Experiment,
+    MeanScores,
     mean_beside,
     simulate,
     slope_between,
@@ -32,8 +32,8 @@ NARROW_WIDTHS, NEAR = (128, 512, 2048), 0.15
 
 
 def simulate_beside(
-    draws: Draws, limit_draws: Draws, limit: Estimate, floor: float, finest: float
-) -> Simulated:
+    draws: Experiment, limit_draws: Experiment, limit: Estimate, floor: float, finest: float
+) -> MeanScores:
     """Estimate a finite width's scores from the limit's.
 
     Args:
@@ -59,7 +59,7 @@ def simulate_beside(
     return simulated._replace(scores=Estimate(mean, np.hypot(of_ratio, of_limit)))
 
 
-def widened(narrow: Simulated, limit: Simulated, share: float, floor: float) -> Simulated | None:
+def widened(narrow: MeanScores, limit: MeanScores, share: float, floor: float) -> MeanScores | None:
     """The scores at the width m, from those at the `narrow` width n = `share` · m, and the limit's.
 
     It is None unless the narrow network is NEAR the limit at every step, and never diverges.

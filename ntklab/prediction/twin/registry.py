@@ -1,26 +1,27 @@
-"""The ways to predict a run. Sweeps, learning curves and `predict` all ask this list."""
+"""The ways to predict a run. Sweeps, learning curves and `predict` all ask this list.
 
-from pkgutil import resolve_name
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+"""
 
 from ntklab._util.checks import Refusal
+from ntklab.prediction.twin.descent import DescentForecaster
+from ntklab.prediction.twin.fine_tuning import FineTuningForecaster
 from ntklab.prediction.twin.forecaster import Forecaster
+from ntklab.prediction.twin.regression import RegressionForecaster
 from ntklab.training.plan import Plan
 
-# To add one, add a row that names its `Forecaster`. The first that applies is used.
-FORECASTERS = (
-    "ntklab.prediction.twin.descent:DescentForecaster",
-    "ntklab.prediction.twin.regression:RegressionForecaster",
-    "ntklab.prediction.twin.fine_tuning:FineTuningForecaster",
+# To add one, add a row with its `Forecaster`. The first that applies is used.
+FORECASTERS: tuple[type[Forecaster], ...] = (
+    DescentForecaster,
+    RegressionForecaster,
+    FineTuningForecaster,
 )
 
 
 def _candidates(plan: Plan) -> list[type[Forecaster]]:
     """The forecasters that predict what the plan needs: each step, or the end of training."""
-    every, needed = (
-        map(resolve_name, FORECASTERS),
-        (plan.runs_to_convergence, plan.network.is_pretrained),
-    )
-    return [each for each in every if (each.predicts_convergence, each.takes_pretrained) == needed]
+    needed = plan.runs_to_convergence, plan.network.is_pretrained
+    return [f for f in FORECASTERS if (f.predicts_convergence, f.takes_pretrained) == needed]
 
 
 def why_no_forecast(plan: Plan) -> str | None:

@@ -1,4 +1,7 @@
-"""Kernel regression's error against the number of examples: a formula, checked by simulation."""
+"""Kernel regression's error against the number of examples: a formula, checked by simulation.
+
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,11 +11,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ntklab._util.notes import note
-from ntklab.data.population import MOST_POOLED, THEORY, Draw
+from ntklab.data.population import MOST_POOLED, THEORY, DrawnTask
 from ntklab.prediction.simulation import TEST_ERROR, USABLE, Estimate, simulate_precisely
 from ntklab.prediction.twin import fits, formulas
 from ntklab.prediction.twin.answers import label_power
-from ntklab.prediction.twin.fits import Fit, Trial
+from ntklab.prediction.twin.fits import KernelFit, KernelProblem
 from ntklab.prediction.twin.forecaster import Forecast, Forecaster
 from ntklab.prediction.twin.learner import KernelLearner
 from ntklab.theory.curves import learning_curve
@@ -89,11 +92,11 @@ class RegressionForecaster(Forecaster):
         return KernelLearner(self.plan, self.population, self.is_infinite, shared_points, True)
 
     @cached_property
-    def points(self) -> Draw:
+    def points(self) -> DrawnTask:
         """The examples on which a formula measures the kernel.
 
-        Each training set divides its labels by its own `Draw.unit`. All errors are converted to the
-        `unit` of this draw.
+        Each training set divides its labels by its own `DrawnTask.unit`. All errors are converted
+        to the `unit` of this draw.
         """
         if self.population.is_sphere:
             return self.population.pool(SPHERE_POOL, THEORY)
@@ -120,7 +123,7 @@ class RegressionForecaster(Forecaster):
     def _simulated(self, samples: int, formula: float = np.nan) -> Estimate:
         """The mean error on `samples` examples: precisely, or enough to confirm this `formula`."""
 
-        def fit_of(trial: Trial) -> Fit:
+        def fit_of(trial: KernelProblem) -> KernelFit:
             end = fits.at_the_end(trial, self.plan.ridge)
             factor = (trial.unit / self.points.unit) ** 2
             error, variance = factor * end.test_error, factor**2 * end.test_variance

@@ -1,4 +1,7 @@
-"""The theory line that a sweep stores beside its measurements, for each width."""
+"""The theory line that a sweep stores beside its measurements, for each width.
+
+A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -42,16 +45,16 @@ class SweepTheory:
         return None
 
     def line(self, setup: Setup, rate: float) -> NamedArrays:
-        """The predicted scores at a cell's width and checkpoints. `rate` is its step η."""
+        """The predicted scores at a cell's width and checkpoints. `rate` is its learning rate η."""
         kind = forecaster_for(setup)
         training = kind.deciding_training(setup.training)
-        # Otherwise each network, or each training set, has a step of its own.
+        # Otherwise each network, or each training set, has a learning rate of its own.
         is_shared = setup.network.limit and not self.population.data.resample
-        step = rate if is_shared or training.learning_rate else None
-        if (key := (setup.model, setup.width, training, step)) in self.lines:
+        rate_of_all = rate if is_shared or training.learning_rate else None
+        if (key := (setup.model, setup.width, training, rate_of_all)) in self.lines:
             return self.lines[key]
         self.caches = caches = {training: self.caches.get(training, {})}
-        forecaster = kind(setup, self.population, step=step, cache=caches[training])
+        forecaster = kind(setup, self.population, learning_rate=rate_of_all, cache=caches[training])
         forecast = forecaster.predict(setup.examples, training.checkpoint_steps().astype(float))
         by_step = {
             "theory_test_error": forecast.test_error,

@@ -13,8 +13,8 @@ from ntklab._util import checks
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import Note
 from ntklab.autodiff.jax_tools import current_device
-from ntklab.config.stored import FORMAT, Manifest
-from ntklab.config.variables import NamedArrays
+from ntklab.config.manifest import FORMAT, Manifest
+from ntklab.config.variables import NamedArrays, describe
 from ntklab.data.task import hash_arrays
 from ntklab.execution import devices
 from ntklab.store import ledger
@@ -70,7 +70,8 @@ def _manifest(record: WatchRecord, name: str) -> Manifest:
 def dataset_of(record: WatchRecord) -> xr.Dataset:
     """The dataset that `open_run` would give for this watch."""
     run = stacked({}, [record.variables], {})
-    return run.assign_attrs(attributes_of(_manifest(record, "watch"), []))
+    run.attrs |= attributes_of(_manifest(record, "watch"), [])
+    return describe(run)  # type: ignore[no-any-return]
 
 
 def _copy_earlier_watch(folder: Path, new: NewOutputs) -> Path:
@@ -88,7 +89,7 @@ def _copy_earlier_watch(folder: Path, new: NewOutputs) -> Path:
 
 def save(record: WatchRecord, path: str | os.PathLike[str]) -> Path:
     """Write a watch into a folder that is new or empty, or that holds a watch."""
-    from ntklab.plots.save import writers_of  # a loop that never saves need not load matplotlib
+    from ntklab.plots.save import write_outputs  # a loop that never saves need not load matplotlib
 
     with (folder := RunFolder(path)).locked(checks.warn):
         stored = folder.read_manifest() if folder.manifest_path.exists() else None
@@ -104,8 +105,7 @@ def save(record: WatchRecord, path: str | os.PathLike[str]) -> Path:
             (new.path / "cells").mkdir()
             (staged := RunFolder(new.path)).write_record(_manifest(record, folder.path.name), {})
             staged.write_cell({}, record.variables)
-            for write in writers_of(staged.assemble()[0], new):
-                write()
+            write_outputs(staged.assemble()[0], new)
     if kept:
         checks.warn(f"{folder.path} held another watch, which is kept as {kept}")
     return folder.path

@@ -19,7 +19,7 @@ from ntklab.autodiff import products, room, trials
 from ntklab.autodiff.compiling import brief_jit
 from ntklab.autodiff.function import DIRECTIONS, MOST_EXACT_OUTPUTS, Function, Weights, trained_part
 from ntklab.autodiff.gains import gains_in
-from ntklab.autodiff.jax_tools import is_key, times
+from ntklab.autodiff.jax_tools import is_key, scaled_by
 from ntklab.autodiff.kernel import kernel_on
 from ntklab.autodiff.linearity import Expansion, difference, root_of_ratio
 from ntklab.autodiff.traced import TracedFunction
@@ -96,7 +96,7 @@ def _share(name: str, part: np.ndarray, whole: np.ndarray) -> dict[str, float]:
     return {name: float(root_of_ratio(part.sum(), whole.sum())), f"{name}_se": error}
 
 
-class Reading(NamedTuple):
+class WatchMeasurement(NamedTuple):
     """What was measured at one set of parameters.
 
     Attributes:
@@ -231,13 +231,13 @@ class Watched:
     def _in_gains(self, arrays: list[Array]) -> tuple[TracedFunction, list[Array]]:
         """The function in u = w / g, and u. Its kernel weights each array by its rate."""
         pairs = zip(arrays, self._gains, strict=False)
-        return self._by_rates, [times(w, 1 / gain) for w, gain in pairs] or arrays
+        return self._by_rates, [scaled_by(w, 1 / gain) for w, gain in pairs] or arrays
 
     def _kernel(self, arrays: list[Array]) -> Float[np.ndarray, "P P"]:
         """The kernel on the examples, averaged over the outputs."""
         return kernel_on(*self._in_gains(arrays), None, self.x, dtype=None)[0]
 
-    def measure(self, arrays: list[Array]) -> Reading:
+    def measure(self, arrays: list[Array]) -> WatchMeasurement:
         """Compare the function at these parameters with that at the initial ones."""
         squares, _, shares = np.asarray(_sizes(arrays, self.start), float)
         moved, trained = _moved(squares, shares, self.start), self.function.trained
@@ -258,7 +258,7 @@ class Watched:
         }
         is_finite = all(np.isfinite(each).all() for each in (squares, values, kernel))
         new_state = list(compress(self.function.tree.paths, moved & np.logical_not(trained)))
-        return Reading(numbers, values, kernel, is_finite, bool(moved.any()), new_state)
+        return WatchMeasurement(numbers, values, kernel, is_finite, bool(moved.any()), new_state)
 
     def sharpness(self, arrays: list[Array], labels: Labels) -> float:
         """The top eigenvalue of the Hessian of the cost, which sums over the examples."""

@@ -27,7 +27,7 @@ from ntklab.config.variables import VARIABLES, NamedArrays
 from ntklab.data.task import Task
 from ntklab.networks.as_function import AnyModel, kept, tree_inputs
 from ntklab.studies.watch import folder as watch_folder
-from ntklab.studies.watch.measurements import Labels, Reading, Watched
+from ntklab.studies.watch.measurements import Labels, Watched, WatchMeasurement
 from ntklab.theory.rules import BLOW_UP
 from ntklab.training.history import with_dimensions
 from ntklab.training.probes import asked_probes
@@ -52,13 +52,13 @@ FEWER_ARRAYS = (
 
 
 @dataclass(frozen=True)
-class WatchedMoment:
+class WatchedCheckpoint:
     """One call of a watch, as the probes see it; see `probes.Probed`."""
 
     watched: Watched
     labels: Any
     arrays: list[Any]
-    reading: Reading
+    reading: WatchMeasurement
     step: int
 
     @property
@@ -83,7 +83,7 @@ class WatchedMoment:
 class WatchedSnapshot(Snapshot):
     """What a watch gives to a user's probe. Its `task` has the watched examples as both sets."""
 
-    def __init__(self, moment: WatchedMoment) -> None:
+    def __init__(self, moment: WatchedCheckpoint) -> None:
         self._now, self._function, self.step = moment, moment.watched.function, moment.step
 
     @cached_property
@@ -203,7 +203,9 @@ class Watch:
         has_diverged = bool(has_blown_up or not reading.is_finite)
         asked = [p for p in self._training.probes if not (has_diverged and references.is_code(p))]
         for probe in asked_probes(asked):
-            numbers |= probe(WatchedMoment(self._watched, self._labels, arrays, reading, step), 0)
+            numbers |= probe(
+                WatchedCheckpoint(self._watched, self._labels, arrays, reading, step), 0
+            )
         earlier = next((row.numbers for row in self._rows.values()), {})
         for name in (name for name in numbers if name in earlier):
             if np.shape(numbers[name]) != np.shape(earlier[name]):

@@ -1,0 +1,25 @@
+"""`ntklab curve`"""
+
+from ntklab._util import checks
+from ntklab.cli.commands.computing import compute
+from ntklab.config import CurveConfig
+
+
+def curve(
+    *,
+    out: str | None = None,
+    dry_run: bool = False,
+    target_error: float | None = None,
+    style: str | None = None,
+    dpi: int | None = None,
+    config: CurveConfig,
+) -> int:
+    """Measure the generalization error against the spectral theory.
+
+    Args:
+        out: The run folder. A run there gives the defaults, and only new cells are computed.
+        dry_run: List the cells and their memory, and compute nothing.
+        target_error: Also say how many examples the theory needs to reach this error.
+    """
+    checks.optional(checks.positive)("target_error", target_error)
+    return compute(config, out, dry_run, target_error, style, dpi)

@@ -1,0 +1,21 @@
+"""`ntklab sweep`"""
+
+from ntklab.cli.commands.computing import compute
+from ntklab.config import SweepConfig
+
+
+def sweep(
+    *,
+    out: str | None = None,
+    dry_run: bool = False,
+    style: str | None = None,
+    dpi: int | None = None,
+    config: SweepConfig,
+) -> int:
+    """Train networks across widths, beside their linearization and the infinite-width NTK.
+
+    Args:
+        out: The run folder. A run there gives the defaults, and only new cells are computed.
+        dry_run: List the cells and their memory, and compute nothing.
+    """
+    return compute(config, out, dry_run, None, style, dpi)
