@@ -1,6 +1,9 @@
 """How many examples and steps a network or its twin needs, to reach a given test error.
 
 The linear twin is a network's linearization, trained by itself.
+
+A `Forecast` holds the mean errors by step on training sets of one size. Its *route* names their
+source: a formula, a simulation of the kernel, narrower networks, or the network itself.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,9 @@
-"""The public `predict`: what a sweep would give, at every setting of its grid."""
+"""The public `predict`: what a sweep would give, at every setting of its grid.
+
+A sweep trains a model at several widths. Its *grid* varies other keys of the config, and a
+*setting* is one combination of their values. The linear twin is a network's linearization, trained
+by itself.
+"""
 
 import itertools
 import json
@@ -37,7 +42,7 @@ def _joined(parts: list[xr.Dataset], axes: dict[str, grid.Axis]) -> xr.Dataset:
 
 
 def _with_setting(text: str, setting: Setting, lacking: list[Setting]) -> str:
-    """A sentence, after as few values of its `setting` as rule out those that are `lacking` it."""
+    """Prefix `text` with the fewest values of `setting` that no setting in `lacking` matches."""
     for count in range(len(setting) + 1):
         for names in itertools.combinations(setting, count):
             if not any(all(other[name] == setting[name] for name in names) for other in lacking):
@@ -47,7 +52,7 @@ def _with_setting(text: str, setting: Setting, lacking: list[Setting]) -> str:
 
 
 def _placed(texts: list[list[str]], settings: list[Setting]) -> list[str]:
-    """The sentences of all settings, each once. One that only some have says which those are."""
+    """Merge the settings' sentences. A sentence that is not common to all names its settings."""
     pairs, placed = list(zip(settings, texts, strict=True)), []
     for setting, own in pairs:
         for text in own:

@@ -1,4 +1,9 @@
-"""How many examples kernel regression needs: by the formula, or by a stored learning curve."""
+"""How many examples kernel regression needs: by the formula, or by a stored learning curve.
+
+The formula is `learning_curve`, which predicts the test error from the kernel's spectrum (Bordelon,
+Canatar and Pehlevan, 2020). A learning-curve run stores `expected_error`: the formula's value where
+a simulation confirms it, and else the simulation's.
+"""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The one search for the fewest examples that reach an error, whatever gives the errors."""
+"""Search any learning curve for the fewest training examples that reach a target error."""
 
 import math
 from collections.abc import Callable, Iterable

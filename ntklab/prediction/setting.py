@@ -3,6 +3,9 @@
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. The
 linear twin is a network's linearization, trained by itself. Pilots are real networks that are
 trained for a prediction, usually narrower than the one that is asked about.
+
+A *setting* is one combination of the config values that a sweep's grid varies. The *limit* is the
+network at infinite width. A *target* is a test error for which the examples and steps are sought.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The one simulator: mean scores over random training sets, drawn until they are precise.
+"""Mean scores over random training sets, drawn until they are precise.
 
 A *draw* is one independent repetition of an experiment, such as a network with its training set, or
 one split of a Gram matrix. Draws are numbered from 0, and each depends only on its number. Its
@@ -18,7 +18,7 @@ from ntklab.theory.rules import AGREEMENT, MOST_DIVERGED, errors_agree
 # Standard errors, as shares of the mean. The simulation of a kernel aims at PRECISE, and gives no
 # test error whose standard error exceeds USABLE.
 PRECISE, USABLE = 0.025, 0.10
-SHARE_OF_EXCESS = 1 / 6  # a ratio far from 1 needs a standard error of only this share of that
+SHARE_OF_EXCESS = 1 / 6  # a ratio r far from 1 needs a standard error of this share of |r - 1|
 BUDGET = 6e10  # operations for one such simulation: about a second
 MOST_DRAWS = 400
 # A score that is over so many times its reference's does not vary with it in proportion.
@@ -43,7 +43,7 @@ class Estimate(NamedTuple):
     def confirms(
         self, formula: Float[np.ndarray, " n"], floor: float, is_strict: bool = False
     ) -> Bool[np.ndarray, " n"]:
-        """Where a `formula`'s values agree with the means, or lie within two standard errors.
+        """Where a `formula`'s values are within 10% of the means, or within two standard errors.
 
         With `is_strict` only the latter counts. That is for a value from which others are derived:
         an error often falls as slowly as P^-0.3, and then a tenth of it is a third of the examples.

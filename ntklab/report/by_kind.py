@@ -1,4 +1,9 @@
-"""What is said of each kind of result: its tables, its notes, and the answer to a target."""
+"""What is said of each kind of result: its tables, its notes, and the answer to a target.
+
+A *sweep* trains networks at several widths or output scales, and a *curve* on several numbers of
+examples. A *watch* measures the user's own training loop. A *prediction* forecasts a sweep, and an
+*extrapolation* takes a sweep's means to wider widths.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +43,10 @@ def notes_on(run: xr.Dataset) -> list[Note]:
 
 
 def answer_to(run: xr.Dataset, target: float | None) -> str | None:
-    """The width at which a sweep's gap falls to `target`, or the examples that a curve needs."""
+    """A sentence on the width or the examples that reach `target`; None for other kinds of run.
+
+    For a sweep, `target` bounds the gap between the network's outputs and those under the analytic
+    NTK. For a curve it is a test error.
+    """
     has_answer = target is not None and kind_name(run) in ANSWERS
     return ANSWERS[kind_name(run)](run, target).statement if has_answer else None

@@ -1,4 +1,10 @@
-"""What `predict` returned, as tables of text with a column for each width."""
+"""What `predict` returned, as tables of text with a column for each width.
+
+The linear twin is a network's linearization, trained by itself. Its variables begin with `linear_`.
+A number's *route* names its source, such as a formula or *pilots*, which are narrower real
+networks. A *setting* is one combination of the values in the config's grid. The *target* is a test
+error to reach.
+"""
 
 import numpy as np
 import xarray as xr

@@ -20,7 +20,11 @@ def spectrum_table(modes: pd.DataFrame) -> Table:
 
 
 def curve_table(curve: pd.DataFrame, mean_square: float) -> Table:
-    """The formula beside the simulation. `mean_square` is the target's."""
+    """Kernel regression's test error: predicted from the spectrum, and simulated on random splits.
+
+    `curve` has a row for each number of training examples: that number, the prediction, and the
+    simulation's mean and standard error. `mean_square` is the target's. Stimuli are the inputs.
+    """
     rows = [
         [
             str(samples),

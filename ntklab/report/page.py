@@ -1,4 +1,10 @@
-"""One self-contained HTML page for a run."""
+"""One self-contained HTML page for a run.
+
+The *verdict* says whether the training was lazy. A sweep over widths or scales is judged by
+*claims*, each a fitted exponent against the one that theory expects. A fine-tuning, or a *watch* of
+the user's own training loop, has no width: it `is_judged_by_sizes`, that is by how large its
+changes get. A *slice* is the part of a run at one setting of its grid of config values.
+"""
 
 import base64
 import io

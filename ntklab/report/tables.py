@@ -1,4 +1,11 @@
-"""Results as tables of text, for the terminal and the HTML page alike."""
+"""Results as tables of text, for the terminal and the HTML page alike.
+
+A *sweep* trains networks at several widths or output scales, and a *curve* on several numbers of
+examples. A *watch* measures the user's own training loop. A *grid* varies other config values, and
+each combination is a *setting*, or *slice*. A `Verdict` says whether training was lazy: by
+`Claim`s, which are fitted exponents against expected ones, or for a single network by `sizes`, the
+largest changes that it shows. `report.terms` defines the words in the tables.
+"""
 
 from dataclasses import dataclass
 from typing import Any

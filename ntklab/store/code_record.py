@@ -4,6 +4,10 @@ Nothing here guesses. Files are compared by their contents, a schedule by its va
 loss or an optimizer by the program that JAX makes of it, with its constants and derivative rules.
 
 A `Setup` is one network's model, width and training settings, with its data.
+
+A *cell* is one stored unit of a run's work, such as one width and seed. `Code` refers to a user's
+function or model, named as file.py:name or passed from Python. Rescaling gives a user's model the
+muP or NTK scaling with the width, and `scaling_rule` is the version of the method for that.
 """
 
 import hashlib
@@ -124,7 +128,8 @@ class CodeRecord:
         shorter: The hash of the schedule up to each earlier checkpoint. If a stored run is being
             trained further, it ended at one of those.
         has_modes: Whether a model has a training mode.
-        was_scaled_otherwise: Whether scaling rule 1 gave a rescaled model other factors.
+        was_scaled_otherwise: Whether version 1 of the rescaling, which goes by the weights' shapes
+            alone, would give a model other factors than the present version.
     """
 
     files: dict[str, str] = field(default_factory=dict)

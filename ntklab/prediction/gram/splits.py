@@ -1,4 +1,11 @@
-"""Random splits of a Gram matrix's points, on which the error that a formula gives is checked."""
+"""The points of a Gram matrix, ready for random splits, and a note where the theory misses.
+
+The theory gives the test error of kernel regression or descent from the matrix's spectrum. A
+simulation checks it by training on P of the M points and testing on the rest. This module holds the
+points to split, and words the result of that check. A `Pool` is the M points' Gram matrix with
+their training and test labels. A *stimulus* is an input, and a *trial* is one of its repeated
+recordings, with its own row of the matrix.
+"""
 
 from typing import NamedTuple
 
@@ -44,7 +51,7 @@ class Points(NamedTuple):
     groups: Int[np.ndarray, " M"]
     """The `duplicate_groups`. A group goes whole into training or into testing."""
     trials: SingleTrials | None = None
-    """If the points are stimuli that have several trials: those. The `pool` has one of each."""
+    """All trials, if each point is a stimulus with several. `pool` has one trial per stimulus."""
 
     @classmethod
     def of(cls, pool: Pool) -> "Points":
@@ -52,7 +59,7 @@ class Points(NamedTuple):
 
     @classmethod
     def of_trials(cls, gram: Gram, y: ArrayLike, stimulus: ArrayLike, noise_var: float) -> "Points":
-        """The stimuli of some trials, from the kernel between those and the label of each."""
+        """One point per stimulus. `gram`, `y` and `stimulus` have a row for each trial."""
         matrix = gram.gram if isinstance(gram, GramSpectrum) else as_gram("gram", gram)[0]
         numbers, _ = numbered(stimulus)
         if len(numbers) != len(matrix):
@@ -77,7 +84,7 @@ class Points(NamedTuple):
         return trials.gram[np.ix_(first, chosen)], trials.y[first], trials.y[chosen[order]]
 
     def groups_for(self, samples: int) -> Int[np.ndarray, " M"]:
-        """The groups; or one for each point, if whole groups could leave none to test on."""
+        """`groups`; or a group per point, if `samples` in whole groups could leave no test set."""
         fits = samples <= splitting.most_to_train_on(self.groups)
         return self.groups if fits else np.arange(len(self.groups))
 

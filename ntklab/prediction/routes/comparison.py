@@ -5,6 +5,10 @@ which varies far less than either, so a few draws do.
 
 The linear twin is a network's linearization, trained by itself. Pilots are real networks that are
 trained for a prediction, usually narrower than the one that is asked about.
+
+A *draw* is one random network with its training set. Its scores are the test error, the training
+loss and the accuracy; OF_TWIN indexes the twin's, and DRIFT the kernel's relative change. The *law*
+is a + b / m in the width m, fitted to three widths. SECOND is a second's worth of operations.
 """
 
 from typing import NamedTuple
@@ -55,7 +59,10 @@ class Comparison(NamedTuple):
         return means, np.eye(len(means))[..., None, None] * errors[:, None]
 
     def change_of_regime(self) -> Float[np.ndarray, " t"]:
-        """`width_law.change_of_regime`, for three widths."""
+        """By what share a wider network may miss the law through being lazier than three pilots.
+
+        It is infinite if their kernel's drift, or their twins' pace, grows with the width.
+        """
         (ratios, noise), scores = self._ratios, list(map(scores_of, self.draws))
         drifts = np.stack([mean_over(each[:, DRIFT, -1]) for each in scores], axis=1)
         losses = [each[:, OF_TWIN][:, TRAIN_LOSS] for each in scores]

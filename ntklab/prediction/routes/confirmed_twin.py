@@ -1,6 +1,10 @@
 """The routes "formula" and "kernel": the linear twin's forecast, where the network follows it.
 
 The linear twin is a network's linearization, trained by itself.
+
+A *route* is a way to predict a network's errors. These two take the twin's errors, from a formula
+or from a simulation of its kernel. *Pilots*, which are real and usually narrower networks, must
+confirm that the network's test error is within about 10% of its twin's.
 """
 
 from dataclasses import replace
@@ -24,7 +28,8 @@ from ntklab.theory.rules import errors_agree
 def by_confirmed_twin(attempt: Attempt) -> Forecast | None:
     """The `twin`'s forecast, if pilots confirm it at each step.
 
-    They are compared with their own twins at the `width` itself, or at three narrower `widths`.
+    Pilots are compared with their own twins at the `width` itself, or at three narrower `widths`.
+    Those three must also move their outputs at a pace that shows a limit at infinite width.
     """
     pilots, widths, width, _, twin = attempt
     if twin is None or (comparison := compared(pilots, widths)) is None:

@@ -4,6 +4,9 @@ Every choice goes by a count of operations, and never by the clock, so that a pr
 
 Pilots are real networks that are trained for a prediction, usually narrower than the one that is
 asked about. The linear twin is a network's linearization, trained by itself.
+
+A *draw* is one pilot with its training set. The *law* is a + b / m in the width m: fitted to three
+narrower widths, it gives the error at a wider one, or in the *limit* of infinite width.
 """
 
 import math

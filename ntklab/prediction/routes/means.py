@@ -2,6 +2,11 @@
 
 Pilots are real networks that are trained for a prediction, usually narrower than the one that is
 asked about.
+
+A *route* is a way to predict a network's errors from pilots. A *draw* is one pilot with its
+training set. The linear twin is a network's linearization, trained by itself. Budgets count
+operations, and SECOND is a second's worth. No mean is given whose standard error exceeds the share
+MOST_UNCERTAIN of it.
 """
 
 import math
@@ -108,7 +113,7 @@ def error_floor(error: Estimate) -> float:
 def forecast_of(
     scores: Estimate, route: str, widths: Widths, passes: np.ndarray | bool = True
 ) -> Forecast:
-    """The network's forecast, with NaN wherever it is too uncertain or a law has not `passes`."""
+    """The network's forecast, with NaN at steps that are too uncertain or where `passes` fails."""
     error = scores.of(TEST_ERROR)
     is_given = error.is_precise(MOST_UNCERTAIN, error_floor(error)) & passes
     scores = reportable(scores.of(NETWORK_SCORES), is_given, abs(error.mean[0]))
@@ -123,7 +128,11 @@ def gaps_in_words(forecast: Forecast) -> str:
 def why_without_limit(
     pilots: Pilots, widths: Widths, levels: Sequence[ScoresByDraw]
 ) -> Note | None:
-    """A note if the pilots of these `widths`, whose draws are in `levels`, show no limit."""
+    """A note if these pilots are far from any limit at infinite width; or None.
+
+    Near a limit, training moves the outputs at the same pace at every width. `levels` holds the
+    draws at each of the `widths`.
+    """
     means, errors = np.array([mean_of(each).of(OUTPUT_CHANGE) for each in levels]).swapaxes(0, 1)
     why = why_no_limit(np.array(widths), means, errors, pilots.plan.model.scaling)
     return note("no_limit", NO_LIMIT, why=why) if why else None

@@ -1,10 +1,12 @@
-"""Pilots: real networks, trained by the ordinary routine, of which only the errors are kept.
+"""Pilots: real, usually narrower networks that are trained to predict a network's errors.
 
 Draw number i has the same training set and the same batches at every width, so that the ratio of
 two widths' errors varies far less than either. A few pilots are *compared*: they have their linear
 twins beside them, as in a sweep.
 
-A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. A
+*draw* is one random network with its training set. The linear twin is a network's linearization,
+trained by itself.
 """
 
 from collections.abc import Callable, Iterator

@@ -2,6 +2,9 @@
 
 Pilots are real networks that are trained for a prediction, usually narrower than the one that is
 asked about.
+
+A *route* is a way to predict a network's errors. In this one the pilots have its own width. A
+*draw* is one pilot with its training set, and MINUTE is a minute's worth of operations.
 """
 
 from dataclasses import replace
@@ -66,7 +69,7 @@ def by_training(attempt: Attempt) -> Forecast | None:
 
 
 def of_fine_tuning(pilots: Pilots) -> Forecast:
-    """A fine-tuning has no narrower self. It is run whole if it is small, and else in part."""
+    """Train a pretrained model itself, as it has no narrower version: as far as MINUTE allows."""
     width, steps = pilots.plan.width, pilots.steps
     runs = 1 if pilots.is_repeatable else FEWEST_DRAWS
     parts = (replace(pilots, steps=steps[:count]) for count in range(len(steps), 1, -1))

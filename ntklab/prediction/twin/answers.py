@@ -1,4 +1,10 @@
-"""From a simulation and any formula to the twin's forecast, with notes on what was used."""
+"""From a simulation and any formula to the twin's forecast, with notes on what was used.
+
+The linear twin is a network's linearization, trained by itself. Its *scores* are the test error,
+the training loss and the accuracy, by step. A formula predicts them from the kernel's spectrum, and
+a simulation averages them over random training sets. USABLE and ROUGHEST_LOSS are the largest
+standard errors, as shares of the mean, with which a test error and a loss are reported.
+"""
 
 import numpy as np
 from jaxtyping import Float

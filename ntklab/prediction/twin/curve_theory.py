@@ -1,4 +1,10 @@
-"""The theory at infinite width that a learning curve stores beside its measurements."""
+"""The theory at infinite width that a learning curve stores beside its measurements.
+
+The *formula* is kernel regression's test error as predicted from the kernel's spectrum
+(`learning_curve`). A simulation of regression on random training sets checks it. On the sphere, the
+inputs are random points of a sphere, and a *degree* is that of the spherical harmonics. The
+dimension `level` indexes the eigenvalues. The results are named arrays for the run's dataset.
+"""
 
 import numpy as np
 

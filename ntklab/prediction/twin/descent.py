@@ -6,6 +6,11 @@ are simulated beside the limit (`prediction.twin.paired`), and other losses are 
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. The
 linear twin is a network's linearization, trained by itself.
+
+The *limit* is the twin at infinite width, under the analytic kernel. *On the sphere* the inputs are
+random points of a sphere, where the spectrum can be known exactly. Otherwise the formula takes it
+from a *pool*: the Gram matrix and labels of a sample of points. A *draw* is one random repetition
+of the simulation. `plan.sizes.form` is set if the examples are used as they are (`as_is`).
 """
 
 from dataclasses import replace

@@ -5,6 +5,10 @@ parts of that training set.
 
 A `Setup` is one network's model, width and training settings, with its data. The linear twin is a
 network's linearization, trained by itself.
+
+A `Plan` is a `Setup` with only the data's sizes. A *draw* is one random choice of the training
+examples and of the order of their batches. `plan.sizes.form` describes examples that are used as
+they are (`as_is`), including the range of their labels.
 """
 
 from dataclasses import dataclass, replace

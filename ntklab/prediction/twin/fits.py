@@ -1,4 +1,9 @@
-"""A fixed kernel's errors on one training set, after any number of steps or at convergence."""
+"""A fixed kernel's errors on one training set, after any number of steps or at convergence.
+
+A *trial* is a `KernelProblem`: one training set with its test set. A *draw* is one random
+repetition of a simulation, and holds one or more trials. `Dynamics` gives the descent's steps,
+rate, momentum, decay, batch share and schedule.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,6 +1,10 @@
 """What every way to predict the linear twin has to provide. `twin.registry` lists them.
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+
+The linear twin is a network's linearization, trained by itself. A `Forecast` can also be of the
+network itself: the route "pilots" extrapolates from narrower networks, and "trained" averages
+networks of the width itself.
 """
 
 from abc import ABC, abstractmethod

@@ -1,6 +1,12 @@
-"""Which formula describes a learner: one from a spectrum on the sphere, or from a Gram matrix.
+"""The spectra that the formulas for the test error need: exact on a sphere, or measured.
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+
+The formulas, which are in `ntklab.theory`, predict the test error from the kernel's eigenvalues and
+the labels' power in each eigenfunction. The *learner* trains under a fixed kernel: a network's
+initial NTK, or `learner.limit`, the analytic one at infinite width. For inputs on a sphere the
+spectrum can be exact. Otherwise it comes from a `Pool`: the Gram matrix and labels of a sample of
+points. A *centred* network has its initial function subtracted.
 """
 
 from dataclasses import replace

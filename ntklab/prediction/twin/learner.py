@@ -3,7 +3,9 @@
 A *draw* is one random network, or the limit at infinite width, with one random sample of points.
 Draws are numbered from 0. Each is cut into one or more *trials*: a training set with its test set.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A `Setup` is one network's model, width and training settings, with its data. A `Plan` is the same
+with only the data's sizes. The `Population` supplies random examples: points on a sphere, or rows
+of a data set. The linear twin is a network's linearization, trained by itself.
 """
 
 from collections.abc import Callable

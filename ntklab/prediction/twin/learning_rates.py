@@ -1,6 +1,11 @@
 """The descent that a sweep would take on a training set of any size, under the learner's kernel.
 
 A `Setup` is one network's model, width and training settings, with its data.
+
+A sweep trains real networks at several widths. The *learner* stands in for one, under a fixed
+kernel; `limit` is the analytic kernel at infinite width, if the model has one. A *trial* is one
+training set with its test set, and a *draw* is a random network with one or more trials. A
+`Curvature` is a kernel's top eigenvalue and largest diagonal entry, which bound the stable rate.
 """
 
 from bisect import bisect_right

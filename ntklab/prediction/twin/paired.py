@@ -7,6 +7,9 @@ same training sets, and only the ratio of their errors is measured; see `simulat
 Once that ratio is near 1, its logarithm falls as 1 / m. So a narrow width n serves the wider ones:
 
     E(m) = E(∞) · (E(n) / E(∞))^(n / m)
+
+The twin is a network's linearization, trained by itself. The limit is the twin at infinite width,
+under the analytic kernel. E(m) is the twin's mean error at the width m.
 """
 
 from functools import partial
@@ -26,8 +29,8 @@ from ntklab.prediction.simulation import (
 )
 
 FEWEST_NETWORKS = 6
-# The widths n, and how far from the limit's their test error may be, as a share of that. With them
-# the short sweeps of the benchmark take a sixth less time.
+# The narrow widths n, and the largest |E(n) / E(∞) - 1| at which one serves wider widths. This
+# shortcut saves a sixth of the time of the benchmark's short sweeps.
 NARROW_WIDTHS, NEAR = (128, 512, 2048), 0.15
 
 

@@ -1,6 +1,8 @@
-"""The ways to predict a run. Sweeps, learning curves and `predict` all ask this list.
+"""The ways to predict a run's linear twin. Sweeps, learning curves and `predict` ask this list.
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+
+A `Forecaster` predicts the errors of a network's linear twin: its linearization, trained by itself.
 """
 
 from ntklab._util.checks import Refusal

@@ -1,6 +1,12 @@
 """Kernel regression's error against the number of examples: a formula, checked by simulation.
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes.
+
+The formula predicts the error from the kernel's spectrum (`learning_curve`). That spectrum is exact
+for some models with inputs on a sphere, and else comes from a *pool*: the Gram matrix and labels of
+a sample of points. The *learner* regresses with a network's initial NTK, or the analytic one, on
+random training sets (*trials*). That is where the *twin*, the network's linearization, converges. A
+simulated mean is USABLE if its standard error is at most a tenth of it.
 """
 
 from collections.abc import Callable, Sequence

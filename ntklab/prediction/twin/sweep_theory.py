@@ -1,6 +1,10 @@
 """The theory line that a sweep stores beside its measurements, for each width.
 
 A `Setup` is one network's model, width and training settings, with its data.
+
+A `Plan` is a `Setup` with only the data's sizes. The *theory line* is the predicted errors, by
+step, of a network's linear twin: its linearization, trained by itself. A *cell* is one unit of a
+sweep's work, such as one width and seed.
 """
 
 import json
