@@ -1,6 +1,12 @@
 """A finite set of rows as a population: how its training and test sets are drawn and scaled.
 
-The pool is the set of rows from which training sets are drawn.
+The first `examples.pool` rows are those from which training sets are drawn. The last
+`examples.own_test` rows, if any, are the user's own test set. `examples.groups` gives identical
+rows the same number, and `examples.form` is set only if inputs keep their types and shapes.
+
+A sweep trains networks of several widths on a task of one size; a learning curve varies the number
+of training rows. `coordinates` are integers that pick a draw's random stream. The base class,
+`Population`, describes the methods that have no docstring here.
 """
 
 from dataclasses import dataclass, replace
@@ -105,6 +111,7 @@ class Finite(Population):
         return self._noisy(self._scaled(chosen, others[np.argsort(waits)[:test]]), *coordinates)
 
     def pool(self, size: int, *coordinates: int) -> DrawnTask:
+        """Up to `size` random rows without label noise, as a training set; the test is a dummy."""
         rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
         rows = splitting.shuffled(self.examples.groups, rng)[:size]
         return self._scaled(rows, rows[:1])
@@ -169,7 +176,7 @@ class Finite(Population):
         return replace(self._noisy(draw, *coordinates).task, description=text)
 
     def for_curve(self, most_samples: int) -> "Finite":
-        """A random choice of the rows, and of the user's own test rows, that all trials share."""
+        """The random subset of the rows, and of any own test rows, that a curve's trials share."""
         data, examples = self.data, self.examples
         rows = min(examples.pool, MOST_POOLED)
         if data.train:

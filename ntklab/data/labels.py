@@ -11,7 +11,7 @@ from jaxtyping import Float
 from ntklab._util import checks
 from ntklab._util.checks import Refusal
 
-# Patterns for the words that surely mark a missing value, and for those that may. The first
+# Patterns for the words that surely mark a missing value, and for those that may. MISSING
 # begins with the empty word, and ends with MySQL's \N, punctuation, and Excel's error codes.
 MISSING = r"|n\.?/?a\.?|#n/?[avd]|<na>|nan|null|\\n|\?|-+|\.|#[a-z/0]+[!?]"
 PERHAPS_MISSING = r"none|nil|missing|unknown|undefined|\(blank\)"

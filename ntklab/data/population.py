@@ -1,4 +1,9 @@
-"""Where examples are drawn from. Sweeps, curves, predictions and simulations all draw them here."""
+"""The interface of a source of examples, from which training and test sets are drawn.
+
+A sweep trains networks of several widths and seeds on a task of one size; each width and seed is a
+cell. A learning curve measures the test error against the number of training examples, in several
+random trials of each size. Theoretical predictions draw their examples here too.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,7 +16,7 @@ from ntklab.data.task import Task, TaskSizes
 
 # The first coordinate of a `random_stream`, so that each purpose has numbers of its own.
 TARGET, SAMPLE, INITIAL_FUNCTION, NOISE, THEORY, TEST_ORDER, ORDER = range(7)
-MOST_POOLED = 2000  # the most examples on which a formula measures a kernel
+MOST_POOLED = 2000  # the most examples on which a prediction measures the kernel
 
 
 class DrawnTask(NamedTuple):
@@ -58,7 +63,7 @@ class Population(ABC):
     def pool(self, size: int, *coordinates: int) -> DrawnTask:
         """Up to `size` examples without label noise, as the training set of a task.
 
-        A formula takes their kernel and their labels for those of the whole population.
+        A prediction of the test error lets this sample stand in for the whole population.
         """
 
     @abstractmethod
@@ -94,7 +99,7 @@ class Population(ABC):
 
     @abstractmethod
     def fingerprint(self, sweep_task: Task | None = None) -> str:
-        """The hash by which a run knows its data again. A sweep passes the task that it drew."""
+        """A hash of the data, by which a stored run recognizes them. A sweep passes its task."""
 
     @property
     def most_trained(self) -> float:

@@ -1,4 +1,8 @@
-"""The finite sources of examples. To add one, write its reader and add a row to SOURCES."""
+"""The finite sources of examples. To add one, write its reader and add a row to SOURCES.
+
+A reader turns `Data`, the [data] section of a config, into `RawRows`: inputs and labels that are
+not yet checked or encoded. The one source that is not finite, the sphere, has no reader.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

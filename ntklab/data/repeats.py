@@ -65,13 +65,14 @@ class Clusters(NamedTuple):
     """What the nearest neighbours of some rows show."""
 
     are_repeats: bool
-    """Whether most lie in clusters, and all about equally far from their nearest, as noise in many
-    recorded neurons makes them. Without repeats, up to about half of the rows lie in clusters by
-    chance, so the share must be three standard errors above a half."""
+    """Whether most rows lie in clusters, and rows are about equally far from their nearest
+    neighbours. Noise in many recorded neurons gives repeats both traits. Without repeats, up to
+    about half of the rows lie in clusters by chance, so the share must be three standard errors
+    above a half."""
     size: float
     """The usual number of rows in a cluster."""
     same_label: float
-    """The share of the rows whose nearest has exactly their label; 0 without labels."""
+    """The share of the rows whose nearest neighbour has the same label; 0 without labels."""
 
 
 def clusters_in(distances: SquaredDistances, count: int, y: np.ndarray | None) -> Clusters:

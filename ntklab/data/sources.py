@@ -1,4 +1,9 @@
-"""From the [data] section of a config, or from arrays, to a population of examples."""
+"""From the [data] section of a config, or from arrays, to a population of examples.
+
+A `Population` is what training and test sets are drawn from: a `Sphere` of synthetic points, or a
+`Finite` set of rows. A sweep trains networks of several widths and seeds on one such draw, a
+`Task`. With `data.as_is`, inputs keep their types and shapes, and `examples.form` is set.
+"""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -104,9 +109,9 @@ def population_of(
 
 
 def for_fine_tuning(config: SweepConfig, population: Population) -> tuple[SweepConfig, Population]:
-    """A pretrained model's config at one width, and its examples unscaled.
+    """Adapt a sweep to a pretrained model: keep one width, and leave the user's data unscaled.
 
-    Such a model expects its inputs and targets in their own units. So the user's own data are
+    Such a model expects inputs and targets in their original units. So the user's own data are
     standardized only if `data.scaling` asks for that.
     """
     if len(config.widths) > 1 and config.widths != config.model.traits.default_widths:

@@ -1,4 +1,9 @@
-"""The sphere as a population: uniform inputs, and a target with a set power in each degree."""
+"""The sphere as a population: uniform inputs, and a target with a set power in each degree.
+
+The power of degree k is the mean square of the target's part in the spherical harmonics of that
+degree. A `Population` is a source of training and test sets: for a sweep, which varies the width
+at one size of task, or for a learning curve, which varies the number of training examples.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +81,7 @@ class Sphere(Population):
         return DrawnTask(self.target.task(rng, train, test, self.data.noise_var))
 
     def pool(self, size: int, *coordinates: int) -> DrawnTask:
-        """Points without label noise, on which a formula measures the kernel and the target."""
+        """Points without label noise, on which a prediction measures the kernel and target."""
         rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
         return DrawnTask(self.target.task(rng, size, 1))
 

@@ -1,4 +1,7 @@
-"""Examples to train on and to test on."""
+"""`Task`, which holds training and test examples; and helpers for errors, hashes and seeds.
+
+In shapes, P counts training examples, T test examples, and C outputs.
+"""
 
 import hashlib
 import math
@@ -37,7 +40,7 @@ class Image(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    """What one example is like, in a task that is used as it is.
+    """The types and shapes of one example, in a `Task` with `as_is`, which is not flattened.
 
     Attributes:
         inputs: The types and shapes of its inputs, in words.
@@ -126,7 +129,11 @@ class Task(checks.BriefRepr):
             self._flatten()
 
     def _check_as_is(self) -> None:
-        """Check the examples, and set `form`. One that was given knows the labels of their pool."""
+        """Check the examples, and set `form`.
+
+        A `form` that was passed in describes the whole data set from which this task was drawn, so
+        the new range of labels is widened to include its range.
+        """
         x, y = checked_pair(self.x, self.y)
         x_test, y_test = checked_pair(self.x_test, self.y_test, "_test")
         check_same_form("the task", (x, y), (x_test, y_test))

@@ -1,7 +1,7 @@
-"""Inputs as they are: an array, or a tree of dicts, tuples and lists with arrays as its leaves.
+"""Tools for inputs that are an array, or a tree of dicts, tuples and lists of arrays.
 
 Every array has one example for each index of its first axis. JAX has the same tools for trees, but
-data are read without it.
+reading data does not import JAX.
 """
 
 import math

@@ -4,7 +4,9 @@ Sizes are in bytes. A factor of 8 below is the size of one float64.
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. A
 network's twins are trained beside it: the linear twin is its linearization, and the limit twin its
-infinite-width limit.
+infinite-width limit. The linear twin trains either its own weights ("weight") or its outputs under
+a stored kernel ("function"). A cell is one width and seed of a run. A measurement is the pause at
+a checkpoint in which kernels and features are computed; probes are optional further measurements.
 """
 
 from typing import NamedTuple
@@ -71,6 +73,7 @@ def _of_weights(plan: Plan) -> Allocation:
     copies = _learners(plan) * (1 + optimizer + (training.momentum > 0))
     counts = [count_on_each(leaf.shape, plan.devices) for leaf in layout.leaves]
     trained = sum(count for count, leaf in zip(counts, layout.leaves, strict=True) if leaf.trained)
+    # Updates of hidden-to-hidden (`square`) matrices may wait `held_steps` steps, as two factors.
     held = (
         2 * plan.held_steps * plan.batch * plan.width * sum(each.square for each in layout.leaves)
     )
@@ -96,9 +99,10 @@ def _of_activations(plan: Plan) -> Allocation:
 
 
 def _of_training_mode(plan: Plan) -> Allocation:
-    """One seed's copies of the running statistics, and a column of its kernel under way.
+    """What one seed adds if the model has a training mode, as with batch norm or dropout.
 
-    The column holds a gradient, and for each point the activations and their derivatives.
+    That is copies of the running statistics, and the work on one column of the kernel. The
+    column holds a gradient, and for each point the activations and their derivatives.
     """
     layout, probes = plan.network.layout, set(plan.training.probes)
     state = sum(
@@ -114,6 +118,8 @@ def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
     """How many numbers the kernels of the linear and the limit twin hold together."""
     entries = plan.point_count * plan.examples
     linear = seeds * entries * plan.outputs**2 if plan.linear_twin == "function" else 0
+    # The limit's kernel is stored whole; or, under weight decay toward zero, once for each pair of
+    # factors by which w₀ may have shrunk; or it is recomputed from the inputs, block by block.
     limit = {
         None: 0,
         "matrix": entries,
@@ -129,9 +135,9 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     points = sizes.train + sizes.test
     arrays = [_of_weights(plan), _of_activations(plan)] * seeds
     arrays.append(Allocation("inputs", host=24 * points * sizes.dim))
-    if plan.is_tested:
+    if plan.is_tested:  # it is followed on the test set too
         arrays.append(Allocation("outputs", host=64 * seeds * points * plan.outputs))
-    if plan.is_compared:
+    if plan.is_compared:  # it has twins, and its NTK is built from factors of the gradients
         kernels = 8 * _twin_kernel_numbers(plan, seeds)
         per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
         factors = min(plan.compared_count * per_example, WORKING_NUMBERS)

@@ -1,4 +1,9 @@
-"""Which device computes, and how much memory it has."""
+"""Which device computes, and how much memory it has.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed. A
+worker is a process that computes cells. A `Placement` holds the user's choice of device, number of
+workers, devices for each cell, and executor (this machine or Slurm).
+"""
 
 import math
 import os
@@ -115,8 +120,9 @@ def visible_gpus() -> list[str]:
 def survey(kind: str, least: int) -> Survey:
     """Start JAX, and describe the devices that `find_devices` returns.
 
-    JAX's `bytes_limit` is a fixed share of a card. It can be had only as far as the card is free or
-    already in this process's pool, and this process's own arrays count against it.
+    JAX's `bytes_limit` is a fixed share of a card, whatever other processes hold. So a device's
+    memory is the smaller of that limit and (free bytes + bytes that this process's allocator has
+    reserved), less this process's own arrays.
     """
     devices, memory = find_devices(kind, least), []
     if devices[0].platform == "tpu":
@@ -147,10 +153,10 @@ def find_hardware(placement: Placement) -> Hardware:
     look = partial(survey, placement.device, per_cell)
     is_from_afar = has_gpus and may_have_workers
     seen = in_new_process(NO_PREALLOCATION, look) if is_from_afar else look()
-    most = len(seen.memory) // per_cell if seen.platform == "gpu" else 1  # one owns a TPU host
+    most = len(seen.memory) // per_cell if seen.platform == "gpu" else 1  # a TPU host has one
     workers = placement.workers or most
     if is_from_afar and workers == 1:
-        seen = look()  # what this process holds, as a notebook may, is free to it alone
+        seen = look()  # measure again here: this process can reuse the memory that it holds
     host, is_elsewhere = host_memory(workers), has_gpus and workers > 1
     if seen.platform == "cpu":
         description = f"CPU ({platform.machine()}, {usable_cores()} cores)"

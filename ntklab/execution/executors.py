@@ -1,6 +1,8 @@
 """Compute groups of cells: in this process, in one process per device, or on Slurm.
 
-A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed. A
+`Group` is cells that are computed together, with estimates of their operations (`work`) and peak
+bytes (`memory`). A `Job` computes cells, and a `Placement` is the user's choice of where.
 """
 
 import os
@@ -159,7 +161,7 @@ def _on_workers(work: Work, groups: list[Group]) -> None:
                 future = pool.submit(_in_worker, work.job, group, work.folder, work.placement)
                 running[future] = pool, group, pid
             done = wait(running, 1, FIRST_COMPLETED).done
-            if RECEIVED:
+            if RECEIVED:  # a signal has asked this process to end
                 started = [f for f, (*_, pid) in running.items() if pid.done() and not f.done()]
                 for future in started:
                     os.kill(running[future][2].result(), signal.SIGTERM)

@@ -2,6 +2,10 @@
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. A cell
 is the unit of a run that is computed and stored by itself, such as one width and seed.
+
+A sweep trains networks of several widths and seeds on a task of one size, and a learning curve
+varies the number of training examples. `arrays_of` lists training's large arrays, each as an
+`Allocation` of bytes. WORKING_NUMBERS bounds the numbers in a computation that is done in blocks.
 """
 
 import math
@@ -32,7 +36,11 @@ GPU_SHARE = (
 
 
 class Peak(NamedTuple):
-    """A cell's peak bytes, in the places that an `Allocation` has."""
+    """A cell's peak bytes, with the same fields as an `Allocation`.
+
+    `device` is on each device, and `on_gpu` or `on_tpu` is added on that kind. `host` is in the
+    host's memory, and `in_transit` is added there for copies to an accelerator or several devices.
+    """
 
     device: float
     host: float
@@ -63,9 +71,10 @@ def _peak(arrays: list[Allocation], sizes: TaskSizes, is_sphere: bool) -> Peak:
 
 
 def _simulation_numbers(plan: Plan) -> int:
-    """How many numbers the simulation of a theory line holds: its kernel, and the blocks of that.
+    """How many numbers it takes to predict a sweep's errors by simulating descent under a kernel.
 
-    It is 0 for a plan that has no line: one that is too large, is not compared, or is not sgd.
+    They are the kernel and its blocks. No such prediction is made, and the result is 0, if the task
+    is too large, the network is not compared with its linearization, or the optimizer is not sgd.
     """
     rows = plan.examples * plan.sizes.outputs
     is_small = rows <= MOST_SIMULATED_ROWS and plan.examples <= MOST_SIMULATED
@@ -182,7 +191,7 @@ def check_fits(
     check_is_spread(plan)
     if (peak := peak_of(plan, is_sphere)).fits(hardware):
         return
-    unit = plan.devices * (UNPADDED if hardware.platform == "gpu" else 1)  # others can take more
+    unit = plan.devices * (UNPADDED if hardware.platform == "gpu" else 1)  # others may be padded
     remedy = _remedy(
         plan, lambda other: peak_of(other, is_sphere).fits(hardware), train_key, is_sphere, unit
     )

@@ -36,7 +36,7 @@ class Progress:
 
 
 class ProgressByParts:
-    """Tells a `Progress` of parts of some work, each of which may take more than is expected."""
+    """Reports work to a `Progress` in consecutive parts, each of which may exceed its estimate."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress, self.waiting, self.left = progress, list[float](), list[float]()
@@ -54,7 +54,7 @@ class ProgressByParts:
         self.progress.begin(len(expected), sum(expected))
 
     def advance(self, work: float) -> None:
-        """Report work within the present part. However much it is, the part does not end."""
+        """Report work in the present part: at most a quarter of what is left, so some remains."""
         work = min(work, self.left[0] / 4)
         self.left[0] -= work
         self.progress.advance(0, work)

@@ -3,7 +3,9 @@
 The jobs are named after their run folder, so that a later command finds those that are still alive.
 squeue, unlike the sacct that submitit asks, works without an accounting database.
 
-A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed. Each
+Slurm task computes one `Group` of cells, by calling the run's pickled `Job`, and writes them into
+the run folder. A group that is `on_host` needs no GPU.
 """
 
 import hashlib

@@ -1,4 +1,8 @@
-"""Infinite-width kernels, computed by neural-tangents."""
+"""Infinite-width kernels, computed by neural-tangents.
+
+`Limit` is their interface. WORKING_NUMBERS is the most numbers that the intermediate arrays of one
+block of a kernel should hold.
+"""
 
 import math
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""The limit kernel of a smooth activation that has no closed form, as a power series.
+"""The infinite-width kernel as a power series, for a smooth activation without a closed form.
 
 For Gaussian u and v with variances q and q' and correlation ρ, Mehler's formula gives
 

@@ -1,4 +1,9 @@
-"""The MLP's infinite-width kernels, through neural-tangents' layers one by one."""
+"""The MLP's infinite-width kernels, through neural-tangents' layers one by one.
+
+`Limit` is the interface of such kernels. An activation's row in ACTIVATIONS has a `layer` if
+neural-tangents knows its kernel; otherwise the kernel is a Hermite series. The row has a `kink`,
+the slopes below and above zero, if the activation is two straight lines, as ReLU is.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +24,7 @@ from ntklab.kernels.analytic import Limit
 @jit_argument
 @dataclass(frozen=True)
 class MLPLimit(Limit):
-    """The kernels of an MLP, without the output scale α. The NTK is that of the trained layers."""
+    """An MLP's kernels, without any factor α on its output. The NTK is the trained layers'."""
 
     w_std: float
     b_std: float
@@ -39,7 +44,7 @@ class MLPLimit(Limit):
 
     @classmethod
     def of(cls, net: MLP, width: int, trained: tuple[bool, ...] | None = None) -> "MLPLimit":
-        """The limit of `net`. The width is dropped where it plays no part."""
+        """The kernels of `net`. Only in the standard parameterization does the width matter."""
         width = 1 if net.scaling.unit_weights else width
         trained = trained or (True,) * (net.depth + 1)
         b_std, style = net.b_std * net.bias, net.scaling.stax_name
@@ -73,6 +78,7 @@ class MLPLimit(Limit):
         return getattr(k, kind)
 
     def shrunk(self, left: float, right: float) -> "MLPLimit":
+        """The kernel ∇f(x; left·w₀) · ∇f(x'; right·w₀), for weights that decay has shrunk."""
         return replace(self, shrinkage=(left, right))
 
     def suited_to(self, *batches: Float[np.ndarray, "_P dim"]) -> "MLPLimit":

@@ -1,4 +1,8 @@
-"""Kernel regression: where the twins' training ends, how sure it is, and what each example does."""
+"""Kernel ridge regression: predictions, posterior variance, and each example's influence.
+
+The predictions are those at which gradient descent on squared error ends under a fixed kernel K.
+In shapes, P counts training examples, T test points, and C outputs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Read the examples in NPZ and MAT files."""
+"""Read the examples in NPZ and MAT files.
+
+A file holds arrays x and y, and perhaps a test set. In recordings of neurons, a further array may
+name the stimulus of each row, so that repeated trials can be averaged.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +23,7 @@ PART = r"[./]"  # the arrays x.tokens and x.mask, or x/tokens and x/mask, are th
 
 
 def _arrays_in(path: Path) -> tuple[list[tuple[Any, Any]], list[str]]:
-    """The arrays in an NPZ file.
+    """The arrays in an NPZ or MAT file.
 
     Returns:
         One pair (x, y), or a pair for training and a pair for testing; and the names of the other
@@ -67,7 +71,7 @@ def read_npz(paths: Sequence[Path], data: Data) -> RawRows:
 
 
 def stimulus_in(file: Mapping[str, Any], path: Path, name: str | None) -> np.ndarray | None:
-    """The array that `data.stimulus` names, if it names one."""
+    """The array that `data.stimulus` names, if any. EACH_ROW is the word for "no repeats"."""
     if name and name not in (*file, EACH_ROW):
         raise Refusal(f"{path} has no array {name!r} for the stimuli, but {checks.listed(file)}")
     return np.squeeze(file[name]) if name and name in file else None

@@ -1,4 +1,8 @@
-"""Read a recording: a population's responses in each trial, or their kernel; and any target."""
+"""Read a recording: a population's responses in each trial, or their kernel; and any target.
+
+The population is one of neurons. A trial is one showing of a stimulus, and a stimulus may be shown
+in several trials, its repeats. The target is what a readout of the responses should predict.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -59,7 +63,11 @@ def _arrays(
 
 
 def _check_no_repeats(trials: Trials, y: np.ndarray | None) -> None:
-    """Refuse rows that are plainly repeats: they cluster, or their nearest has their target."""
+    """Refuse rows that look like repeated trials, although the user has named no stimuli.
+
+    Either the rows form tight clusters, or the target takes 8 or more values, twice each on
+    average or more, and at least half of the rows share their value with their nearest neighbour.
+    """
     x = trials.x if trials.is_gram else trials.x.astype(float, copy=False)
     is_square = x.shape[0] == x.shape[1]
     if not np.isfinite(x).all() or (trials.is_gram and not is_square):

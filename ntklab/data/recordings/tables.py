@@ -1,4 +1,9 @@
-"""Read a table of responses: which columns are neurons, which is the target, and the stimulus."""
+"""Read a table of responses: which columns are neurons, which is the target, and the stimulus.
+
+The table is a recording of neurons, with a row for each trial: one showing of a stimulus. The
+target is what a readout of the responses should predict. --neurons is the command-line option that
+picks the neurons' columns by glob patterns; without it they are guessed from the columns' names.
+"""
 
 import re
 from dataclasses import replace
@@ -60,9 +65,9 @@ def _check_is_wide(source: str, frame: pd.DataFrame, data: Data) -> None:
 
 
 def _target_among(sheet: Sheet, names: list[str], others: list[str] | None) -> str | None:
-    """The target: the column that is named so, or the last if all before it are the neurons.
+    """The one column with a name like "label" or "target", or else the last if it is no neuron.
 
-    `others` are the columns that --neurons leaves, if it is given.
+    `others` are the columns that --neurons does not match; None if that option is not given.
     """
     named = [name for name in names if re.fullmatch(TARGET_NAME, name, re.IGNORECASE)]
     if len(named) == 1:

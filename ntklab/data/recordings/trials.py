@@ -1,4 +1,7 @@
-"""A population's responses, trial by trial, and the kernels that they give."""
+"""The responses of recorded neurons, trial by trial, and the linear kernels that they give.
+
+A trial is one showing of a stimulus. There are M stimuli, N neurons, and R repeats of a stimulus.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -139,8 +142,8 @@ class Trials:
     def kernels_of_halves(self) -> Float[np.ndarray, "3 M M"]:
         """The kernels of the odd and the even trials' means, and the kernel between the two.
 
-        Only the stimuli that have two trials or more take part. Where a neuron has no response in
-        one half, it gets its mean; its other deviations from that are enlarged to make up for it.
+        Only the stimuli that have two trials or more take part. A neuron that has no response to
+        a stimulus in one half is filled in by `_filled`.
         """
         order = np.argsort(self.stimulus, kind="stable")
         repeat = np.arange(len(order)) - np.repeat(self.counts.cumsum() - self.counts, self.counts)
@@ -157,7 +160,10 @@ class Trials:
 
 
 def _filled(means: Float[np.ndarray, "M neuron"]) -> Float[np.ndarray, "M neuron"]:
-    """The responses, without NaN, such that each entry is right on average over what is missing."""
+    """Replace each NaN by its neuron's mean, without bias if responses are missing at random.
+
+    To that end, a neuron's deviations from its mean are divided by the share that is present.
+    """
     if (is_there := ~np.isnan(means)).all():
         return means
     shares = np.fmax(is_there.mean(axis=0), 1 / len(means))

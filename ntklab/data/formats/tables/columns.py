@@ -1,4 +1,9 @@
-"""Which columns of a table are features, which is the target, and which are left out."""
+"""Which columns of a table are features, which is the target, and which are left out.
+
+`rows_of` is the entry point, and `data` is the user's [data] section of the config. In recordings
+of neurons, the column `data.stimulus` marks which rows are repeated trials of one stimulus; the
+value EACH_ROW says that none are.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -36,7 +41,7 @@ class Sheet(NamedTuple):
 
     @classmethod
     def of(cls, source: str, frame: pd.DataFrame) -> "Sheet":
-        """The sheet of a frame with named columns. Those that hold no numbers become text."""
+        """A sheet from a frame with named columns. Columns that are not numeric become text."""
         names = {number: str(name).strip() for number, name in enumerate(frame, start=1)}
         frame = frame.set_axis(list(names), axis=1).set_axis(range(1, len(frame) + 1))
 

@@ -60,8 +60,9 @@ def _look_like_names(numbers: Float[np.ndarray, "row column"]) -> tuple[bool, bo
 def has_header(source: str, head: pd.DataFrame, target_column: str | None) -> bool:
     """Whether the first of these rows, which are read as text, names the columns.
 
-    A word that recurs in its column is a label, and so shows an example. A word that does not,
-    above a column of numbers, shows a header. A row that could be either is refused.
+    A word in the first row that recurs lower in its column is a label, so the row is an example.
+    A word that does not recur, and stands above numbers, is a name, so the row is a header. A row
+    that could be either is refused.
     """
     _check_no_title(source, head)
     row, first, below = head.index[0], head.iloc[0], head.iloc[1:]
@@ -78,6 +79,7 @@ def has_header(source: str, head: pd.DataFrame, target_column: str | None) -> bo
     if (names_over_numbers > 1 and not has_label) or target_column in set(first[is_name]):
         return True
 
+    # The words have not decided. Weigh the signs that the row's numbers are themselves names.
     values = pd.to_numeric(cells.replace(",", "."), errors="coerce").to_numpy(float)
     are_unlike, are_spaced, rise = _look_like_names(values.reshape(head.shape)[:, is_number])
     has_blank_corner = pd.isna(first.iloc[0])  # as above an index

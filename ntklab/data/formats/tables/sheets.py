@@ -71,7 +71,7 @@ def _chosen_sheet(path: Path, book: dict[str, pd.DataFrame], wanted: str | None)
 
 
 def _excel(path: Path, data: Data) -> Sheet:
-    """A sheet is written out as text, so that its header and cells are judged as a CSV file's."""
+    """Read one sheet of a workbook by turning it into CSV text, so that CSV's checks apply."""
     with _reading(path, "an Excel workbook"):
         book = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False)
     name, mark = _chosen_sheet(path, book, data.sheet), data.decimal or "."
