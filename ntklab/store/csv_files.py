@@ -1,4 +1,4 @@
-"""The one writer of CSV files. Text stays text in a spreadsheet, and is never run as a formula."""
+"""Write and read CSV files, escaping text that a spreadsheet would run as a formula."""
 
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ def _with_text_mapped(table: pd.DataFrame, change: Any) -> pd.DataFrame:
 
 
 def write_table(table: pd.DataFrame, file: Path, digits: int | None = None) -> None:
-    """Write a table without its index, and its floats with all their digits or with so many.
+    """Write a table without its index, with floats to `digits` significant digits, or in full.
 
     Text that begins like a formula gets a quote before it.
     """

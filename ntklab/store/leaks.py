@@ -1,6 +1,7 @@
 """Detect a leak in runs of formats 1 and 2: test rows that may have reached training.
 
-Such runs still open, with a warning.
+A format is a version of the run folder's layout, and the manifest is that folder's run.json. A run
+with a leak still opens, with a warning. A cell is one separately stored result of a run.
 """
 
 from ntklab.config.manifest import Manifest

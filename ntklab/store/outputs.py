@@ -1,9 +1,9 @@
 """The one way to replace a folder's outputs: write all the new ones first, and swap them in after.
 
 The new files go into a hidden folder inside it. Until they are all there, the earlier ones are
-untouched, so a full disk or a kill leaves those whole. Then a mark is written, and the files are
-renamed into place. If the process is killed during that instant, whichever command next opens the
-folder finishes the swap.
+untouched, so a full disk or a kill leaves those whole. Then the marker file MARK is written, and
+the files are renamed into place. If the process is killed during that instant, whichever command
+next opens the folder finishes the swap.
 """
 
 import itertools
@@ -23,7 +23,8 @@ from ntklab.store import ledger
 from ntklab.store.files import PARTIAL, write_whole
 
 MARK = ".ready"  # in the hidden folder: all is written. It lists the files that are to go
-# These hold a folder's record, and not its outputs. Whoever writes one has checked the earlier one.
+# Metadata files. Unlike outputs (plots, tables, reports), they are replaced without asking the
+# `ledger` of hashes whether the user edited them: the caller has checked the earlier ones.
 RECORDS = ("run.json", "common.npz", "report.json", ledger.FIGURES)
 
 
@@ -89,7 +90,7 @@ class NewOutputs:
     Attributes:
         path: The hidden folder to write them into, under their own names.
         outdated: The names of earlier outputs that must go, although no new file replaces them.
-            Only those that are as ntklab wrote them do.
+            They are deleted only if they are unchanged since ntklab wrote them.
     """
 
     def __init__(self, path: Path, outdated: Iterable[str]) -> None:

@@ -1,6 +1,8 @@
 """Decide whether a config may resume the run in a folder, and which cells the run then has.
 
 A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+The manifest is the folder's run.json. A config's `grid` maps config keys to values to try in every
+combination, and its `growable` keys, such as widths and seeds, are those that only add cells.
 """
 
 import hashlib

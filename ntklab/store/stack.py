@@ -1,6 +1,8 @@
 """Put the cells of a run together into one dataset.
 
 A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+It holds (dimensions, array) by name; names that begin with an underscore are metadata. A run's grid
+is the config keys that it varies, such as the learning rate. Each is a further axis of the cells.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""The coordinate check of the model that a sweep's config describes, on that config's data."""
+"""The coordinate check of the model that a sweep's config describes, on that config's data.
+
+The check takes a few training steps at several widths, and tests whether the size of each layer's
+result, and of its change, scales with the width as muP or NTK scaling requires. `model.rescale`
+names the one of those two that ntklab imposes on the user's model, through a `Growth`.
+"""
 
 from dataclasses import replace
 from typing import cast

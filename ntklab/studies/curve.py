@@ -1,6 +1,9 @@
-"""A learning curve. A cell is one learner on one training set; width ∞ is kernel regression.
+"""A learning curve: test error against training-set size, for networks and kernel regression.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A cell, the unit that is computed and stored, is one width trained on one random training set (a
+trial). Width ∞ is kernel regression with the network's `limit`, its analytic infinite-width kernel.
+A `Plan` is one network's model, width, training settings and data sizes; a `Setup` adds the data.
+A forecaster predicts the test error of the linearized network, without training a network.
 """
 
 import math

@@ -1,6 +1,8 @@
 """The life of a run of any kind: check it, resume it, compute what is missing, and store that.
 
 A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+A `Study` is a sweep's or a learning curve's config with its data and code loaded; it lists the
+cells and computes them. The manifest is the run folder's run.json.
 """
 
 import os
@@ -58,7 +60,7 @@ def _prepare(
 
 
 class Settled(NamedTuple):
-    """A run's config, reconciled with what its folder holds, and checked with its plans."""
+    """A run's config, reconciled with what its folder holds, and the study built from it."""
 
     resumed: Resumed
     study: Study

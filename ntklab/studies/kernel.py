@@ -1,4 +1,11 @@
-"""What a recorded population, or any other kernel, can learn, and from how many examples."""
+"""The `ntklab kernel` command: the spectrum and learning curve of recorded neurons, or a kernel.
+
+A recording holds the responses to M stimuli, in one or more trials each. The readout is kernel
+regression from those responses to a target. Its error is found by the "formula", the spectral
+theory of `theory.curves`, and by the "simulation", which is regression on random train/test splits.
+`Points` holds the stimuli to split: their `pool` (Gram matrix and labels), and `groups` of
+duplicates that stay on one side. The signal is the part of the responses that repeats over trials.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -59,7 +66,7 @@ class KernelStudy(NamedTuple):
     curve: LearningCurve | None = None
     needed: SampleSize | None = None
     mean_square: float = np.nan
-    """The target's."""
+    """The mean square of the target."""
 
     def spectrum_table(self) -> pd.DataFrame:
         """A row for each mode."""
@@ -82,7 +89,7 @@ class KernelStudy(NamedTuple):
 
 
 def _sizes_to_show(points: Points, asked: Sequence[int]) -> np.ndarray:
-    """The sizes that were `asked` for, or else a ladder of the searched ones."""
+    """The training-set sizes that were `asked` for, or else up to SIZES_SHOWN log-spaced ones."""
     if asked and max(asked) > (most := splitting.most_to_train_on(points.groups)):
         raise Refusal(
             f"samples goes up to {max(asked)}, which could leave none of the {len(points.groups)} "

@@ -1,4 +1,4 @@
-"""The public `signal_spectrum`: from a population's trials to the spectrum of what repeats."""
+"""The public `signal_spectrum`: the kernel spectrum of neural responses, without trial noise."""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -65,6 +65,7 @@ def data_form(task: Task) -> str:
     """Say whether a task's labels are classes or a regression target, and any image shape.
 
     A run is resumed only if this text is unchanged, even when the numbers are the same.
+    `task.form` is set only for examples that keep their own types and shapes, such as tokens.
     """
     if task.form:
         classes = ", as classes" if task.classes else ""

@@ -1,8 +1,13 @@
 """A sweep over the width or the output scale, at each setting of a grid.
 
-A cell is one network and its twins. Its random numbers depend only on (base_seed, width, seed).
+The grid maps config keys to lists of values, and a setting is one combination of those values. The
+output scale is α in the model α (f(w) - f(w₀)).
 
-A `Setup` is one network's model, width and training settings, with its data.
+A cell, the unit that is computed and stored, is one network and its twins: the linear models that
+train beside it, such as its linearization at w₀. Its random numbers depend only on (base_seed,
+width, seed). The theory line is the test error that is predicted for that linearization.
+
+A `Plan` is one network's model, width, training settings and data sizes; a `Setup` adds the data.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""The public `sweep` and `curve`: compute a run, store it, draw it and return it."""
+"""The public `sweep` and `curve`: compute a run, store it, draw it and return it.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import os
 

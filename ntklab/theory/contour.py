@@ -12,6 +12,11 @@ One contour serves every t. In the complex plane, q_t(μ) decays with t inside a
 stable eigenvalues, and grows outside it. The contour runs halfway between the real axis and that
 ellipse. To enclose zero it must leave the ellipse, and it does so by so little that q_t stays of
 order 1 even at the last step.
+
+`Dynamics` holds descent's settings. Its `share` is the batch's fraction of the P examples, and its
+`limit` is the largest stable eigenvalue. `Equation` is the theory's self-consistent equation for
+the effective ridge κ. Its `values` are the kernel's distinct eigenvalues, `mass` is each one's part
+of the trace, and `scale` is about the top eigenvalue of the kernel matrix.
 """
 
 from typing import NamedTuple

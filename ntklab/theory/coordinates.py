@@ -1,7 +1,8 @@
 """The coordinate check: how each layer's size and change go with the width, and how they should.
 
 Under muP no layer's size or change grows with the width, and every layer keeps learning (Yang et
-al. 2022). Under NTK scaling only the outputs do, and the other layers' changes fall as 1/√width.
+al. 2022). Under NTK scaling only the outputs change by order 1, and the other layers' changes fall
+as 1/√width.
 """
 
 from dataclasses import dataclass, field
@@ -24,7 +25,10 @@ SCALED_TWICE = (
 
 
 class LayerLaw(NamedTuple):
-    """How one quantity of one layer goes with the width, beside the exponents that are right."""
+    """How one quantity of one layer goes with the width, and the exponents that are right.
+
+    Those run from `lowest` to `highest`, and `fit` is the measured power law.
+    """
 
     layer: str
     quantity: str
@@ -43,13 +47,13 @@ class LayerLaw(NamedTuple):
 
     @property
     def least_excess(self) -> float:
-        """How far the whole of its interval lies from what is right."""
+        """The gap between the exponent's 95% interval and the right range; 0 if they meet."""
         low, high = map(self._beyond, self.fit.interval or [self.fit.exponent] * 2)
         return max(low, -high, 0)
 
     @property
     def is_surely_off(self) -> bool:
-        """Whether it is beyond the tolerance, and any interval leaves out what is right."""
+        """Whether the exponent is off by over TOLERANCE, and its whole interval is off too."""
         return abs(self.excess) > TOLERANCE and self.least_excess > 0
 
     def words(self, axis: str = "width") -> str:

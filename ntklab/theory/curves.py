@@ -1,4 +1,9 @@
-"""The learning curve that a spectrum predicts (Bordelon, Canatar and Pehlevan, 2020)."""
+"""The learning curve that a spectrum predicts (Bordelon, Canatar and Pehlevan, 2020).
+
+A `Spectrum` has an eigenvalue λ_k for each degree k of spherical harmonics, or more generally for
+each *level*, a set of N_k modes that share it. Its `mass` is N_k λ_k. Its `neurons` are set only
+for one hidden layer of finite width, whose random units shrink the λ_k.
+"""
 
 from dataclasses import dataclass
 

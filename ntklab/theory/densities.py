@@ -9,6 +9,10 @@ over modes, with weights that are not negative:
 
 Each is fitted on a grid of μ by non-negative least squares, which leaves few weights above zero. So
 the same code serves a spectrum, a finite width and a Gram matrix.
+
+P is the number of examples. A *level* is a set of the kernel's modes that share an eigenvalue λ_k,
+such as a degree on the sphere. The third sum is the *memory*: `theory.minibatch` uses it for the
+excess residual of the examples that have not yet had their turn in an epoch.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,11 @@
-"""The test error and the training loss after t steps of gradient descent, without training."""
+"""The test error and the training loss after t steps of gradient descent, without training.
+
+Cauchy's formula writes the predictor at step t as a weighted sum of ridge regressions, at complex
+ridges on a contour around the eigenvalues (`theory.contour`). A `Side` is one such sum, and a
+`Mixture` of two gives the squared errors. `Equation` solves for the effective ridge κ at each
+ridge, and `Dynamics` holds the steps, rate, momentum and the batch's `share` of the examples. A
+*level* is a set of modes with one eigenvalue: a degree on the sphere, or a Gram eigenvector.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -70,7 +77,10 @@ class Descended(NamedTuple):
 def _residuals(
     equation: Equation, dynamics: Dynamics, crossing: Crossing, mu: np.ndarray, labels: np.ndarray
 ) -> tuple[Complex[np.ndarray, "t node"], BatchNoise]:
-    """q_t(μ) and the batches' noise. `mu` and `labels` are as for `minibatch.follow`."""
+    """q_t(μ), the share of its residual that a mode has left at step t; and the batches' noise.
+
+    `mu` holds the contour's nodes, then the top eigenvalue. `labels` is as for `minibatch.follow`.
+    """
     if dynamics.has_closed_form:
         zero = np.zeros(len(dynamics.steps))
         return dynamics.residual(mu), BatchNoise(zero, zero, zero[:, None])

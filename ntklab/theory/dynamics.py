@@ -1,4 +1,4 @@
-"""The rule of descent that the formulas describe, and what it does to one mode of the kernel."""
+"""Kernel gradient descent with momentum and weight decay, and its effect on one eigenmode."""
 
 from collections.abc import Callable
 from fractions import Fraction

@@ -7,10 +7,11 @@ of the kernel matrix with eigenvalue μ behaves like a small linear system of it
     v ← β v + b (x + n) - γ a,                a ← a + η v
     w_k ← β w_k + b (x + n - μ_k p_k) - γ p_k,    p_k ← p_k + η w_k
 
-Here a is the mode's coefficient, y its part of the labels, and the rest is as in `Dynamics`. The
-batch's examples have not yet had their turn in this epoch, so their residual exceeds the mean one,
+Here a is the mode's coefficient, y its part of the labels, v its velocity, η the learning rate,
+β the momentum, γ the weight decay, and b the batch's share of the training set. The batch's
+examples have not yet had their turn in this epoch, so their residual exceeds the mean one,
 y - μ a. The *memory* p_k holds that excess, and is cleared when an epoch ends. Its masses m_k and
-eigenvalues μ_k are those of `Densities`.
+eigenvalues μ_k come from `Densities`, a fit of the kernel matrix's spectrum by a few real modes.
 
 n is the noise of the batch's choice. It is independent between modes. With M(t, s) the mean product
 of an example's residuals x at two steps, its covariance within an epoch is
@@ -154,7 +155,7 @@ class Followed(NamedTuple):
     """What `follow` finds, after each of the steps that were asked for."""
 
     residual: Complex[np.ndarray, "t node"]
-    """q_t(μ) of the mean predictor over the orders of the examples."""
+    """q_t(μ) = 1 - μ a: the share of its residual that a mode has left, averaged over orders."""
     variance: Float[np.ndarray, "t mode"]
     """The variance of a between those orders, in each of `Densities.modes`."""
 

@@ -10,7 +10,9 @@ The error is a square, and its two factors are the two sides of a `Mixture`. The
 ridges, so that r is never r'. Each 1 / (r - r') is summed over one side first, which makes the
 split by degree as cheap as the total.
 
-In shapes, "case" counts the predictors and "node" the ridges.
+A *level* is a set of modes that share an eigenvalue λ_k, such as a degree on the sphere. With P
+examples, G_k = 1 / (λ_k + κ / P) on a spectrum at infinite width. In shapes, "case" counts the
+predictors and "node" the ridges.
 """
 
 from typing import NamedTuple
@@ -101,6 +103,7 @@ class Mixture:
         error = self.power * self.unlearned() ** 2 + _differences(d, c, c2, u, u2)
         if (one.mass == one.mass[0]).all() and (two.mass == one.mass[0]).all():
             return error
+        # At finite width, each degree below SEPARATE has its own share; all higher ones have one.
         spread: list[np.ndarray] = []
         for k in [*range(min(SEPARATE, len(self.power) - 1)), -1]:
             part = slice(len(spread), None) if k < 0 else slice(k, k + 1)

@@ -1,4 +1,9 @@
-"""The theory on real data: for P training points drawn from the M points of a Gram matrix."""
+"""The theory on real data: for P training points drawn from the M points of a Gram matrix.
+
+Those M points with their labels are a *pool*, and the M - P that are not drawn are the test set.
+This module predicts the test error of kernel regression and of gradient descent, by applying
+`theory.curves` and `theory.descent` to the matrix's eigenvalues. Each eigenvector is a "degree".
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""A watch's history as a run: a dataset, or a folder with a single cell."""
+"""Turn the history of a `Watch` into an xarray dataset, or save it as a run folder.
+
+A `Watch` records how far the weights and the NTK move in a user's own training loop. A run folder
+has a manifest, run.json, and a file of arrays for each unit of work, or cell. A watch is one cell.
+"""
 
 import itertools
 import os

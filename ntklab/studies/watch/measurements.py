@@ -1,4 +1,11 @@
-"""What a `Watch` measures: a user's function on fixed examples, at any weights that it is shown."""
+"""What a `Watch` measures: a user's function on fixed examples, at any weights that it is shown.
+
+A `Watch` is called from the user's training loop, and compares the weights, the NTK and the outputs
+with those at the initial weights w₀. P counts the examples, and C the outputs of each.
+
+In a model rescaled to muP, SGD multiplies the rate of each array w by some g², where g is the
+array's *gain*. The kernel and the sharpness are then taken in u = w / g, where SGD has one rate.
+"""
 
 import math
 from dataclasses import replace
@@ -55,11 +62,12 @@ def _sizes(arrays: list[Array], start: list[Array]) -> Float[Array, "3 array"]:
 def _moved(
     squares: Float[np.ndarray, " array"], shares: Float[np.ndarray, " array"], start: list[Array]
 ) -> Bool[np.ndarray, " array"]:
-    """Which arrays have moved, from the first and the last of their `_sizes`.
+    """Which arrays have moved, given each one's |w - w₀|² and largest relative change of an entry.
 
-    An average of the weights, as in an EMA or a schedule-free optimizer, rounds the frozen ones. It
-    shows in a matrix, whose entries near zero would change by a large share in a real step. Such
-    changes are left out, if they are small beside the others.
+    Averaging the weights, as in an EMA or a schedule-free optimizer, adds rounding error to frozen
+    arrays. A real step would change a matrix's near-zero entries by a large share, so a matrix with
+    only faint changes (up to ROUNDING_SHARE) is a sign of rounding. Then all faintly changed arrays
+    count as unmoved, provided that their total change is small beside that of the others.
     """
     is_faint = (squares > 0) & (shares <= ROUNDING_SHARE)
     has_matrix = any(array.ndim > 1 for array in compress(start, is_faint))
@@ -120,7 +128,7 @@ class Labels:
     """The labels of the watched examples, with the loss on them.
 
     Args:
-        y: The labels, as in a `Task` with `as_is`.
+        y: The labels, which keep their type and shape, as in a `Task` with `as_is`.
         loss: The loss.
         shape: The shape of the function's outputs on the examples.
     """
@@ -160,10 +168,11 @@ class Watched:
     """A function with its initial weights w₀ and its examples. Use it inside `given.numerics()`.
 
     Args:
-        given: The function, with copies of those.
+        given: The function, with copies of w₀ and of the examples.
         follows_moves: Whether the arrays that are differentiated are those that have moved, and not
             those that the function names. While none has moved, they are all its weights.
-        directions: As for `empirical_ntk`. By default few outputs are exact, and many are not.
+        directions: Estimate the kernel from so many random projections of the outputs. By default
+            it is exact up to MOST_EXACT_OUTPUTS outputs, and uses DIRECTIONS projections beyond.
 
     Attributes:
         function: The function, with the arrays that were differentiated in the last measurement.

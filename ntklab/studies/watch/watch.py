@@ -146,9 +146,11 @@ class Watch:
         x: The examples to measure on. Some 32 to 64 of the training set will do.
         y: Their labels, as in a `Task` with `as_is`. With them a row has `train_loss` too.
         loss: As `Training.loss`: "squared", "cross_entropy", or your own function.
-        probes: As `Training.probes`. They measure on x.
+        probes: What else to measure on x, as in `Training.probes`: names such as "sharpness", or
+            functions of a `Snapshot` of the network.
         wrt: Differentiate these weights, whether or not they move; as for `empirical_ntk`.
-        directions: As for `empirical_ntk`. Omitted: 8 if an example has over 128 outputs.
+        directions: Estimate K from so many random projections of the outputs, as `empirical_ntk`
+            does. Omitted: 8 if an example has over 128 outputs.
         name: The title of the plots and the report.
 
     >>> import jax.numpy as jnp, ntklab
