@@ -29,7 +29,7 @@ class Bar:
         self.task = self.bar.add_task("", total=work)
 
     def advance(self, count: int = 1, work: float = 1) -> None:
-        """Record that so many more are done, with so much of the work."""
+        """Record that `count` more items are done, which took `work` out of the total work."""
         self.done += count
         is_last, is_live = self.done == self.count, self.console.is_terminal
         (task,) = self.bar.tasks

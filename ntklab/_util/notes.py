@@ -1,7 +1,7 @@
 """Notes: what a user should know about a result, such as a doubt, or why something is missing.
 
 A note is data until it is shown. Code that must tell notes apart reads their `kind`, and never
-their words. `note` words one, and `str` puts the place where it holds in front.
+their words. `note` fills in a note's text, and `str` prefixes the setting at which it holds.
 """
 
 import json
@@ -55,9 +55,9 @@ def warning(kind: str, wording: str, /, **values: Any) -> Note:
 
 
 def merged_over_widths(notes: Iterable[Note]) -> list[str]:
-    """One sentence for each kind among notes that each hold at one width, and at one setting.
+    """Merge notes on a predicted curve ("the theory's line") that differ only in their width.
 
-    It names all those widths, and gives the figures of the first note.
+    Each kind and setting gets one sentence, with all its widths and the first note's figures.
     """
     by_kind = defaultdict[tuple[str, str], dict[float, str]](dict)
     for each in notes:

@@ -21,7 +21,8 @@ from ntklab._util.checks import Refusal
 
 FROM_PYTHON = "<python>"  # stands in a stored reference where the file would
 USERS_CODE = "This was raised in your own code, or in what it called."
-# A worker gets new copies of the code with each group of cells, and ends with its run.
+# `Code.made` by token, in a worker process. A worker unpickles a new `Code` with each group of
+# networks to train, and this lets the copies share one cache. The worker ends with its run.
 _MADE_IN_WORKER: dict[uuid.UUID, dict[Any, Any]] = {}
 
 
@@ -74,9 +75,9 @@ def users_code() -> Iterator[None]:
 class Code:
     """One of the user's functions, for the length of one call of ntklab.
 
-    No two are equal, except for the copies that workers get. Networks and compiled programs are
-    kept by their `Code`, and go with it. So a later call never gets what was traced for an earlier
-    one. That could be out of date, since a function's globals, closure and files can all change.
+    No two are equal, except for the copies that worker processes get. Networks and compiled
+    programs are cached on their `Code`, and freed with it. So a later call never reuses an earlier
+    trace, which could be out of date: a function's globals, closure and files can all change.
 
     Attributes:
         name: The reference, or `<python>:name`.

@@ -2,6 +2,10 @@
 
 Along the width it should under muP. Under NTK scaling only the output's does, and the others fall
 as width^-½. Along another axis, such as the depth, every layer's should.
+
+A `LayerLaw` is one layer's fitted power law, with the range of exponents that would be right. Its
+`excess` is how far the exponent lies outside that range, and TOLERANCE (0.2) is allowed. A rescaled
+model is a user's own, to which ntklab has applied muP or NTK scaling.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""What stands out in a stored learning curve: doubts about its theory, and departures from it."""
+"""What stands out in a stored learning curve: doubts about its theory, and departures from it.
+
+A curve holds test errors by width, number of training examples and trial. Width ∞ is kernel
+regression. The "formula" predicts that error from the kernel's spectrum (Bordelon, Canatar and
+Pehlevan, 2020), and the run has checked it against simulated regressions. `theory_error` is the
+prediction at infinite width, and `width_theory_error` that for a finite network's tangent kernel.
+"""
 
 from collections.abc import Iterator
 

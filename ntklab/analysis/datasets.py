@@ -1,4 +1,9 @@
-"""Read a run's dataset: its config, the settings of its grid, and statistics over its seeds."""
+"""Read a run's dataset: its config, the settings of its grid, and statistics over its seeds.
+
+A grid lists values for some config keys. Each key is a dimension of the dataset, and a setting is
+one combination of values. A cell is one unit of a run's work, such as one seed at one width. A
+network's twins are its linearization and its infinite-width limit, trained beside it.
+"""
 
 import itertools
 import json

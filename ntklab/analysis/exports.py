@@ -22,7 +22,11 @@ def export(run: xr.Dataset, folder: Path) -> None:
 
 @contextmanager
 def finishing(folder: Path) -> Iterator[NewOutputs]:
-    """`replacing`, for all of a run's outputs. If its numbers have changed, its report goes."""
+    """Yield a staging folder for a run's outputs, and swap them into `folder` on success.
+
+    The block must write summary.csv. If that differs from the earlier one, the earlier report and
+    extrapolation are out of date, and are removed.
+    """
     with replacing(folder) as new:
         yield new
         earlier = folder / SUMMARY

@@ -1,4 +1,9 @@
-"""A stored sweep's mean scores at wider widths, and at infinity."""
+"""A stored sweep's mean scores at wider widths, and at infinity.
+
+The "law" is e(m) = a + b / m in the width m, fitted by `width_law`. A network's linear twin is its
+linearization, trained beside it. The twins show whether wider networks would be lazier, and so
+leave the law. `scaling.learns_features` is true under muP.
+"""
 
 import json
 import math

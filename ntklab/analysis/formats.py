@@ -1,4 +1,10 @@
-"""What is wrong with the numbers in runs that began in an earlier format."""
+"""Warn of numbers that may be wrong in runs begun by an earlier release, and open a run.
+
+Two attributes date a run. `first_format` is the version of the storage format in which it began.
+`scaling_rule` says how a user's model was rescaled to muP or NTK scaling: rule 1 went by the
+weights' shapes alone and checked nothing. That cannot matter at `base_width`, where all factors are
+1, or if the run passes its coordinate check (each layer's change has the expected power of width).
+"""
 
 import os
 
@@ -33,7 +39,7 @@ BY_SHAPES = note(
 
 
 def scaling_notes(run: xr.Dataset) -> list[Note]:
-    """A note for each setting that scaling rule 1 may have got wrong."""
+    """A note for the first setting, if any, that scaling rule 1 may have got wrong."""
     if run.attrs.get("scaling_rule", 1) > 1 or not kind_of(run).config or "width" not in run.coords:
         return []
 

@@ -1,4 +1,8 @@
-"""Read a run of single networks, which have no width: a watch, or a fine-tuning."""
+"""Read a run of single networks, which have no width: a watch, or a fine-tuning.
+
+A watch holds measurements from the user's own training loop. A setting is one combination of the
+config values that the run varies.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,10 @@
-"""Find the values in a stored sweep that are as small as floating-point rounding error."""
+"""Find the values in a stored sweep that are as small as floating-point rounding error.
+
+Two kinds of variable are at risk. DRIFTS are the relative changes of the features and the kernel,
+and are rounding below EPSILONS (10) machine epsilons. GAPS are the RMS distances from a network's
+outputs to those of its twins (its linearization and its infinite-width limit), and are rounding
+below `output_level`. A cell is one seed at one width or output scale.
+"""
 
 import numpy as np
 import xarray as xr

@@ -4,8 +4,7 @@ Where a network has a limit in its width m, lazy or rich, the leading correction
 networks is of order 1 / m (Dyer and Gur-Ari 2020; Bordelon and Pehlevan 2023). That asks nothing of
 the optimizer, the loss or the architecture.
 
-A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit.
+A network's linear twin is its linearization, trained beside it.
 """
 
 from typing import NamedTuple
@@ -36,7 +35,7 @@ class WidthLaw(NamedTuple):
     The last axis is that of the steps. After a step that fails, none passes.
     """
     of_law: Float[np.ndarray, "... step"]
-    """The part of the standard error that is for those terms. More seeds do not lower it."""
+    """The part of the standard error due to terms the law omits. More seeds do not lower it."""
 
 
 def widened_for_few(standard_error: np.ndarray, count: int) -> np.ndarray:

@@ -4,6 +4,10 @@ One example's backward pass is traced. Where an array's gradient is a product or
 two thin arrays, and that is the cheaper form, the jaxpr is cut there, and returns those two
 instead. The gradient of a table is cut likewise, at the rows that were looked up. Every other array
 keeps its plain gradient, which is always right: one that is used twice, or inside a loop.
+
+The factors of a gradient are u and v in Σ_s u_s ⊗ v_s, summed over the *places* s at which the
+array is used, such as a convolution's positions. u is the layer's input, and v the derivative with
+respect to its output. The NTK can be computed from them without forming the Jacobian.
 """
 
 import math

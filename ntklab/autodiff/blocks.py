@@ -16,7 +16,7 @@ from ntklab.autodiff.convolutions import with_fast_convolutions
 from ntklab.autodiff.inputs import Inputs
 
 WORKING_NUMBERS = 2**25  # the most numbers that a block's intermediate arrays should hold
-PATIENCE = 5.0
+PATIENCE = 5.0  # seconds of work before a progress bar appears
 
 
 def mirrored(block: Any) -> Any:

@@ -36,10 +36,10 @@ FEW_NUMBERS = 1.5e6  # on this many array entries, unoptimized loops lose a few 
 class KeepsItsPrograms:
     """Base class for a user's function that is a constant of compiled programs.
 
-    JAX caches a program, with its constants, as long as the function that was compiled exists. For
-    a function of ntklab that is for ever. So a `Program` that gets such an object compiles a copy
-    of its function, which belongs to that object, and JAX holds only a weak reference to the
-    object. When the object goes, its programs go, and any weights that they have captured.
+    JAX caches a program, with its constants, as long as the function that was compiled exists. A
+    module-level function of ntklab exists for ever. So when an instance of this class is among a
+    `Program`'s arguments, a copy of the function is compiled and stored on the instance, to which
+    JAX holds only a weak reference. Freeing the instance frees its programs and captured weights.
     """
 
     def __init_subclass__(cls) -> None:

@@ -41,9 +41,12 @@ class Leaf(NamedTuple):
     square: bool = False
     """Whether it is a hidden-to-hidden matrix, where that is known."""
     gain: float = 1.0
-    """In a rescaled model, the weights are this times the array; see `autodiff.gains`."""
+    """In a user's model rescaled to muP or NTK scaling, the weights are this times the array.
+
+    Plain SGD on the array then trains the weights at gain² times the rate; see `autodiff.gains`.
+    """
     rate: float = 1.0
-    """And an adaptive optimizer's update of the array is multiplied by this."""
+    """In such a model, an adaptive optimizer's update of the array is multiplied by this."""
 
 
 @dataclass(frozen=True)

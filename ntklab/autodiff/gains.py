@@ -1,9 +1,9 @@
-"""The weighting of a rescaled model's kernel, as a mark in its computation.
+"""Record each weight array's gain g in a jaxpr, and read the gains back to weight the NTK by g².
 
 Under muP, SGD multiplies the rate of each array w by some g². That is plain SGD on u = w / g, so
-the kernel that describes the training is the one in u. `rescale`'s apply marks each array with its
-gain g. The mark changes no value and no gradient, and it is still in the jaxpr however the function
-is wrapped.
+the kernel that describes the training is the one in u. `ntklab.rescale` puts a user's model under
+such a scaling, and the apply function that it returns marks each array with its g. The mark changes
+no value and no gradient, and it is still in the jaxpr however the function is wrapped.
 """
 
 from typing import Any
@@ -30,9 +30,10 @@ def mark(array: Array, gain: float) -> None:
 def _follow(
     jaxpr: core.Jaxpr, arguments: list[set[int]], marks: list[tuple[float, int, set[int]]]
 ) -> list[set[int]]:
-    """From the arrays that a jaxpr's `arguments` are computed from, to those that its results are.
+    """For each result of a jaxpr, the indices of the weight arrays that it is computed from.
 
-    Each mark on the way is added to `marks`, with its gain, its size and such a set of arrays.
+    `arguments` has such a set of indices for each input. Each mark on the way is added to `marks`,
+    as (gain, size of the marked array, its set of indices).
     """
     # A called jaxpr gets the last operands, as the body of a loop does.
     sources: dict[Any, set[int]] = dict(zip(jaxpr.invars[::-1], arguments[::-1], strict=False))
@@ -54,8 +55,8 @@ def _follow(
 def gains_in(jaxpr: core.Jaxpr, count: int) -> tuple[float, ...]:
     """The gain of each of a jaxpr's first `count` arguments; or () if they are all 1.
 
-    An array has the gain of a marked one of its size that is computed from it, as by a cast or a
-    mask.
+    An argument takes the gain of any marked array that has the same size and is computed from that
+    argument, as by a cast or a mask.
     """
     gains, marks = [1.0] * count, list[tuple[float, int, set[int]]]()
     _follow(

@@ -50,7 +50,7 @@ class Operation:
     outputs: list[Value]
     eqn: Any = None
     bodies: list["Block"] = field(default_factory=list)
-    """For one of NESTED: the functions that it runs. One of n arguments gets the last n inputs."""
+    """For one of NESTED: the functions it runs. A body with n arguments gets the last n inputs."""
 
 
 class Block(NamedTuple):

@@ -1,4 +1,9 @@
-"""What lazy training predicts for each quantity. docs/verify.md gives the reasons."""
+"""What lazy training predicts for each quantity. docs/verify.md gives the reasons.
+
+A prediction is the exponent of a variable's final value against the width or the output scale.
+`linear_gap` is the RMS distance of a network's test outputs from those of its linearization, and
+`limit_gap` from those of gradient descent under the analytic NTK (the "NTK twin").
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,6 +1,11 @@
-"""Is a sweep lazy? It is judged by its exponents, by the rule that docs/verify.md states.
+"""Is a sweep lazy? It is judged by power laws in the size, which is the width or the output scale.
 
-A network's twins are its linearization and its infinite-width limit, trained beside it.
+It is lazy if the DRIFTS, `feature_change` and `kernel_drift`, both fall faster than size^(-1/4) by
+their whole 95% intervals. It is not lazy if one is clearly slower and neither is clearly faster, or
+if the gap to the linear twin stays large. docs/verify.md gives the exceptions.
+
+A network's twins, linear and limit, are its linearization and its infinite-width limit, trained
+beside it. A gap is the RMS distance from the network's test outputs to a twin's.
 """
 
 from dataclasses import replace

@@ -149,7 +149,8 @@ def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: f
 def best_rates(run: xr.Dataset, along: str | None = None) -> tuple[BestRates, ...]:
     """The best rates `along` an axis, at each setting of the other keys. Empty without rates.
 
-    By default that is the width or the scale. Along another they are those of the largest.
+    The default axis is the width or the scale. Along any other, such as the depth, the losses are
+    taken at the largest width or scale.
     """
     dims, axis = grid_dims(run), axis_of(run)
     along = along or axis

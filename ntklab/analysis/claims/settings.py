@@ -1,4 +1,8 @@
-"""Which setting of a predicted grid has the lowest test error, if that can be told."""
+"""Which setting of a predicted grid has the lowest test error, if that can be told.
+
+The run comes from `ntklab.predict`, which forecasts test errors with standard errors. A grid lists
+values for some config keys, and a setting is one combination of those values.
+"""
 
 import numpy as np
 import xarray as xr
@@ -50,7 +54,7 @@ def _ranked(run: xr.Dataset, settings: list[Setting]) -> str:
 
 
 def best_settings(run: xr.Dataset) -> list[str]:
-    """Say which setting of a prediction is best. One is named only if the intervals part.
+    """Say which setting of a prediction is best. A winner's interval must overlap no other's.
 
     Settings are compared only if they share a loss and a test task, so there is a sentence for each
     of those. Without such a comparison, as without a grid, there is none.

@@ -1,6 +1,8 @@
 """Is one network lazy? It has no exponents, so it is judged by how large its changes are.
 
-That serves a `Watch`, and the fine-tuning of a pretrained model. docs/fine-tuning.md has the rule.
+That serves a watch, which measures a network in the user's own training loop, and the fine-tuning
+of a pretrained model. By default a network is lazy if, at every measured step, its kernel has moved
+by at most 20% and its linearization misses at most 10% of the function's change (the "gap").
 """
 
 from collections.abc import Iterator
@@ -117,7 +119,7 @@ def _why_examples_decide(run: xr.Dataset, tolerance: float | None) -> str | None
 
 
 def _why_it_may_diverge(run: xr.Dataset) -> str | None:
-    """For a watch: a sentence if its numbers are finite, but seem to be on their way out.
+    """For a watch: a sentence if its loss or outputs are still finite, but seem to blow up.
 
     A linear model is lazy even while it diverges. If it is stable, its outputs change at most as
     the third power of the learning rate, which takes both momentum and a warm-up.

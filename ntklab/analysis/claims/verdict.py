@@ -1,4 +1,9 @@
-"""What `verify` returns: a verdict, its reasons, and the claims that it rests on."""
+"""What `verify` returns: a verdict, its reasons, and the claims that it rests on.
+
+The verdict says whether training was lazy. A sweep over widths or output scales is judged by fitted
+exponents (`Claim`). A fine-tuning, or a watch (measurements from the user's own training loop), has
+no widths, and is judged by how large its changes get (`Size`).
+"""
 
 from collections import Counter
 from collections.abc import Sequence

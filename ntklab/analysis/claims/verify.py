@@ -1,4 +1,8 @@
-"""Is it lazy? `exponents` answers for a sweep, and `sizes` for one network."""
+"""Is it lazy? `exponents` answers for a sweep, and `sizes` for one network.
+
+A sweep trains networks at several sizes (widths or output scales), each beside its linearization,
+the "linear twin". A watch holds measurements of one network in the user's own training loop.
+"""
 
 import xarray as xr
 

@@ -1,4 +1,8 @@
-"""How wide is wide enough?"""
+"""The width at which a lazy network comes within a tolerance of its infinite-width limit.
+
+It is read off a power law fitted to a sweep's `limit_gap`: the RMS distance, on the test inputs,
+from the trained network to gradient descent under the analytic NTK (the "limit twin").
+"""
 
 import os
 from dataclasses import dataclass
