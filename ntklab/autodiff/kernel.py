@@ -1,7 +1,12 @@
-"""The empirical NTK of a `Function`: from its factors, or column by column if it is coupled.
+"""The empirical NTK of a function: from its factored gradients, or else column by column.
 
 The weights are given as `start`, which is w₀, and `change`, which is w - w₀ or None for no change.
 They may have a leading axis of seeds. The results of compiled programs always have one.
+
+A `Function` wraps f(params, x). Its *factors* are the pairs (u, v) that give each array's gradient
+as Σ u ⊗ v, such as a layer's input and the derivative of f in that layer's output. It is *coupled*
+if an example's outputs depend on the rest of its batch; then it has no factors. `quick_jit` and
+`brief_jit` are `jax.jit` with less effort spent on compiling.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""How much of a function's change its linearization misses."""
+"""How much of a function's change its linearization misses.
+
+A `Function` wraps f(params, x), and J₀ and J are its Jacobians in the trained weights at w₀ and at
+w. Arrays have the axes seeds (independent networks), P examples and C outputs. `brief_jit` is
+`jax.jit` with less effort spent on compiling.
+"""
 
 from typing import Any, NamedTuple
 
@@ -38,7 +43,7 @@ def _nudge(function: Function, start: Params, epsilon: float) -> Weights:
 
 @brief_jit()
 def moved(function: Function, start: Params, change: Weights) -> Params:
-    """w₀ + change, as one program. The `function` keeps that, with the form of its parameters."""
+    """w₀ + change, as one compiled program. `function` is passed only to own that program."""
     return add_change(start, change)
 
 

@@ -35,7 +35,7 @@ def is_zeros(variable: Any, producers: Producers) -> bool:
 def _row_form(scatter: core.JaxprEqn) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """The table's axes that a token picks along, and the shape of the part that it picks.
 
-    It is None unless two tokens' parts are either the same or apart, as rows are.
+    It is None unless any two tokens pick identical or disjoint parts, as with whole rows.
     """
     numbers, (table, _, updates) = scatter.params["dimension_numbers"], scatter.invars
     windows = iter(updates.aval.shape[axis] for axis in numbers.update_window_dims)  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
 """Which arrays of a user's parameters are weights, and which of those are differentiated.
 
-That follows from the tree, and from the names that the user gives. It never depends on the function
-that takes the tree, which may be wrapped in any way.
+Arrays of floats are weights, unless Flax keeps them as state; see `split`. The user picks those to
+differentiate by patterns of their names, as `wrt` or `training.trainable`; see `chosen_layers`.
+Neither depends on the function that takes the tree, which may be wrapped in any way.
 """
 
 import sys

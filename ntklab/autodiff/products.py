@@ -2,6 +2,9 @@
 
 The weights are given as `start`, which is w₀, and `change`, which is w - w₀ or None for no change.
 If they have a leading axis of seeds, `seed` picks one network, and otherwise it is None.
+
+A `Function` wraps f(params, x), and its `layout` holds its sizes. `quick_jit` and `brief_jit` are
+`jax.jit` with less effort spent on compiling.
 """
 
 from collections.abc import Callable
@@ -27,7 +30,7 @@ from ntklab.theory.lanczos import top_eigenvalue
 
 Rows = Int[Array, " B"]
 Costs = Callable[[Float[Array, "B C"], Rows], Float[Array, " B"]]
-"""Each example's cost, from its outputs and its number. It must be an argument of `jax.jit`."""
+"""Each example's cost, from its outputs and its index in x. It is passed to `jax.jit` as a tree."""
 
 NO_HESSIAN = (
     "There is no sharpness: the backward pass of this function's custom_vjp cannot itself be "

@@ -1,11 +1,16 @@
-"""Refuse at once an empirical kernel that cannot fit in memory."""
+"""Refuse at once an empirical kernel that cannot fit in memory.
+
+`full` asks for an entry for each pair of outputs, and not for the mean over the outputs. A
+`Backward` is one example's traced backward pass. Its `cuts` give, for each trained array, the shape
+of the factors u and v in which that array's gradient Σ u ⊗ v is held.
+"""
 
 from ntklab._util.checks import Refusal
 from ntklab._util.machine import gigabytes, host_memory
 from ntklab.autodiff.backward import Backward
 from ntklab.autodiff.jax_tools import current_device
 
-FEW_BYTES = 1e8  # so many always fit, and asking the system takes a millisecond
+FEW_BYTES = 1e8  # needs up to this go unchecked: asking the system takes a millisecond
 
 
 def check_kernel_fits(rows: int, columns: int, outputs: int) -> None:

@@ -1,6 +1,8 @@
 """Where each weight acts in a function: its product, its lookup, or its sum.
 
-The coordinate check compares the values at these *sites* before and after training.
+muP's coordinate check compares the values at these *sites* before and after training, to see how
+each layer's change scales with the width. A `Graph` is a jaxpr with its calls and loops spliced in:
+its `Operation`s are the equations, and its `Value`s the variables.
 """
 
 from collections import defaultdict

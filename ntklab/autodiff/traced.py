@@ -1,4 +1,9 @@
-"""A `Function` for any Python function f(params, x), which ntklab knows only by tracing it."""
+"""A `Function` for any Python function f(params, x), which ntklab knows only by tracing it.
+
+`Function` is the interface from which kernels are computed. It asks for the outputs, for a `Layout`
+(the sizes, and which arrays are trained), and for `factors`: each trained array's gradient as Σ u ⊗
+v. With `full` they must serve each pair of outputs, and otherwise only the mean over outputs.
+"""
 
 import math
 from collections.abc import Callable
@@ -35,12 +40,13 @@ class TracedFunction(Function, KeepsItsPrograms):
         f: The user's function.
         tree: Where the arrays go in the user's parameters, and which of them are weights.
         arrays: The shapes and types of those arrays.
-        x: Those of a batch of inputs.
+        x: The shapes and types of a batch of inputs.
         trained: For each array, whether it is differentiated.
         dtype: Its outputs are cast to at least this precision.
-        directions: As in `Layout`.
-        is_coupled: As in `Function`. Its inputs are then one batch, which is never split.
-        gains: If given, f gets each array times its entry here; see `autodiff.gains`.
+        directions: If not 0, the kernel is estimated from so many random mixtures of the outputs.
+        is_coupled: Whether an example's outputs depend on its batch, which is then never split.
+        gains: If given, f gets each array times its entry g here. The kernel then describes SGD
+            with that array's rate multiplied by g², as under muP; see `autodiff.gains`.
         forward: The jaxpr of f on that batch. It is traced if it is not given.
         output: The shape and type of what f gives on it.
     """
@@ -113,7 +119,7 @@ class TracedFunction(Function, KeepsItsPrograms):
             return self.f(self.as_given(params), x)
 
     def flattened(self, outputs: Float[Array, "P ..."]) -> Float[Array, "P outputs"]:
-        """Such outputs as a matrix."""
+        """The outputs of `shaped` as a matrix, with a row for each example."""
         dtype = jnp.promote_types(outputs.dtype, self.dtype)
         return outputs.reshape(len(outputs), -1).astype(dtype)
 

@@ -1,4 +1,9 @@
-"""Try a function on a few examples, and refuse it if what it computes rules out a kernel."""
+"""Try a function on a few examples, and refuse it if what it computes rules out a kernel.
+
+The checks are for outputs that are not real or not finite, for a *coupled* function (one whose
+outputs for an example depend on the rest of the batch), for lookups beyond a table's end, and for a
+model that rewrites its own weights. A `Refusal` is the error that tells the user what to change.
+"""
 
 import math
 import re
@@ -24,8 +29,8 @@ from ntklab.autodiff.jaxprs import coarsest_epsilon, uses, with_rewritten
 from ntklab.autodiff.traced import TracedFunction
 
 TRIAL_BATCH = 8  # a function is tried on so many examples
-# In one program and at one place in the batch, an example's outputs repeat to the last bit. Unless
-# the examples are sorted, as for a mixture of experts; then float32 rounds them otherwise.
+# The relative tolerance on an example's outputs when only the other examples of its batch change.
+# They usually repeat to the last bit, but a mixture of experts sorts the batch, and so rounds anew.
 REPEATS_TO = 1e-5
 
 # The refusals. Each takes the model's name.

@@ -1,4 +1,8 @@
-"""Read a command line. A command's flags follow from its function's signature and docstring."""
+"""Read a command line. A command's flags follow from its function's signature and docstring.
+
+A config (`RunConfig`) holds all the settings of a run. Its keys have dotted names, such as
+`training.steps`. A run's folder stores its config in the manifest, run.json.
+"""
 
 import argparse
 import inspect
@@ -72,7 +76,7 @@ def parse(command: Callable[..., int], words: list[str]) -> dict[str, Any]:
         else:
             count = {(): "*", None: "?"}.get(parameter.default)
             parser.add_argument(name, nargs=count, default=parameter.default, help=helps[name])
-    open_values, words = split_open_flags(words)
+    open_values, words = split_open_flags(words)  # --model.options.NAME and --slurm.options.NAME
     parsed, unknown = parser.parse_known_intermixed_args(words)
     if unknown := [*unknown, *([] if "config" in parameters else open_values)]:
         flags = re.findall(r"^  (--[\w.-]+)", parser.format_help(), re.MULTILINE)

@@ -1,7 +1,8 @@
 """Write a run's plots and tables in a second process, which starts up while the cells are computed.
 
-Its imports take over a second, and would add a quarter to the command's own memory. Without it, the
-default sweep takes 11% longer on two cores.
+A cell is a unit of the run's work, such as one width and seed. The imports for plots and tables
+take over a second, and would add a quarter to the command's own memory. Without the second process,
+the default sweep takes 11% longer on two cores.
 """
 
 import multiprocessing
@@ -18,7 +19,10 @@ Work = Callable[[], object]
 
 
 def _serve(warm_up: Work, finish: Work, orders: Any, command: int) -> None:
-    """Be the second process: warm up, wait for the order of the process `command`, and finish."""
+    """Be the second process: warm up, wait for a message on the pipe `orders`, and finish.
+
+    `command` is the parent's process ID. This process ends if the parent does.
+    """
     end_with(command)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ["JAX_PLATFORMS"] = "cpu"  # the command holds the accelerator's memory

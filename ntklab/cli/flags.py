@@ -1,4 +1,9 @@
-"""Read a config's keys from a command line. Each key's flag follows from its type and its docs."""
+"""Read a config's keys from a command line. Each key's flag follows from its type and its docs.
+
+A config is a dataclass whose `SECTIONS` (model, data, training, slurm) are dataclasses too. A key
+is a field of one of them, and has a flag such as --training.steps. A grid lists several values for
+some keys, and a sweep runs every combination.
+"""
 
 import argparse
 import re
@@ -17,7 +22,7 @@ from ntklab.config.toml import nested
 OPEN_FLAG = re.compile(r"--((?:model|slurm)\.options\.[^=]+)(?:=(.*))?", re.DOTALL)
 SOURCE_HELP = "A built-in model, or your own as file.py:build, with --model.options.NAME keywords."
 GRID_HELP = "KEY=VALUE,VALUE,... adds an axis; it can be repeated."
-# The keys of `Data` that apply to a file of responses.
+# The keys of `Data` that apply to the file of neural responses that `ntklab kernel` reads.
 READING_KEYS = (
     *("target_column", "classes", "noise_var", "drop", "keep", "skip_rows"),
     *("header", "separator", "decimal", "encoding", "sheet"),

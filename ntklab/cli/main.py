@@ -52,7 +52,11 @@ def _usage() -> str:
 
 
 def _explained(error: Exception) -> tuple[str, int]:
-    """The message and the exit code for an error. A bug, or a user's own, keeps its traceback."""
+    """The message and the exit code for an error.
+
+    A `Refusal` is bad input, and `Unfinished` a run that stopped with work left. A bug keeps its
+    traceback, as does an error in the user's own code, which carries the note USERS_CODE.
+    """
     if isinstance(error, Refusal):
         return f"Error: {error}", REFUSED
     if isinstance(error, Unfinished):

@@ -45,7 +45,7 @@ class TerminalProgress(Progress):
     """Shows a bar with the time remaining. In a log it prints that line now and then.
 
     Args:
-        unit: What is counted, in the plural.
+        unit: What is counted, in the plural. Cells are a run's parts, such as one width and seed.
         messages: The file for what the run says; by default standard output.
     """
 

@@ -47,7 +47,7 @@ def _list_word(values: list[Any]) -> str:
 
 
 def _dotted_keys(config: RunConfig) -> dict[str, Any]:
-    """The keys that a stored command repeats: all that decide the results, and some others."""
+    """The keys that a command repeats: all that decide the results, the name, and how it runs."""
     placed = {key: getattr(config, key) for key in ("executor", "devices_per_cell", "keep_state")}
     if config.executor == "slurm":
         placed |= {"slurm": vars(config.slurm), "workers": config.workers}

@@ -1,4 +1,9 @@
-"""The [data] section of a config: where the examples come from, and how many are used."""
+"""The [data] section of a config: where the examples come from, and how many are used.
+
+The source `sphere` is synthetic: inputs on a sphere, and a target whose mean square in the
+spherical harmonics of degree k is `powers[k]`. `key(default, check)` declares a field with its
+validator.
+"""
 
 import os
 import string

@@ -1,4 +1,9 @@
-"""A sweep's grid: its axes, and the plain config at each combination of their values."""
+"""A sweep's grid: its axes, and the plain config at each combination of their values.
+
+A sweep trains networks across widths or output scales. Its grid adds axes, as lists of values for
+config keys: {"model.depth": [1, 2]}. Each axis becomes a dimension of the results' xarray dataset.
+A `Setting` picks a coordinate on some of them: {"depth": 2}. A plain config has no grid.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +17,8 @@ from ntklab.config.runs import SweepConfig
 from ntklab.config.toml import flatten, nested
 from ntklab.config.variables import name_problem
 
-# A run has variables of these names, which hold the key's value. The coordinate takes their place.
+# A run already stores learning_rate and weight_decay as variables. An axis may still have these
+# keys, and its coordinate then replaces the variable.
 SAME_AS_KEYS = ("training.learning_rate", "training.weight_decay")
 
 

@@ -2,6 +2,11 @@
 
 Which function summarizes, draws or prints a kind is in a table beside those functions:
 in `analysis.summary`, `plots.save`, `plots.comparison` and `report.by_kind`.
+
+A sweep trains networks across widths or output scales, and a curve across numbers of examples. A
+fine-tuning is a sweep of a pretrained model. A watch takes its measurements in the user's own
+training loop. A prediction forecasts a sweep, and an extrapolation extends one to greater widths. A
+result is given as its xarray dataset, or as its manifest, the contents of run.json.
 """
 
 from collections.abc import Mapping
@@ -20,8 +25,9 @@ class RunKind(NamedTuple):
     Attributes:
         noun: What a message calls it.
         config: The class of its config. A watch has none, since the user's own loop makes it.
-        has_verdict: Whether `verify` judges it.
-        is_judged_by_sizes: Whether it holds single networks, which have no width.
+        has_verdict: Whether `verify` judges if its training is lazy.
+        is_judged_by_sizes: Whether `verify` goes by how large the changes are, and not by their
+            trend with the width. Such a run holds single networks, which have no width.
     """
 
     noun: str

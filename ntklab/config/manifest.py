@@ -9,7 +9,7 @@ from typing import Any
 from ntklab._util.checks import Refusal
 from ntklab.config.paths import with_paths
 
-FORMAT = 3
+FORMAT = 3  # the version of the run folder's layout that this release writes
 Manifest = dict[str, Any]
 """The contents of run.json. docs/run-format.md lists its entries."""
 

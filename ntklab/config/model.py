@@ -1,4 +1,8 @@
-"""The [model] section of a config: which family `model.source` names, and that family's keys."""
+"""The [model] section of a config: which family `model.source` names, and that family's keys.
+
+A family is a subclass of `Architecture`, which describes a network apart from its width. A source
+is a built-in name in FAMILIES, or the user's code: a function, or its name as "file.py:build".
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 A run stores them relative to its own folder. So it can move together with those files, and does
 not give away where its maker keeps things. A "record" here is a config as nested tables.
+
+Code is named as "file.py:name". A record's "grid" maps dotted keys to the lists of values that a
+sweep runs through, and those values label the axes of its results.
 """
 
 import os

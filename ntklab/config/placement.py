@@ -1,4 +1,7 @@
-"""The keys that say where a run's cells are computed. None of them changes a result."""
+"""The keys that say where a run's cells are computed. None of them changes a result.
+
+A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+"""
 
 import re
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""The configs of a whole run: of a sweep, and of a learning curve."""
+"""The configs of a whole run: of a sweep, and of a learning curve.
+
+A run is split into cells, each computed and stored by itself: one width and seed of a sweep, or one
+width, number of examples and trial of a curve. A config's keys are its fields, and those of its
+`SECTIONS`, as in `training.steps`. `key(default, check)` declares a field with its validator.
+"""
 
 import math
 import os

@@ -1,4 +1,9 @@
-"""The [training] section of a config: how a network is trained, and what is measured."""
+"""The [training] section of a config: how a network is trained, and what is measured.
+
+The *twins* are two models that train beside the network on the same batches: its linearization at
+w₀, and descent under the infinite-width NTK. A probe is an optional measurement at each checkpoint.
+`key(default, check)` declares a field with its validator.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace

@@ -1,4 +1,12 @@
-"""Every variable of a run, declared once. Datasets, summaries, plots and the docs read this."""
+"""Every variable of a run, declared once. Datasets, summaries, plots and the docs read this.
+
+A variable is an array in the xarray dataset of a run's results. A run is made of cells, such as one
+width and seed. A *sweep* trains across widths or output scales α, a *curve* across numbers of
+examples, and a *watch* measures inside the user's own loop. Two *twins* train beside each network:
+the linear twin is its linearization at w₀, and the limit twin descends under the infinite-width
+NTK. In a curve, "the formula" is the spectral theory of kernel regression's test error, and a
+*level* is a set of the kernel's modes that share one eigenvalue.
+"""
 
 import re
 from collections.abc import Collection

@@ -1,4 +1,9 @@
-"""Arrays that are used as they are, such as tokens, as a finite set of examples."""
+"""Arrays that are used as they are, such as tokens, as a finite set of examples.
+
+This is the path for `data.as_is`: nothing is flattened, standardized or made one-hot. `RawRows` are
+the arrays as read, and `Examples` the checked result. In both, the last `own_test` rows are the
+user's test set. A `Form` records the types and shapes of one example.
+"""
 
 from typing import Any
 

@@ -1,6 +1,9 @@
 """A finite set of examples, from any source: checked, flattened, and with encoded labels.
 
 The pool is the set of rows from which training sets are drawn.
+
+In neural recordings, several rows may be noisy *trials* of one *stimulus*. If `data.stimulus` names
+each row's stimulus, its trials are averaged into one example.
 """
 
 import math
@@ -67,7 +70,7 @@ class Examples:
     """How many of the last rows are the user's own test set."""
     notes: tuple[str, ...] = ()
     form: Form | None = None
-    """What an example is like, if they are used as they are."""
+    """The types and shapes of one example, if `data.as_is` leaves the arrays unflattened."""
 
     @property
     def pool(self) -> int:
@@ -185,9 +188,10 @@ def _averaged(rows: RawRows, as_classes: bool) -> RawRows:
 
 
 def _check_no_repeats(x: np.ndarray, y: np.ndarray, source: str) -> None:
-    """Refuse rows that are plainly noisy repeats with one label, unless each cluster is a class.
+    """Refuse rows that look like noisy trials of the same stimuli, which a split would leak.
 
-    Either they cluster; or the labels are many real numbers, and each row's nearest has the same.
+    Most rows must share their nearest neighbour's label. Besides, either the rows form more tight
+    clusters than the classes would explain, or the labels are many real numbers that recur.
     """
     clusters = repeats.clusters_in(repeats.distances_of_rows(x), len(x), y)
     are_whole, values, count = (y % 1 == 0).all(), len(np.unique(y, axis=0)), len(x) / clusters.size

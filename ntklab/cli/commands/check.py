@@ -1,4 +1,8 @@
-"""`ntklab check`"""
+"""`ntklab check`: run one sweep on the accelerator and on the CPU, and compare the results.
+
+Each variable's difference from the CPU's value is divided by its tolerance, so above 1 is a
+failure.
+"""
 
 from ntklab._util import checks
 from ntklab.cli.terminal import say, show

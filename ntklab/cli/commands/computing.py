@@ -1,6 +1,11 @@
 """What `sweep` and `curve` share: compute a run, write its files, and print its results.
 
 A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
+
+A sweep trains networks across widths or output scales, and a curve measures the error against the
+number of examples. Only a sweep `has_verdict`: `ntklab verify` judges whether it is lazy.
+`finisher` runs `_warm_up` and `_finish` in a second process, so that its imports overlap the
+training.
 """
 
 import shlex

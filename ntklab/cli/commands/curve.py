@@ -1,4 +1,7 @@
-"""`ntklab curve`"""
+"""`ntklab curve`: a learning curve, which is the test error against the number of examples.
+
+A cell is the unit that is computed and stored by itself: one width, size of training set and trial.
+"""
 
 from ntklab._util import checks
 from ntklab.cli.commands.computing import compute

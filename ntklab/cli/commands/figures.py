@@ -1,4 +1,7 @@
-"""`ntklab figures`"""
+"""`ntklab figures`: compute and draw the figures of a lecture on the NTK (`ntklab.lecture`).
+
+Each entry of `FIGURES` is one figure, and its settings are the parameters that `--set` changes.
+"""
 
 import textwrap
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""`ntklab kernel`"""
+"""`ntklab kernel`: a kernel's spectrum and, for a target, its regression's learning curve.
+
+The kernel is a given Gram matrix, or is made from neurons' recorded responses to stimuli. A trial
+is one showing of a stimulus, and repeats are several trials of the same one.
+"""
 
 from dataclasses import replace
 from pathlib import Path

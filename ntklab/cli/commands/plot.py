@@ -1,4 +1,8 @@
-"""`ntklab plot`"""
+"""`ntklab plot`: draw stored results, without training.
+
+A run is a folder of results: of a sweep across widths, of a learning curve, or of a *watch*, which
+takes the same measurements inside the user's own training loop.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

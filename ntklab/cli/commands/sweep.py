@@ -1,4 +1,7 @@
-"""`ntklab sweep`"""
+"""`ntklab sweep`: train networks at several widths, and store the results in a folder.
+
+A cell is the unit that is computed and stored by itself, such as one width and seed.
+"""
 
 from ntklab.cli.commands.computing import compute
 from ntklab.config import SweepConfig

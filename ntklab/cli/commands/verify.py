@@ -1,4 +1,11 @@
-"""`ntklab verify`"""
+"""`ntklab verify`: judge whether networks train like their linearization, which is called lazy.
+
+A sweep trains networks at several widths, and is judged by its trend: the kernel's drift must die
+away as the width grows. A fine-tuning, or a *watch* (measurements from the user's own training
+loop), has no widths, and is judged `by_sizes`: by how large its changes are. The control is the
+default sweep under muP, which should not be lazy. A verdict has `slices` if the sweep has a grid of
+further settings.
+"""
 
 import json
 import sys

@@ -35,8 +35,9 @@ class Traits(NamedTuple):
         is_cheap_to_size: Whether its parameters can be counted at any width and input dimension
             without tracing it.
         is_smooth: Whether it is known to have no kink, such as ReLU's.
-        has_known_limit: Whether `scaling` says how its analytic kernel depends on the width.
-        has_spectrum: Whether `sphere_spectrum` takes it.
+        has_known_limit: Whether `scaling` says how its analytic (infinite-width) kernel depends on
+            the width.
+        has_spectrum: Whether `sphere_spectrum` can give its kernel's eigenvalues on the sphere.
         has_finite_width_spectrum: Whether `sphere_spectrum` takes it with `finite_width`.
         layer_exponents: For a chain of dense layers: in lazy training, each layer's relative
             change goes as the width to this power. The readout is last.
@@ -105,7 +106,7 @@ class Architecture(ABC):
         return self
 
     def kept(self, make: Callable[[Any, Any], Made], spec: Hashable) -> Made:
-        """`make(self, spec)`, computed once. A user's model keeps it only as long as its code."""
+        """`make(self, spec)`, cached. A user's model drops the cache along with its loaded code."""
         return _of_built_in(make, self, spec)  # type: ignore[no-any-return]
 
     def record(self) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""The description of any other network: a user's own, or a built-in one made of stax layers."""
+"""Descriptions of networks other than the MLP: a user's own, or the built-in convnet and resnet.
+
+A description (`Architecture`) says what a network is apart from its width. A user's function is
+given as itself or by a name such as "file.py:build". Once loaded it is a `references.Code`, whose
+dict `made` caches what has been built from it.
+"""
 
 from collections.abc import Callable, Hashable
 from copy import deepcopy

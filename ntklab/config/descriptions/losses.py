@@ -21,7 +21,7 @@ class Loss(NamedTuple):
         curvature: A bound on the cost's second derivative in f. It sets the default learning rate.
             It is None for a user's loss, whose curvature is measured on the labels.
         needs_classes: Whether f are logits, and y must be probabilities of classes.
-        is_squared_error: Whether ℓ is Σ (f - y)², the only loss that the formulas describe.
+        is_squared_error: Whether ℓ is Σ (f - y)², the only loss that the closed-form theory covers.
     """
 
     label: str
@@ -39,7 +39,10 @@ class Loss(NamedTuple):
 
 @dataclass(frozen=True)
 class _UsersFunction:
-    """Calls a user's loss. Two are equal if their `Code` is, and then share compiled programs."""
+    """Calls a user's loss, which `code` wraps as a `references.Code`.
+
+    Two instances with equal `code` are equal, and so share compiled programs.
+    """
 
     code: Any
 

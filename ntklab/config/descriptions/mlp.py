@@ -1,4 +1,4 @@
-"""The description of an MLP, from which its finite network and its limit are both built."""
+"""The description of an MLP, from which its networks and its infinite-width kernel are built."""
 
 import math
 from dataclasses import dataclass

@@ -21,7 +21,7 @@ class Parameterization:
     first_layer_exponent: float = -0.5
     """In lazy training, the first layer's relative change goes as m to this."""
     learns_features: bool = False
-    """Whether features move at any width, so that the NTK twin is not its limit."""
+    """Whether features move at any width, so that training does not tend to the NTK's dynamics."""
     base_width: int | None = None
     """For a user's model that is rescaled: m is the width divided by this."""
 
@@ -52,7 +52,10 @@ AS_WRITTEN = Parameterization(adaptive_learning_rate=1e-3)
 RESCALED_OUTPUT = {"mup": -1.0, "ntk": -0.5}
 """The ways to rescale a user's model, with their `output_power`. See `networks.scaling`."""
 SCALING_RULE = 2
-"""Which rule rescaled a stored run's model. Rule 1 went by shapes alone, and checked nothing."""
+"""The version of `networks.scaling`'s method of rescaling a user's model, stored with each run.
+
+A run with version 1 got its factors from the arrays' shapes alone, without any check.
+"""
 
 
 def rescaled(to: str, base_width: int) -> Parameterization:
