@@ -1,4 +1,10 @@
-"""Build the network that a description stands for."""
+"""Build the network that a description stands for.
+
+A description (`Architecture`) is a model's settings, without a width. A `Model` names the user's
+code, or else a built-in model, and only then has a `like_mlp`. A `NetworkSpec` adds the width and
+the shapes. Its `form` is set for examples that are passed to the model as they are (`as_is`), and
+its `features` is the size of a flattened image, or 0.
+"""
 
 from functools import singledispatch
 

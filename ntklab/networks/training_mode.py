@@ -1,7 +1,9 @@
 """A network in training mode, where it is a function of its whole batch and of a random key.
 
-Batch statistics and dropout make it so. To compare it with itself at another step, or with its
-linear twin, everything but the weights is held fixed: the batches, the key, and the initial state.
+Batch statistics and dropout make it so. To compare the network with itself at another step, or with
+its linearization, all but the weights is held fixed: the batches, the key, and the initial state.
+Of the `Network` attributes, `is_coupled` says that an example's outputs depend on its batch, and
+`limit` holds the infinite-width kernels, which are unknown here.
 """
 
 from collections.abc import Callable, Sequence
@@ -101,7 +103,7 @@ class TrainingMode(Network):
         return self.batch
 
     def factors(self, params: Params, x: Inputs, full: bool) -> list[Factor]:
-        """None: an example has no gradient of its own. It `is_coupled`."""
+        """No factors of per-example gradients: the batch couples the examples' outputs."""
         return []
 
     def factor_shapes(self, full: bool) -> list[FactorShape]:

@@ -1,4 +1,9 @@
-"""Several runs of one kind on one plot."""
+"""Several runs of one kind on one plot.
+
+A run is a result as an xarray dataset. A sweep trains networks at several widths or output scales,
+and a learning curve at several numbers of examples. A fine-tuning trains a pretrained model, and a
+watch records a network in the user's own loop. A grid repeats a run at several settings.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

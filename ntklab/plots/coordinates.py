@@ -1,4 +1,10 @@
-"""The coordinate check: each layer's size and change against the width."""
+"""The coordinate check: each layer's size and change against the width.
+
+It draws either a `CoordinateCheck`, which tests muP or NTK scaling by a few steps at a few widths,
+or a sweep: a dataset of networks trained at several widths or output scales. A sweep's
+`behind_bottlenecks` names any layers at or after a fixed-size one that lies between wide ones;
+their change may fall with the width.
+"""
 
 import numpy as np
 import xarray as xr

@@ -1,4 +1,10 @@
-"""The plots of a stored learning curve."""
+"""The plots of a stored learning curve.
+
+The run is a dataset of test errors by number of examples (`samples`), width and trial. Width
+∞ is kernel regression. "The formula" predicts that error from the kernel's eigenvalues and the
+target's power in each mode. The `fine_` variables hold the theory at more numbers of examples, for
+smooth lines. Results that belong to no run, such as a `LearningCurve`, go to `plots.theory`.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,9 @@
-"""The plot of a sweep beside its extrapolation to wider widths."""
+"""The plot of a sweep beside its extrapolation to wider widths.
+
+A sweep is a dataset of networks trained at several widths m. At each step, `extrapolate` fits "the
+law" a + b / m to their mean test error at the widest widths; `wide` is its result. A grid repeats
+the sweep at several settings, such as learning rates.
+"""
 
 import math
 from collections.abc import Sequence

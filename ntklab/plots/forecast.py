@@ -1,7 +1,9 @@
 """The plot of a prediction.
 
-A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit.
+`ntklab.predict` returns a dataset of a network's expected errors by width, number of examples
+(`samples`) and step, with standard errors in `*_se`. The `linear_*` variables are those of the
+linear twin: the network's linearization, trained by itself. `examples` is the size of the training
+set that was asked for. A grid adds a dimension for each option that it varies.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,10 @@
-"""The plots of a whole grid, and which plots a sweep gets."""
+"""The plots of a whole grid, and which plots a sweep gets.
+
+A sweep is a dataset of networks trained at several widths or output scales; `axis_of` says which. A
+grid repeats it over further options, such as the learning rate, and a setting is one choice of
+those. The linear twin is a network's linearization, trained beside it, and the kernel drift is
+‖K - K₀‖ / ‖K₀‖. A run has both only if it `is_compared`.
+"""
 
 import math
 from collections.abc import Callable, Sequence

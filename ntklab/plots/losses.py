@@ -1,7 +1,8 @@
 """A sweep's training loss and test error, beside those of its twins and of the theory.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit.
+descends under the infinite-width NTK. A sweep is a dataset of such runs by seed, step, and width m
+or output scale α. "The theory" (`theory_*`) is the linear twin's predicted mean over training sets.
 """
 
 from functools import partial

@@ -1,4 +1,10 @@
-"""The plots of single networks, which have no width: a watch, or a fine-tuning."""
+"""The plots of single networks, which have no width: a watch, or a fine-tuning.
+
+A watch records a network in the user's own training loop, and a fine-tuning trains a pretrained
+model. Each is a dataset by step, and may have several seeds or a grid of settings. The linear twin
+(`linear_*`) is the network's linearization, trained beside it. A probe is an optional measurement,
+such as the sharpness. Only a run that `is_compared` has a kernel drift.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -78,7 +84,7 @@ def _by_step(axes: Axes, networks: Labelled, name: str, reach: Sequence[float] =
 def laziness(run: Run, ax: Ax = None, tolerance: float | None = None) -> Figure:
     """The kernel's drift and the linearization error of a watch or a fine-tuning, by step.
 
-    `tolerance` is as for `verify`.
+    `tolerance` is the largest value of either that counts as lazy, as for `verify`.
     """
     run, networks, note = _labelled(run)
     check_is_compared(run)

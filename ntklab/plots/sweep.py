@@ -1,7 +1,11 @@
 """The plots of a stored sweep, or of one setting of a grid.
 
+A sweep is a dataset of training runs by size, seed and step. The size is the width m or the output
+scale α, as `axis_of` says. A grid repeats a sweep over further options, such as the learning rate.
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit.
+descends under the infinite-width NTK. `GAPS` names the network's RMS distances to those two. "The
+theory" (`theory_*`) is the linear twin's predicted mean over training sets. A `Claim` compares a
+variable's fitted power law in the size with the expected one.
 """
 
 import json

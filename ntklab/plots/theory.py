@@ -1,4 +1,10 @@
-"""The plots of the theory's own results, which belong to no run."""
+"""The plots of the theory's own results, which belong to no run.
+
+A `LearningCurve` holds kernel regression's error by number of examples, and a `TrainingCurve` that
+of kernel descent by step. "The formula" predicts those from the kernel's eigenvalues and the
+target's power in each mode; `measured` is a simulation. A degree is that of a spherical harmonic.
+A `SignalSpectrum` is cross-validated over repeated recordings, to leave out their noise.
+"""
 
 from typing import Any
 

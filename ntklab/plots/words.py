@@ -1,4 +1,9 @@
-"""What a run trained, in words for its titles and its report."""
+"""What a run trained, in words for its titles and its report.
+
+A run is a result as an xarray dataset, with its config in the attributes. Only a watch, which
+records the user's own training loop, has no config class. A grid varies some keys of the config,
+each along a dimension of the dataset.
+"""
 
 import json
 import re

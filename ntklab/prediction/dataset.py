@@ -1,6 +1,10 @@
 """From the forecasts of one setting to the dataset and the notes that `predict` returns.
 
-The linear twin is a network's linearization, trained by itself.
+A setting is one choice of model, data and training. A `Forecast` holds the expected test error,
+training loss and accuracy by step, for one width and number of examples; `best` indexes the step of
+lowest test error. The linear twin is a network's linearization, trained by itself. A route says
+what gave a number: "formula", a "kernel" simulation, the "trained" network, or "pilots", which are
+real networks, usually narrower, that are trained for the prediction.
 """
 
 from collections import defaultdict

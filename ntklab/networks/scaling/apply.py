@@ -1,4 +1,10 @@
-"""The `apply` that `rescale` gives, for any call that the model's own `apply` takes."""
+"""The `apply` that `rescale` gives, for any call that the model's own `apply` takes.
+
+`rescale` puts a user's model under muP (a = 1) or NTK scaling (a = 1/2). With r for the width over
+the base width, the "factor on the outputs" is r^-a; `Rescaling.takes_factor` says which outputs
+get it. A readout is a last layer that sums over the width, as found by `growth.sums`. An array's
+gain g is the factor by which its gradient enters the tangent kernel; see `autodiff.gains`.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,9 +35,9 @@ UNSEEN = (
 
 @dataclass(frozen=True, eq=False)
 class RescaledApply:
-    """`apply(params, x, ...)`. It marks the weights with the gains by which a `Watch` weights them.
+    """`apply(params, x, ...)`. When traced, it records each array's gain for kernel measurements.
 
-    The rule was found for a call with the inputs alone. With further arguments a model may return
+    The factors were found for a call with the inputs alone. With more arguments a model may return
     other things, such as its features or its loss. The factor on the outputs is then put on the
     readouts' weights, which is right for any of those. Where that cannot be done, the results must
     be like the usual ones.

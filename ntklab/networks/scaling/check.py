@@ -1,4 +1,12 @@
-"""Measure how a model's layers go with its width, and judge that by muP or by NTK scaling."""
+"""Measure how a model's layers go with its width, and judge that by muP or by NTK scaling.
+
+This is the coordinate check. A `WidthTrial` takes a few steps at one width, and reads each layer's
+initial size, its change, and its aligned change: what its own update would do if all terms of its
+sum had one sign. Each is fitted as width^p. A `LayerLaw` holds p and the range that is right, and
+its `excess` is how far p lies outside. `WidthSums` finds the layers that sum over the width; those
+that sum into a fixed size are `narrowing`, and `bottlenecks` if wide layers follow. Its `fading`
+values may start at a size that falls with the width. At the base width, rescaling changes nothing.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

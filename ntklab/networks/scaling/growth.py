@@ -1,4 +1,10 @@
-"""How a model's arrays grow with its width, in their shapes and in their initial sizes."""
+"""How a model's arrays grow with its width, in their shapes and in their initial sizes.
+
+This gives the factors that put a user's model under muP (a = 1) or NTK scaling (a = 1/2). At the
+base width the model stays as written, and r is the width over that. "The rule" is `rule.powers_of`:
+an array's `Role`, such as hidden matrix or output bias, sets the powers of r in its initial size
+and its learning rate. The factor on the outputs is r^-a.
+"""
 
 import math
 from functools import cached_property
@@ -145,7 +151,7 @@ class Growth:
         return factors
 
     def rates_at(self, width: int, a: float) -> Rescaling:
-        """`at`, but with 1 for every factor on the initial weights. Nothing is drawn."""
+        """Like `self.at`, but all factors on initial weights are 1, so no weights are drawn."""
         graph, at_outputs = self.sums.graph, self.sums.at_outputs
         flags = [output in at_outputs for output in graph.outputs]
         takes_factor = jax.tree.unflatten(jax.tree.structure(graph.result), flags)

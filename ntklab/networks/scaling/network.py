@@ -1,8 +1,10 @@
 """A user's model under muP or NTK scaling, as a network that plain training serves.
 
-Its parameters are u = w / g, with the gain g of each array from `scaling.rule`. Training puts
-the factor on the output into α. Then plain SGD on u gives each w its scaled rate, and the kernel in
-u weights each array by that rate. So the twins and the theory need no change.
+Let r be the width over the base width, and a = 1 for muP or 1/2 for NTK scaling. The network's
+parameters are u = w / g, for the user's weights w and each array's gain g, a power of r from
+`scaling.rule`. Training puts the factor r^-a into its output scale α. Then plain SGD on u gives
+each w its scaled rate, and the kernel in u weights each array by that rate. So the network's
+linearization and the kernel theory need no special case.
 """
 
 from dataclasses import replace
@@ -47,7 +49,7 @@ def _growth_of(model: Model, spec: NetworkSpec) -> Growth:
 
 
 def _without_factor(functions: Functions, rescaling: Rescaling) -> Functions:
-    """The functions of a model whose weights hold the factor r^-a, with their outputs over it.
+    """The model's functions with their outputs divided by r^-a, for weights that hold that factor.
 
     Training multiplies any rescaled network's outputs by that factor, which this undoes.
     """
@@ -143,7 +145,7 @@ class RescaledNetwork(FunctionNetwork):
 
     @property
     def was_scaled_otherwise(self) -> bool:
-        """Whether scaling rule 1, which went by shapes alone, gave it other factors."""
+        """Whether rescaling by shapes alone, a stored run's `scaling_rule` 1, would differ here."""
         has_new_roles = not {Role.NARROWING, Role.LAST}.isdisjoint(self.rescaling.roles.values())
         has_factor = any(jax.tree.leaves(self.rescaling.takes_factor))
         return has_new_roles or not has_factor or bool(self.growth.priors)

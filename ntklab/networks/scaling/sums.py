@@ -4,6 +4,12 @@ Shapes cannot tell a first layer, from 8 inputs to the width, from a router that
 to 8 experts. But only in the router's product does the number of summed terms grow.
 
 A site is an operation in which a weight acts: a product, a lookup or a sum.
+
+A `Trace` is the model at one width. Its `Graph` holds the jaxpr's operations and values, and its
+`sites` are the weights' uses; `of_inputs` are the values that depend on x, and `activations` those
+that depend on weights too. Rescaling multiplies each sum over the width into a fixed size by
+(width / base width)^-a, with a = 1 for muP or 1/2 for NTK scaling. That is "the factor". It goes on
+the outputs where they are linear in such sums, the readouts, and otherwise into the weights.
 """
 
 import math
@@ -25,7 +31,7 @@ from ntklab.networks.scaling.traces import Trace
 # Operations that only pass their operand on, and those that add several, or choose among them.
 PASSING = {*REORDERING, "neg", "convert_element_type", "sharding_constraint", "name"}
 JOINING = {"add", "add_any", "sub", "select_n", "concatenate", "stack", LINK}
-# A positive factor on all their floats is that factor on their result.
+# Operations with f(c x) = c f(x) for c > 0, where x stands for all their float operands.
 HOMOGENEOUS = {
     *PASSING,
     *JOINING,
@@ -305,7 +311,7 @@ class WidthSums:
 
     @cached_property
     def behind_bottlenecks(self) -> list[str]:
-        """Those layers, and all that follow them or the scores of growing heads."""
+        """The `bottlenecks`, and all layers that follow one or the scores of growing heads."""
         inner = (each for each in self.narrowing + self.scores if each.result in self.before_sums)
         behind = self.graph.downstream(layer.result for layer in inner)
         return self._names_of(layer for layer in self.layers if layer.result in behind)

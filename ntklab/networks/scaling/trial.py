@@ -1,6 +1,11 @@
 """Take a few steps with a model at one width, and measure what they do to each of its layers.
 
 No labels are needed: the loss is c · f(x), for a random direction c that is the same at all widths.
+
+`scaling.check` compares these readings across widths, to test for muP or NTK scaling. `WidthSums`
+supplies the traced model and its layers. A `MeasuredLayer` is a use of a weight (its `operand`), or
+a place without one, such as attention scores. Each entry of its `result` sums `terms` products, of
+which the other multipliers are its `factors`.
 """
 
 import math
@@ -35,13 +40,14 @@ class LayerReading(NamedTuple):
     size: float
     """Before training."""
     change: float
-    """In the steps, to first order. So neither rounding nor a router's switch can decide it."""
+    """The change over the steps, to first order, so that rounding and routing cannot decide it."""
     aligned_change: float
     """How large the change from its own update would be if all the terms of its sum had one sign.
 
-    That is their number times their size. Training aligns the terms, so a wide layer's real change
-    is in proportion to this. A narrow one's need not be, if the batch has more positions than it
-    has units. For scores it is their size if query and key were aligned. Without a sum it is NaN.
+    That is the number of terms times a term's size. Training aligns the terms, so a wide layer's
+    real change is in proportion to this; but not always that of a layer with fewer units than the
+    batch has positions. For attention scores it is their size if query and key were aligned.
+    Without a sum it is NaN.
     """
 
 

@@ -1,4 +1,10 @@
-"""Kernel regression on any Gram matrix: its formula, its simulation, and the examples needed."""
+"""Kernel regression on any Gram matrix: its formula, its simulation, and the examples needed.
+
+The formula (`held_out_curve`) predicts the error on the points left out of training, from the
+matrix's eigenvalues and the labels' power in each eigenvector, or mode. The simulation fits random
+splits. `Points` holds the M points: their `pool` is the Gram matrix with its spectrum and labels,
+and their `groups` number the identical points, which a split keeps together.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,11 @@
-"""Descent under any Gram matrix: the formula beside a simulation."""
+"""Descent under any Gram matrix: the formula beside a simulation.
+
+A kernel model is trained by gradient descent on P of the matrix's M points, and tested on the rest.
+The formula (`Pool.training_curve`) predicts its mean errors from the matrix's spectrum and the
+labels. The simulation trains on random splits; an `Experiment` computes each such draw on demand,
+and knows its cost in operations. `Points` holds the `pool`, which is the matrix with its labels,
+and the `groups` of identical points. `Dynamics` holds the optimizer's settings and the steps.
+"""
 
 from dataclasses import replace
 

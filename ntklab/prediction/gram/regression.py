@@ -3,6 +3,10 @@
 The points are put in a random order, and the first P are the training set. The leading P × P block
 of a Cholesky factor is the factor of the matrix's own leading block. So one factorization of
 K + ridge·I in that order gives the fit at every P.
+
+`Points` holds the `pool`, which is the Gram matrix with its spectrum (`kernel`) and labels, and the
+`groups` of identical points. A mode is an eigenvector, and `pool.modes.noise` is the label noise's
+variance. An `Experiment` computes its random draws, here the orders, on demand.
 """
 
 from collections.abc import Callable
