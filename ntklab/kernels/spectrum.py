@@ -1,4 +1,9 @@
-"""The spectrum on the sphere of a network's kernel, or of any dot-product kernel."""
+"""The spectrum on the sphere of a network's kernel, or of any dot-product kernel.
+
+An MLP's "mean kernel" at width m is the analytic kernel that its empirical one scatters about. It
+is the infinite-width kernel (a `Limit`), with any dependence on m that the parameterization adds:
+the output is multiplied by m ** `output_power`, and without `unit_weights` the NTK grows with m.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -96,7 +101,7 @@ def mlp_spectrum(
     net: MLP, dim: int, max_degree: int, radius: float, kind: str, width: int
 ) -> Spectrum:
     """The spectrum of the mean kernel at this width."""
-    if net.activation in rodrigues.THROUGH:
+    if net.activation in rodrigues.THROUGH:  # relu and erf, whose spectra are exact
         return rodrigues.exact_spectrum(net, dim, max_degree, radius, kind, width)
 
     from ntklab.kernels.mlp_limit import MLPLimit  # relu and erf need not wait for JAX

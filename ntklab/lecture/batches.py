@@ -1,4 +1,8 @@
-"""SGD at several batch sizes: its theory, descent under the analytic kernel, and networks."""
+"""SGD at several batch sizes: its theory, descent under the analytic kernel, and networks.
+
+NET is a ReLU MLP with one hidden layer. The inputs lie on a sphere, and POWERS holds the target's
+mean square in the harmonic degrees 0, 1 and 2.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -30,7 +34,8 @@ from ntklab.lecture.tools import (
 from ntklab.plots import style
 from ntklab.theory.descent import training_curve
 
-OUTPUT_SCALE = 30.0
+OUTPUT_SCALE = 30.0  # α in the model α (f(w) - f(w₀)); a large α keeps the networks lazy
+# The variables of a run, with their columns in the table. "limit" is the infinite-width limit.
 MEASURED = {"test_error": "network", "limit_test_error": "kernel_descent"}
 
 

@@ -41,7 +41,10 @@ FEATURES = (5, 10, 20, 35, 50, 70, 85, 94, 100, 106, 115, 140, 200, 400, 1000, 3
 
 
 def _peak(errors: pd.Series) -> float:
-    """How far the errors rise from a low, and then fall again: the smaller of those factors."""
+    """The height of the tallest bump in a curve of errors; 1 if there is none.
+
+    A point's height is its error over the higher of two minima: that to its left and to its right.
+    """
     lowest_before, lowest_after = errors.cummin(), errors[::-1].cummin()
     return float((errors / np.maximum(lowest_before, lowest_after[::-1])).max())
 

@@ -1,4 +1,8 @@
-"""A figure of the lecture: its settings, a table of numbers, and a picture of that table."""
+"""A figure of the lecture: its settings, a table of numbers, and a picture of that table.
+
+Each setting is a dataclass field, which the command `ntklab figures` changes with `--set`. With
+`quick`, a figure is a "rough version": it is computed faster, at smaller sizes, and is so marked.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""Which solution training picks: with two weights, and with a wide network."""
+"""Which solution training picks: with two weights, and with a wide network.
+
+A network's "twins" are two models that `train` trains beside it: its linearization at the initial
+weights (the column `linear`), and its infinite-width limit (the column `limit`).
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,8 +37,10 @@ from ntklab.training.setup import Setup
 from ntklab.training.snapshot import Checkpoint, Snapshot
 from ntklab.training.train import train
 
+# For SolutionManifold: its one training example, and the initial weights of its three runs.
 EXAMPLE, LABEL = np.array([1.0, 2.0]), 2.0
 STARTS = ((-2.0, -1.0), (1.5, 2.5), (1.5, -1.5))
+# For Linearization: the training inputs, and those at which predictions are drawn.
 X = np.array([-1.7, -1.0, -0.3, 0.4, 1.1, 1.7])
 GRID = np.linspace(-2, 2, 161)
 

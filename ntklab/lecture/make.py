@@ -1,4 +1,10 @@
-"""Compute the figures' numbers, store them, and draw from what was stored."""
+"""Compute the figures' numbers, store them, and draw from what was stored.
+
+A figure's numbers are a table, stored as NAME.csv beside its pictures. The "standard" tables, for
+the default settings, come with ntklab. A "rough" figure is a cheaper version, made with `quick`.
+The `FigureRecord` is the folder's figures.json, which says how each table was made. The `ledger`
+lists the files that ntklab wrote, with their hashes; any other or edited file is the user's.
+"""
 
 import io
 import json

@@ -1,4 +1,8 @@
-"""Simple functions are learned first: in trained networks, and in stages as d grows."""
+"""Simple functions are learned first: in trained networks, and in stages as d grows.
+
+Simple means of low degree k in the spherical harmonics. Eₖ(P) is the test error in degree k after
+training on P examples in d dimensions.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,4 +1,8 @@
-"""A wide network's error from narrow ones, in the lazy and in the rich regime."""
+"""A wide network's error from narrow ones, in the lazy and in the rich regime.
+
+The "law" is e(m) = a + b / m, which `extrapolate` fits to the narrow networks' mean test errors at
+their widths m. It holds if it is within 10% of the error of trained wide networks (`errors_agree`).
+"""
 
 from dataclasses import dataclass
 from typing import Any

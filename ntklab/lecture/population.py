@@ -1,4 +1,9 @@
-"""A population of neurons with tuning curves on a ring, after Bordelon and Pehlevan (2022)."""
+"""A population of neurons with tuning curves on a ring, after Bordelon and Pehlevan (2022).
+
+A "code" is the population at one tuning width. Its kernel is the mean over the neurons of the
+product of their responses to two stimuli. A `pool` holds that kernel and a target's labels at all
+360 stimuli. Kernel regression trains on random subsets of the pool, and is tested on the rest.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +79,10 @@ class PopulationCode(LectureFigure):
         return pd.concat(parts)
 
     def _title(self, table: pd.DataFrame) -> str:
-        """The finding holds if each extreme code has half the other's error on its own target."""
+        """State the finding only if the broadest code wins at low frequency, the narrowest at high.
+
+        To win is to have under half the other's error at some size, and never 1.2 times as much.
+        """
         errors = table.pivot_table("test_error", ["frequency", "samples"], "tuning_width")
         ratio = (errors.iloc[:, -1] / errors.iloc[:, 0]).groupby("frequency")  # broad over narrow
         (slow_least, fast_least), (slow_most, fast_most) = ratio.min(), ratio.max()

@@ -1,4 +1,9 @@
-"""The theory beside trained networks: in time, by width, under label noise, and as an ensemble."""
+"""The theory beside trained networks: in time, by width, under label noise, and as an ensemble.
+
+The theory predicts the mean test error from the NTK's spectrum: `learning_curve` against the number
+of examples P, and `training_curve` against the step. The "limit" is that of infinite width m. An
+`output_scale` α makes the model α (f(w) - f(w₀)), and α = 30 keeps the networks lazy.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -46,6 +51,7 @@ from ntklab.theory.curves import learning_curve
 from ntklab.theory.descent import training_curve
 from ntklab.training.train import train
 
+# POWERS is the mean square of the target on the sphere, in the harmonic degrees 0, 1 and 2.
 NET, POWERS = MLP(depth=1), (0.0, 0.8, 0.2)
 examples_setting = partial(
     setting, check=whole(20, 2000), meaning="The number of training examples P."
@@ -198,7 +204,10 @@ class Overfitting(LectureFigure):
         return _by_draw(run_once(config), names, ["width", "step"])
 
     def _title(self, table: pd.DataFrame) -> str:
-        """The finding holds if all fit, and the narrowest loses twice the widest's accuracy."""
+        """State the finding only if every width fits its labels, and the narrowest suffers most.
+
+        Its test accuracy must fall from its peak by over 0.1, and over twice the widest's fall.
+        """
         groups = table.groupby("width")
         lost = groups.test_accuracy.max() - groups.test_accuracy.last()
         all_fit = self.flip > 0 and groups.train_loss.last().max() < 0.02

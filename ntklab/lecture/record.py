@@ -15,7 +15,8 @@ class FigureRecord:
 
     For each figure it holds `quick`, the `settings` that were changed, and under `files` the
     SHA-256 of each file that was made with those. With `overwrite`, a damaged figures.json is
-    started afresh.
+    started afresh. `quick` marks a rough version, which is cheaper to compute. The `options` that
+    the methods take are a dict of `quick` and `settings`. A figure's numbers are its NAME.csv.
     """
 
     def __init__(self, folder: Path, overwrite: bool) -> None:

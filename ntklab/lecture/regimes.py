@@ -1,4 +1,8 @@
-"""Lazy beside muP: the features' movement tells them apart, and the weights' does not."""
+"""The NTK parameterization beside muP: how far weights, features and kernel move, by width.
+
+The weights' relative change falls with the width under both, but the features' change only under
+the NTK parameterization. A quantity "falls" if its fitted exponent is below LAZY_BELOW, -1/4.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What several of the figures share."""
+"""Helpers of the lecture's figures: running a config, quartiles, footnotes and colour bars."""
 
 from typing import Any
 
@@ -54,7 +54,7 @@ def quartile_note(table: pd.DataFrame, drawn: str, more: str = "") -> str:
 
 
 def range_note(dim: int) -> str:
-    """A sentence to add to a footnote, if the theory does not hold at this dimension."""
+    """A sentence to add to a footnote, if the learning-curve theory fails at so low a `dim`."""
     return f" At d = {dim} the theory is outside its range." if dim <= LOW_DIM else ""
 
 

@@ -1,4 +1,8 @@
-"""Wide networks hardly move: the two-point experiment of Rajat V D's post on the NTK."""
+"""Wide networks hardly move: the two-point experiment of Rajat V D's post on the NTK.
+
+MLPs of several widths are trained on the two examples X, Y. A probe is a function that training
+calls at each of STEPS, with the networks' state (a `Checkpoint`), and whose results it records.
+"""
 
 import itertools
 import threading

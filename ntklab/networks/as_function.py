@@ -1,6 +1,10 @@
-"""From the model, the parameters and the inputs that a public function is given, to a `Function`.
+"""Turn a user's model, parameters and inputs into a checked function f(params, x).
 
-`empirical_ntk`, `ntk_operator`, `linearize` and `Watch` all begin here.
+`empirical_ntk`, `ntk_operator`, `linearize` and `Watch` (a monitor for any training loop) all begin
+here. A `Function` (here a `TracedFunction`) is f with the shapes of its arguments, but no weights.
+It is "coupled" if one example's output depends on the others in the batch, as under batch norm.
+A `Model` builds a network at any width. If it has `rescale`, ntklab imposes muP or NTK scaling on
+it, by a factor on its outputs and a "gain", a constant factor, on each array of weights.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -81,7 +85,7 @@ def tree_inputs(x1: Any, x2: Any = None, name: str = "x1") -> tuple[Inputs, Inpu
 def _of_model(model: Model, params: Any, x: Inputs) -> tuple[Callable[..., Any], str | None]:
     """A model's function, at the width and the outputs for which its `init` gives such `params`.
 
-    The second result is its `Functions.weights_in`.
+    The second result is the branch of `params` that may hold weights, or None for any.
     """
     build = builder_of(model.loaded(references.Loader()))
 
@@ -150,8 +154,8 @@ def function_of(
 ) -> tuple[TracedFunction, list[Any]]:
     """The `Function` of a model on checked inputs like x, and the arrays of its `params`.
 
-    If `coupled` is None, a trial decides whether the function is. If it is False, one that is
-    coupled is refused.
+    With `coupled=None`, f is run on x to find out whether it mixes the examples of a batch. With
+    False, a function that mixes them is refused. With True, it is taken to mix them.
     """
     f, tree, arrays, trained = split_model(name, net, params, x, wrt)
     dtype = jax.dtypes.canonicalize_dtype(dtype_of(arrays))
@@ -194,7 +198,7 @@ class Kept(NamedTuple):
 
 
 def kept(net: AnyModel, params: Any, x: Any, wrt: Any) -> Kept:
-    """What an operator or a watch keeps of its arguments."""
+    """Trace the model and copy `params` and x, for `ntk_operator` or a `Watch` to use later."""
     # A new array shows any mesh of `jax.set_mesh`, which JAX 0.7 has no function to give.
     no_mesh = jax.sharding.Mesh(np.empty((), object), ())
     dtype, mesh = dtype_of(params), getattr(jnp.zeros(1).sharding, "mesh", no_mesh)

@@ -30,7 +30,7 @@ from ntklab.networks.as_function import (
 )
 from ntklab.networks.evaluate import is_an_mlp, kernel_inputs, mlp_with
 
-# An MLP's kernel as one program. Beside blocks in NumPy, that saves a fifth of the time.
+# An MLP's whole kernel as one compiled program, which takes a fifth less time than block by block.
 _mlp_kernel = jax.jit(partial(traced_kernel, dtype=float, may_split=True), static_argnames="full")
 
 

@@ -1,4 +1,8 @@
-"""The public functions of a network: its weights, its output and its analytic kernels."""
+"""The public functions of a network: its weights, its output and its analytic kernels.
+
+A network is described without its width: by an `MLP`, or by a `Model`, which wraps a function that
+builds any JAX model. A `Limit` computes its NTK and NNGP kernel at infinite width.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -65,8 +69,9 @@ def mlp_with(
 ) -> tuple[MLPNetwork, Layers]:
     """The network that these (w, b) pairs belong to, and the pairs as layers.
 
-    Unlike a network in training, it has muP's factor in its readout. `x_shape` is checked too.
-    `wrt` names the layers that have gradients, if not all do.
+    muP's factor on the output, width ** `output_power`, goes into the readout's `gains`, the
+    constants that multiply a layer's weights and biases. (Training applies that factor elsewhere.)
+    `x_shape` is checked too. `wrt` names the layers that have gradients, if not all do.
     """
     layers = tuple(Layer(jnp.asarray(w), jnp.ravel(jnp.asarray(b))) for w, b in params)
     dim, width = layers[0].w.shape

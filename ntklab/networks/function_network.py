@@ -1,4 +1,9 @@
-"""A network that is given as functions: a user's model, or a built-in one of stax layers."""
+"""A network that is given as functions: a user's model, or a built-in one of stax layers.
+
+The constructor traces the model on shapes alone, refuses it if they are wrong, and fills in the
+attributes of `Network`. Its `layout` lists the arrays, each with its layer and whether it trains.
+`spec.form` is set only if the data are used as they are, and were not converted to floats.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,9 +35,10 @@ from ntklab.networks.network import ModelState, Network, NetworkSpec, sharding_o
 
 
 def _with_readout_last(layers: Sequence[str], at_output: list[int]) -> list[int]:
-    """The places of the `layers`, in an order that ends with the last of those `at_output`.
+    """The indices of the `layers` (paths of weight arrays), with the readout's moved to the end.
 
-    It stays as it is if it ends with that readout's own bias, as pairs (w, b) do.
+    `at_output` indexes the arrays that act at the output, and its last entry is the readout.
+    Nothing moves if the last of the `layers` is that readout's own bias, as with pairs (w, b).
     """
     places = range(len(layers))
     if not at_output:
@@ -55,7 +61,8 @@ class FunctionNetwork(TracedFunction, Network):
         functions: The network.
         spec: Its sizes.
         like_mlp: For convnet and resnet, their depth, activation and scales.
-        gains: For a rescaled model, the gain of each array of weights, by its path.
+        gains: For a model that ntklab rescales to muP or NTK scaling: the constant that multiplies
+            each array of weights before `apply` gets it, by the array's path.
     """
 
     def __init__(
@@ -82,6 +89,7 @@ class FunctionNetwork(TracedFunction, Network):
             raise Refusal(f"{name} has nothing to train: its init gives no arrays of floats")
         is_costly = spec.positions or self.has_training_mode
         if is_costly and math.prod(self.output.shape[1:]) > MOST_EXACT_OUTPUTS:
+            # Estimate the NTK from a few random directions in output space, not from each output.
             self.directions = DIRECTIONS
 
         last_stax_layer = layers[-1].partition("/")[0] if functions.kernel else None

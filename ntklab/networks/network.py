@@ -1,4 +1,9 @@
-"""What the rest of ntklab may ask of a network. A new family implements `Network`."""
+"""What the rest of ntklab may ask of a network. A new family implements `Network`.
+
+A family is a kind of network, such as the MLP or a user's own functions. The base class `Function`
+is an f(x; w) that holds no weights. A "rescaled" model is a user's model on which ntklab imposes
+muP or NTK scaling. The "output scale" is α in the model that is trained, α (f(w) - f(w₀)).
+"""
 
 import math
 from abc import abstractmethod
@@ -32,7 +37,7 @@ class NetworkSpec(NamedTuple):
     """`training.trainable`: the names of the layers that train, or None for all."""
     dtype: str = "float32"
     form: Form | None = None
-    """For examples that are used as they are: what they are like."""
+    """The types and shapes of one example, if the data are used as given, and not made floats."""
     positions: tuple[int, ...] = ()
     """The axes of its outputs that lie between the examples' and the last."""
     has_class_numbers: bool = False
@@ -66,7 +71,7 @@ class Network(Function):
     bottlenecks: Sequence[str] = ()
     """For a rescaled model: its fixed-size layers that lie between wide ones."""
     behind_bottlenecks: Sequence[str] = ()
-    """Those, and the layers that follow them or the scores of growing heads."""
+    """Those, and the layers after them or after attention scores whose heads grow with width."""
     output_layers: tuple[int, ...] = ()
     """If its weights are named: the places in `Layout.layers` of the readout and what follows."""
     other_collections: Sequence[str] = ()
@@ -105,7 +110,10 @@ class Network(Function):
         """
 
     def check_inputs(self, x: Inputs, params: Params = None) -> None:
-        """Refuse inputs that the network would take for others. `params` are any of its own."""
+        """Refuse inputs that would be misread, such as tokens beyond an embedding table's end.
+
+        `params` are any parameters of this network, on which to try the inputs.
+        """
 
     def preactivations(self, params: Params, x: Float[Array, "P ..."]) -> list[Array]:
         """What each layer gives out before its nonlinearity, the output last. Empty if unknown."""

@@ -1,4 +1,9 @@
-"""A network that starts from given weights."""
+"""A network that starts from given weights.
+
+The user describes it by a `Pretrained`: a function f(params, x) with its weights. So the network's
+`functions.init` ignores its arguments and returns those weights, and all seeds start alike. It has
+no width, and hence no `limit`, the kernel at infinite width.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -20,7 +25,10 @@ from ntklab.networks.network import Network, sharding_of
 
 
 def _repeated(network: Network, params: Params, seeds: int) -> Params:
-    """The parameters for so many seeds. The `network` keeps this program."""
+    """Repeat the parameters along a new leading axis of `seeds`.
+
+    `network` is unused here: `quick_jit` keeps the compiled program with it.
+    """
     return jax.tree.map(lambda array: jnp.broadcast_to(array, (seeds, *array.shape)), params)
 
 

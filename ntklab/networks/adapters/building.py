@@ -1,4 +1,9 @@
-"""Call a model's `build`, and bring whatever it returns into one form."""
+"""Call a model's `build`, and convert the network that it returns to `Functions`.
+
+A `Model` describes a network by a function `build(width, outputs, **options)`. That may return a
+pair (init, apply), a Flax module, a stax network, a function with given weights (`Pretrained`), or
+a pair that also carries a state (`Stateful`). `name` is always what messages call the model.
+"""
 
 import inspect
 import re
@@ -20,7 +25,8 @@ from ntklab.autodiff.inputs import Inputs
 from ntklab.config.descriptions.custom import Model, Stateful, given_weights
 from ntklab.networks.adapters import flax_modules, stax_models
 
-# Such as outputs, n_out, dout, num_classes or vocab_size; but not label_smoothing or output_scale.
+# Names of an argument that takes the number of outputs, such as outputs, n_out, dout, num_classes
+# or vocab_size; but not label_smoothing or output_scale.
 NAME_OF_OUTPUTS = re.compile(
     r"_.*|(n|nb|no|num|number_of|d|dim|size|features|channels|c)?_?"
     r"(out|output|class|classe|categorie|label|target|logit|vocab|vocabulary)s?"
@@ -56,7 +62,10 @@ class Functions(NamedTuple):
     def split(
         self, name: str, variables: Any, patterns: Sequence[str] | None = None
     ) -> tuple[parameters.ParameterTree, list[Any]]:
-        """`parameters.split`. A NumPy scalar that `init` makes, such as √2, is a constant."""
+        """Split the variables into a description of their tree, and a list of their arrays.
+
+        A NumPy scalar that `init` makes, such as √2, is a constant.
+        """
         types = parameters.ARRAY_TYPES if self.is_pretrained else Array | np.ndarray
         return parameters.split(variables, name, self.weights_in, patterns, types)
 
@@ -127,7 +136,10 @@ def _of_stateful(name: str, model: Stateful) -> Functions:
 
 
 def builder_of(model: Model) -> Callable[..., Functions]:
-    """From (width, outputs at each position) to the functions of a model whose code is loaded."""
+    """A function from (width, outputs) to the `Functions` of a model whose code is loaded.
+
+    `like_mlp` is set only for the built-in convnet and resnet: an MLP with their depth and scales.
+    """
     name, like = references.name_of(model.source), model.like_mlp
     function = getattr(stax_models, name) if like else model.source.value  # type: ignore[union-attr]
     options = {"like": like} if like else model.options

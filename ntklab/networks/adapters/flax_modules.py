@@ -1,5 +1,7 @@
 """A Flax module as three functions: `init`, `apply` and `train` of `building.Functions`.
 
+`init(key, x)` gives the variables, and `apply(variables, x)` the outputs in evaluation mode.
+`train(variables, x, key)` gives the outputs in training mode, and the updated variables.
 Flax is imported only here, and only if the user's model is one of its modules.
 """
 
