@@ -1,4 +1,8 @@
-"""The spectrum of a dot-product kernel that is known only by its values."""
+"""The spectrum of a dot-product kernel that is known only by its values.
+
+On the sphere, the N_k harmonics of degree k share one eigenvalue λ_k, which is found here by
+Gauss-Legendre quadrature in the angle. The trace is K(x, x) = Σ λ_k N_k.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +16,7 @@ from ntklab.theory.spectrum import Spectrum
 
 ACCURACY = 1e-6  # the relative accuracy of each eigenvalue that is returned
 NEGLIGIBLE = 1e-10  # a degree may count as zero if the error in λ_k N_k is below this × the trace
-ROUNDING = 2e-14  # the rounding error of the kernel's values and the rule, relative to the trace
+ROUNDING = 2e-14  # the rounding error of the kernel's values and the sum, relative to the trace
 
 
 def quadrature_spectrum(

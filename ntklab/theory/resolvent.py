@@ -6,7 +6,9 @@ solved by Newton's method along a path of ridges. The path begins far out on the
 where the right root is close to (r + trace) / P.
 
 A *level* is a set of modes that share one eigenvalue: a degree on the sphere, or one eigenvector of
-a Gram matrix. A *node* is one ridge of a path.
+a Gram matrix. A *node* is one ridge of a path. P counts the training examples. A spectrum's *tail*
+is the trace beyond its last degree. A *pool* is a finite set of M points, with a known Gram matrix,
+from which the training sets are drawn.
 """
 
 from abc import ABC, abstractmethod
@@ -126,8 +128,9 @@ class OnSpectrum(Equation):
 class AtFiniteWidth(OnSpectrum):
     """The equation of `OnSpectrum` for one hidden layer of finite width.
 
-    Each λ_k is shrunk by the factor that `Neurons.shrinkage` gives. The unknowns are s, and then
-    the factor of each group of degrees.
+    With only m hidden units, each λ_k acts as if multiplied by a factor, which `Neurons.shrinkage`
+    gives. Each degree below SEPARATE has its own factor, and all higher degrees form one group that
+    shares one. The unknowns are s, and then these factors.
     """
 
     small_step = 3e-5

@@ -7,6 +7,8 @@ parts k times (Rodrigues' formula) leaves an integral that does not cancel:
 
 Here z is the cosine between two inputs, d is their dimension, and (a)_k is the rising factorial.
 The derivatives come from carrying Taylor series through the kernel's layer recursion.
+`layer_scales` gives the factors a and c of each layer z = a h W + c b, whose input is h. `kind` is
+"ntk" or "nngp", and `radius` is the inputs' length.
 """
 
 from typing import NamedTuple

@@ -6,8 +6,10 @@ of the repeats, and their variances from the product with the other half, whose 
 
     λ_ρ = u_ρᵀ X₁ X₂ᵀ u_ρ / (M N),    for M stimuli and N neurons.
 
-Its small values can be negative, and it is biased where the eigenvectors are mostly noise (Pospisil
-and Pillow 2024).
+X₁ and X₂ are the M × N responses in the two halves, and ρ is a mode's rank.
+
+Small λ_ρ can be negative, and the estimate is biased where the eigenvectors are mostly noise
+(Pospisil and Pillow 2024).
 """
 
 from dataclasses import dataclass
@@ -38,7 +40,7 @@ class Halves(NamedTuple):
     between: Float[np.ndarray, "M M"]
 
     def centred(self, stimuli: np.ndarray) -> "Halves":
-        """Those of some of the stimuli, with each neuron's mean over them taken off."""
+        """The three kernels on these `stimuli`, less each neuron's mean response to them."""
         parts = [kernel[np.ix_(stimuli, stimuli)] for kernel in self]
         for part in parts:
             part -= part.mean(axis=0)
@@ -91,9 +93,9 @@ def _corrected(halves: Halves, whole: float, modes: int) -> tuple[float, float]:
     """The exponent and the half-width of its interval, from the `whole` fit to so many `modes`.
 
     The fit is repeated on random halves of the stimuli. Their spread gives its standard error.
-    And a sample of stimuli flattens the spectrum by an amount that goes as 1 / M, so the fits to
-    the halves lie as far from the whole's as that does from the population's. The interval reaches
-    from no correction to 1.5 times that one, and beyond by the error and by NOISE_BIAS.
+    And a sample of stimuli flattens the spectrum by an amount that goes as 1 / M, so the bias of
+    the whole fit is about its distance from the mean fit to a half. The interval reaches from no
+    correction to 1.5 times that bias, and is widened by the standard error and by NOISE_BIAS.
     """
     rng, count = np.random.default_rng(0), len(halves.first)
     parts = (half for _ in range(HALVINGS) for half in np.array_split(rng.permutation(count), 2))

@@ -1,4 +1,9 @@
-"""Compute the gradients of any network, or of its linearization, with JAX's own derivatives."""
+"""Compute the gradients of any network, or of its linearization, with JAX's own derivatives.
+
+Both are a `Learner`, which the training loop steps by updating a `Change`, here w - w₀. The
+linearization at w₀, trained as a model of its own, is called the linear twin. In shapes, N counts
+all points, B those of a batch, and C the outputs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +28,7 @@ class Start(NamedTuple):
 
     params: Params
     offset: Float[Array, "*seeds N C"]
-    """What is subtracted from f: f(x; w₀) times `Plan.subtracted`."""
+    """What is subtracted from f: f(x; w₀) if the output is centred; see `Plan.subtracted`."""
 
 
 @jit_argument

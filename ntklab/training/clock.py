@@ -1,4 +1,8 @@
-"""Divide training into segments, with the batches and step factors that network and twins share."""
+"""Divide training into segments, with the batches and step factors that network and twins share.
+
+A network's twins are its linearization and its infinite-width limit, which are trained beside it. A
+step's factor is what the schedule multiplies the learning rate η by.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

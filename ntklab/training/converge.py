@@ -1,6 +1,8 @@
 """Train one network until it stops changing, as a learning curve needs.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A `Setup` is one network's model, width and training settings, with its data. A *probe* is a
+function that measures named values at each checkpoint, and a `Record` collects them by step. A
+`ridge` adds a penalty on |w - w₀|² to the cost.
 """
 
 from collections.abc import Sequence

@@ -42,7 +42,8 @@ def descend_on(
         first: f₀.
         y: The training labels.
         objective: The loss.
-        dynamics: The descent.
+        dynamics: The momentum, decay, schedule `factors`, batch `share` B / P, and the `steps`
+            after which the values are wanted.
         rates: Each set's learning rate η, in place of `dynamics.rate`.
         seeds: For each set, the numbers that seed its batches, as they would a network's.
     """

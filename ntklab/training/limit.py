@@ -1,4 +1,8 @@
-"""The analytic kernel on a task's points: as a matrix if that fits, or else block by block."""
+"""The analytic kernel on a task's points: as a matrix if that fits, or else block by block.
+
+"Limit" means infinite width: a `Limit` computes a network's analytic NTK between any inputs. A
+task's N points are its P training inputs, and then any test inputs.
+"""
 
 import math
 from dataclasses import dataclass

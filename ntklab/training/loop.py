@@ -2,6 +2,12 @@
 
 The state is the change w - w₀, stored separately from w₀. Added to float32 weights of order 1, the
 small updates of a wide network would be rounded away; added to their own sum, they are not.
+
+The twins are a network's linearization and its infinite-width limit. The loop sees each as a
+`Learner`. One call takes a `Segment`: up to CAPACITY steps, with their batches and their factors on
+the learning rate. An `UpdateRule` names the loss, the optimizer and the kind of weight decay, and
+`Hyperparameters` holds their numbers. In shapes, P counts the training examples, B those of a
+batch, N the training and test points, and C the outputs.
 """
 
 from abc import ABC, abstractmethod

@@ -2,6 +2,10 @@
 
 The weights are given as `start`, which is w₀, and `change`, which is w - w₀ or None for no change.
 Both have a leading axis of seeds, and so do the results.
+
+A `Factor` holds a weight matrix's gradient as the layer's inputs and the derivatives of f in its
+outputs, from which the NTK is built without a Jacobian. A `leaf` of `network.layout` describes one
+parameter array; the weights that it stands for are `leaf.gain` times that array.
 """
 
 from functools import partial
@@ -32,7 +36,7 @@ class NetworkMeasurement(NamedTuple):
     output: Float[Array, "*seeds N C"]
     """f(x; w) at every point."""
     hidden: list[Float[Array, "*seeds rows _width"]]
-    """Each hidden layer's pre-activations at the first points, if the family knows them."""
+    """Each hidden layer's pre-activations at the first points, if the network gives them."""
     factors: list[Factor]
     """The gradients at the first points, for `mean_kernel`; if they were asked for."""
     squared_change: Float[Array, "*seeds layer"]
@@ -81,7 +85,10 @@ def measure(
 def site_changes(
     network: Network, start: Params, change: Change, x: Inputs
 ) -> Float[Array, "seeds layer"]:
-    """The mean square on x of the change in each weight's product, lookup or sum."""
+    """By layer, the mean square on x of how training changed the values at its weights' sites.
+
+    A site is the operation in which a weight acts: a product, an embedding's lookup, or a sum.
+    """
     layers = [leaf.layer for leaf in network.layout.leaves]
     is_weight = [layer is not None for layer in layers]
     in_order = np.array([layers.index(layer) for layer in range(len(network.layout.layers))])

@@ -2,6 +2,11 @@
 
 Training holds both as matrices with one row for each example, in which all positions lie side by
 side. Class numbers become one-hot rows, and an ignored position a row of zeros.
+
+A *position* is a place, such as a token, at which an example has outputs and a label of its own. A
+task has a `form` if its examples are used as given, not flattened; it holds the labels' shape and,
+for whole numbers, their range. The *cost* that training minimizes is the summed loss times
+`loss.share`, such as the ½ of squared error.
 """
 
 import math

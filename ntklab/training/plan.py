@@ -1,10 +1,15 @@
-"""What one cell's training will consist of, decided from sizes, before any example is drawn.
+"""How one network will be trained, decided from sizes, before any example is drawn.
 
-`Descent` builds what the plan says, `execution.arrays` counts its memory, and each forecast reads
-the plan to see whether that forecast applies. None of them decides anything again.
+`Descent` builds what the plan says, `execution.arrays` counts its memory, and each theoretical
+forecast reads the plan to see whether it applies. None of them decides anything again.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit.
+its infinite-width limit. `network.limit` computes that limit's analytic kernel, if one is known. A
+network that `has_modes` has a training mode, for dropout or batch statistics. `training.shrinks`
+means a weight decay toward zero, not toward w₀. `sizes.form` gives the examples' types and shapes
+if they are used as given, not flattened. In `network.layout`, `positions` are output axes such as a
+sequence's tokens, and `directions` is nonzero if the kernel is only estimated, from that many
+random directions.
 """
 
 from dataclasses import KW_ONLY, dataclass

@@ -1,6 +1,9 @@
 """What is measured at a checkpoint. A new probe is a function here, and rows in variables.py.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A `Setup` is one network's model, width and training settings, with its data. A *probe* returns
+named arrays, which a run stores by step as its *variables*. Its `moment` holds the networks of all
+seeds at one checkpoint. A *predictor* is the network or one of the twins that train beside it:
+"linear", its linearization, or "limit", its infinite-width limit.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -25,7 +28,7 @@ EIGENVALUES = 32  # how many of the largest eigenvalues the probe `spectrum` kee
 
 
 class Probed(Protocol):
-    """What the optional probes need of a `Checkpoint`. A watch has the same for its network."""
+    """What the optional probes need of a `Checkpoint`, or of a network in a user's own loop."""
 
     @property
     def kernel(self) -> Float[np.ndarray, "seeds P P"]: ...
@@ -68,7 +71,8 @@ def weight_changes(
 ) -> dict[str, Any]:
     """How far the weights have moved, from |w - w₀|² and |w₀|² of each layer.
 
-    What starts at zero has no relative change. In a fine-tuning the absolute one stands for it.
+    Weights that start at zero have no relative change: it is NaN, or in a fine-tuning the absolute
+    change is given in its place.
     """
     stand_in = 1.0 if is_fine_tuning else np.nan
     return {

@@ -1,6 +1,11 @@
-"""Replace by NaN those of a cell's results that are so small that rounding could explain them.
+"""Replace by NaN those of a network's results that are so small that rounding could explain them.
 
 A `Setup` is one network's model, width and training settings, with its data.
+
+A relative difference below EPSILONS machine epsilons counts as rounding. DRIFTS names the relative
+changes of the features and of the kernel. GAPS names the RMS distances of the network's outputs
+from those of its linearization and of its infinite-width limit, whose results begin with `linear_`
+and `limit_`.
 """
 
 import numpy as np
@@ -35,7 +40,7 @@ def rounding_level(setup: Setup, first: Float[np.ndarray, "N C"]) -> float:
 def blanked(setup: Setup, arrays: dict[str, np.ndarray], level: float) -> dict[str, np.ndarray]:
     """The variables in `arrays`, with NaN for each value that rounding could have decided.
 
-    `level` is the cell's `rounding_level`. An exact zero stays, as that of a frozen layer does.
+    `level` is this network's `rounding_level`. An exact zero stays, as that of a frozen layer does.
     """
     if not level > HARMLESS * _label_size(setup):
         return arrays

@@ -1,6 +1,10 @@
 """The one training routine. Its callers differ in what they probe and when they stop.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A `Setup` is one network's model, width and training settings, with its data. A `Descent` holds the
+networks of several seeds, and steps them in *segments*, each one call of a compiled loop. Beside
+each network it trains any *twins*: its linearization and its infinite-width limit, whose analytic
+kernel is `setup.limit`. A *probe* is a function that measures named values at a checkpoint.
+VARIABLES lists the built-in names.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""A cell's random keys, and the initial weights that they give."""
+"""A cell's random keys, and the initial weights that they give.
+
+A *cell* is one network of a sweep. Its coordinates are whole numbers, such as its width and the
+number of its seed. A `Setup` is one network's model, width and training settings, with its data.
+"""
 
 from collections.abc import Sequence
 

@@ -180,7 +180,7 @@ class Setup(Plan):
                 )
 
     def _check_can_be_rescaled(self) -> None:
-        """Refuse an optimizer or a decay for which the rule of `scaling.rule` is not known."""
+        """Refuse an optimizer or a decay that `model.rescale` cannot put in muP or NTK scaling."""
         training, name = self.training, references.short_name(self.training.optimizer)
         if references.is_code(training.optimizer):
             raise Refusal(

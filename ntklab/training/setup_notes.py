@@ -2,7 +2,9 @@
 
 A `Setup` is one network's model, width and training settings, with its data. A network's twins are
 trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
-limit.
+limit. `setup.is_compared` says whether twins are asked for. `setup.subtracted` is the share of the
+initial output that centring takes off. A "shrinking" limit twin follows a weight decay toward zero,
+and `scaling.learns_features` holds under muP.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +27,7 @@ def _may_swing_through_zero(setup: Setup) -> bool:
 
 
 def _warnings(setup: Setup) -> Iterator[Note]:
-    """A warning for each thing that makes this setup differ from the lecture's."""
+    """Warnings on settings that spoil lazy training, its stability or its measurement."""
     training, learns_features = setup.training, setup.model.scaling.learns_features
     if not setup.subtracted and training.output_scale > 2 and not learns_features:
         yield warning(
@@ -60,14 +62,14 @@ def _warnings(setup: Setup) -> Iterator[Note]:
 
 
 def zero_start_notes(layers: Sequence[int | str]) -> Iterator[Note]:
-    """For a fine-tuning or a watch: a note on the `layers` that start at zero, if any do."""
+    """For a fine-tuning or a user's own loop: a note on any `layers` that start at zero."""
     if layers:
         wording = "These weights start at zero, so their layer_weight_change is absolute: {names}."
         yield note("zero_start", wording, names=checks.listed(layers, 4))
 
 
 def _adaptive_note(setup: Setup) -> Note:
-    """How an optimizer other than sgd differs from the lecture's gradient descent."""
+    """How an optimizer other than sgd differs from plain gradient descent."""
     wording, scaling = (
         "The rate of {optimizer} is used as given, at any output scale.",
         setup.model.scaling,

@@ -2,7 +2,9 @@
 
 A `Setup` is one network's model, width and training settings, with its data. A network's twins are
 trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
-limit.
+limit. A *probe* is a function that measures something at each checkpoint. A `Descent` holds the
+networks of several seeds in training, with a runner for the network and for each twin. The model is
+α (f(x; w) - s f(x; w₀)), where α is `setup.scale` and s is `setup.subtracted`.
 """
 
 from copy import copy
@@ -177,7 +179,10 @@ class Checkpoint:
 
     @cached_property
     def linearization_error(self) -> Float[np.ndarray, " seeds"]:
-        """Each seed's, on the examples at which the kernel's drift is measured."""
+        """The share of each network's change in output that its linearization at w₀ misses.
+
+        It is taken on the examples at which the kernel's drift is measured.
+        """
         return self.descent.linearization.against(self.descent.change)[1].errors
 
     @cached_property

@@ -5,7 +5,10 @@ each batch overshoots on its own examples, and that feeds the loss which drives 
 reshuffling and momentum this has no simple threshold, so a short run under the fixed kernel
 decides.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A `Setup` is one network's model, width and training settings, with its data. `setup.limit` holds
+its infinite-width kernel, if that is known. A `Curvature` is a kernel's top eigenvalue and its
+largest diagonal entry. `Dynamics` holds the settings of a descent; `dynamics.limit` is the
+eigenvalue above which even the mean update diverges.
 """
 
 from fractions import Fraction

@@ -4,7 +4,9 @@ Each step has its own batch and random key, which the network and its twin share
 function that centring subtracts is no fixed array. It is a copy of the network that keeps its
 weights at w₀, and has running statistics of its own.
 
-The linear twin is a network's linearization, trained by itself.
+The linear twin is a network's linearization, trained by itself. A training mode is that of dropout
+or batch statistics. `Running` carries the random key, the model's running statistics
+(`model_state`), and those of the copy (`initial`) from step to step.
 """
 
 from collections.abc import Callable, Sequence

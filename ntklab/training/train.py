@@ -1,6 +1,8 @@
 """Train one network beside its twins, from Python.
 
-A `Setup` is one network's model, width and training settings, with its data.
+A `Setup` is one network's model, width and training settings, with its data. The twins are the
+network's linearization, `linear`, and its infinite-width limit, `limit`. A *sweep* repeats this
+training over widths and seeds, and calls each pair a *cell*.
 """
 
 import json

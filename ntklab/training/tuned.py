@@ -1,4 +1,11 @@
-"""The tuned engine: an MLP's backward pass, written out for speed. It agrees with `Autodiff`."""
+"""The tuned engine: an MLP's backward pass, written out for speed. It agrees with `Autodiff`.
+
+An *engine* computes a network's training steps; the general one, `Autodiff`, uses JAX's
+derivatives. The model is α (f(x; w) - offset), with α = `scale`, and training updates the `Change`
+w - w₀. A layer computes a h W + c b from its input h, and `network.gains` holds each layer's fixed
+(a, c). A hidden-to-hidden layer is called *square*. Its updates may be *held*: kept as factors of
+low rank for some steps, and then added to W at once.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields

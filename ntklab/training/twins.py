@@ -4,6 +4,11 @@ SGD, with momentum, a schedule or a decay, is linear in the gradient. A linear m
 has w - w₀ = Σ_μ a_μ ∇f(x_μ), and so f = f₀ + K a. The coefficients a follow the same optimizer,
 with the loss's gradient in the outputs in place of the gradient. This is exact at any learning
 rate.
+
+A *twin* is a kernel model that is trained beside a network: its linearization (the linear twin), or
+its infinite-width limit (the limit twin). Each class is a `Learner`: the training loop gets a
+batch's values and gradient from `vjp`, and updates the learner's `Change`. In shapes, P counts the
+training points, N these and the test points, B a batch's, and C the outputs.
 """
 
 from collections.abc import Callable
