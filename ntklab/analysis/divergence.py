@@ -1,7 +1,7 @@
 """Which cells of a stored run diverged, why, and what to change.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit. A cell is one network of the run, such as one seed at one width.
+uses the infinite-width NTK. A cell is one network of the run, such as one seed at one width.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """What stands out in a stored sweep: divergence, rounding, and doubts about its theory.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit. GAPS names the distances from the network's outputs to each twin's, and
+uses the infinite-width NTK. GAPS names the distances from the network's outputs to each twin's, and
 DRIFTS the relative changes of its features and its kernel. The theory's line, `theory_test_error`,
 predicts the linear twins' test error, so it describes the networks only where the two agree.
 """

@@ -3,10 +3,11 @@
 Sizes are in bytes. A factor of 8 below is the size of one float64.
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. A
-network's twins are trained beside it: the linear twin is its linearization, and the limit twin its
-infinite-width limit. The linear twin trains either its own weights ("weight") or its outputs under
-a stored kernel ("function"). A cell is one width and seed of a run. A measurement is the pause at
-a checkpoint in which kernels and features are computed; probes are optional further measurements.
+network's twins are trained beside it: the linear twin is its linearization, and the limit twin uses
+the infinite-width NTK. The linear twin trains either its own weights ("weight") or its outputs
+under a stored kernel ("function"). A cell is one width and seed of a run. A measurement is the
+pause at a checkpoint in which kernels and features are computed; probes are optional further
+measurements.
 """
 
 from typing import NamedTuple

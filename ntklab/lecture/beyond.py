@@ -1,7 +1,7 @@
 """Beyond the lazy regime. Each figure trains over a grid of settings, from a config in grids/.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit. The drift is ‖K - K₀‖ / ‖K₀‖ for the empirical NTK K. The gap is the
+uses the infinite-width NTK. The drift is ‖K - K₀‖ / ‖K₀‖ for the empirical NTK K. The gap is the
 distance between the outputs of the network and its linear twin, over how far the outputs moved. A
 network is lazy if these are at most MOST_DRIFT and MOST_GAP. The output scale is α in the model
 α (f(w) - f(w₀)), and a relative rate is η λ_max, for the kernel's top eigenvalue at the start.

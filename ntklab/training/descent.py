@@ -5,7 +5,7 @@ on the network's batches, and the setup says in which form:
 
 - The linear twin is the network's linearization. It is trained in "function" space, under its
   kernel matrix, or in "weight" space if that matrix would not fit or not suffice.
-- The limit twin is the network at infinite width. Its analytic kernel is a stored "matrix", or is
+- The limit twin descends under the infinite-width NTK. That kernel is a stored "matrix", or is
   "streamed" in blocks. Under a decay toward zero it is "shrinking": the initial weights then fall
   to c w₀, so the network is measured at a few values of c, and interpolated between them.
 

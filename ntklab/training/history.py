@@ -1,8 +1,8 @@
 """Turn one seed's training record into named result arrays, and flag any divergence.
 
 A `Setup` is one network's model, width and training settings, with its data. A network's twins are
-trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
-limit.
+trained beside it: the linear twin is its linearization, and the limit twin uses the infinite-width
+NTK.
 
 A sweep trains many widths and seeds. Its *variables* are the arrays that it stores, whose
 dimensions are listed in VARIABLES. A twin's begin with `linear_` or `limit_`, the keys of TWINS.

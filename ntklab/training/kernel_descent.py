@@ -3,7 +3,7 @@
 It is the loop that trains a network's twins, so it runs on the device and takes any loss.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit.
+uses the infinite-width NTK.
 """
 
 from collections.abc import Sequence

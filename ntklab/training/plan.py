@@ -4,8 +4,8 @@
 forecast reads the plan to see whether it applies. None of them decides anything again.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit. `network.limit` computes that limit's analytic kernel, if one is known. A
-network that `has_modes` has a training mode, for dropout or batch statistics. `training.shrinks`
+uses the infinite-width NTK. `network.limit` computes that limit's analytic kernel, if one is known.
+A network that `has_modes` has a training mode, for dropout or batch statistics. `training.shrinks`
 means a weight decay toward zero, not toward w₀. `sizes.form` gives the examples' types and shapes
 if they are used as given, not flattened. In `network.layout`, `positions` are output axes such as a
 sequence's tokens, and `directions` is nonzero if the kernel is only estimated, from that many

@@ -1,8 +1,8 @@
 """One learner on its way through training: the network or a twin, and its state.
 
 A `Setup` is one network's model, width and training settings, with its data. A network's twins are
-trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
-limit. A network that `has_modes` has a training mode, for dropout or batch statistics. The "tuned"
+trained beside it: the linear twin is its linearization, and the limit twin uses the infinite-width
+NTK. A network that `has_modes` has a training mode, for dropout or batch statistics. The "tuned"
 engine is a backward pass written by hand for the MLP, which may apply the updates of `held_steps`
 steps at once. A `Segment` is the steps of one call of the compiled loop.
 """

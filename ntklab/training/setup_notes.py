@@ -1,8 +1,8 @@
 """What a user should know about a setup before it is trained.
 
 A `Setup` is one network's model, width and training settings, with its data. A network's twins are
-trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
-limit. `setup.is_compared` says whether twins are asked for. `setup.subtracted` is the share of the
+trained beside it: the linear twin is its linearization, and the limit twin uses the infinite-width
+NTK. `setup.is_compared` says whether twins are asked for. `setup.subtracted` is the share of the
 initial output that centring takes off. A "shrinking" limit twin follows a weight decay toward zero,
 and `scaling.learns_features` holds under muP.
 """

@@ -1,8 +1,8 @@
 """A network at one step of its training, as probes see it.
 
 A `Setup` is one network's model, width and training settings, with its data. A network's twins are
-trained beside it: the linear twin is its linearization, and the limit twin its infinite-width
-limit. A *probe* is a function that measures something at each checkpoint. A `Descent` holds the
+trained beside it: the linear twin is its linearization, and the limit twin uses the infinite-width
+NTK. A *probe* is a function that measures something at each checkpoint. A `Descent` holds the
 networks of several seeds in training, with a runner for the network and for each twin. The model is
 α (f(x; w) - s f(x; w₀)), where α is `setup.scale` and s is `setup.subtracted`.
 """

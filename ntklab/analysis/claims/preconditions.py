@@ -1,7 +1,7 @@
 """What must hold before the exponents of a sweep can be trusted.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit. GAPS names the distances from the network's outputs to each twin's, and
+uses the infinite-width NTK. GAPS names the distances from the network's outputs to each twin's, and
 DRIFTS the relative changes of its features and its kernel. A cell is one seed at one size.
 """
 

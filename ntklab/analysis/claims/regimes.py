@@ -1,7 +1,7 @@
 """How large the changes are, and which regime a network is in.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-its infinite-width limit. `linear_gap` is the RMS distance from the network's test outputs to the
+uses the infinite-width NTK. `linear_gap` is the RMS distance from the network's test outputs to the
 linear twin's. `is_lazy` asks that the kernel's relative drift is at most MOST_DRIFT (20%), and that
 this gap is at most MOST_GAP (10%) of the function's change.
 """
