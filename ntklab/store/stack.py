@@ -45,7 +45,7 @@ def _theory_notes(axes: dict[str, list], cells: Sequence[NamedArrays | None]) ->
             stored = [Note(**record) for record in json.loads(str(cell["_theory_notes"][1]))]
             notes += [note.at(setting | note.where) for note in stored]
         if cell and "_notes" in cell:
-            prose += [f"At width {text}" for text in cell["_notes"][1]]
+            prose += [f"On the theory's line at width {text}" for text in cell["_notes"][1]]
     return merged_over_widths(notes) + list(dict.fromkeys(prose))
 
 

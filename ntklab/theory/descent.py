@@ -110,6 +110,8 @@ def descend(
     """
     samples, scale = equation.samples, power.sum() + noise
     dynamics = until_settled(equation, dynamics)
+    # The contour must cross the real axis below the stability limit. Try each place for that, until
+    # the number of eigenvalues `beyond` it, which an integral counts, is the expected one.
     for crossing in (crossings := crossings_of(equation, dynamics, is_steady)):
         mu, weight, is_first = nodes_on(corners(dynamics, crossing.at))
         equation.converged = True
@@ -118,6 +120,7 @@ def descend(
         is_placed = crossing.beyond is None or abs(beyond - crossing.beyond) < 0.02
         if is_placed and equation.converged:
             break
+    # At risk: the contour cuts through the band over which the top eigenvalue is spread.
     is_at_risk = not is_steady and len(crossings) == 1 and crossings[0].beyond is None
     if not crossings or (is_at_risk and beyond > 0.5):
         curvature = float(dynamics.share) * equation.scale + dynamics.decay
@@ -126,11 +129,13 @@ def descend(
             f"learning_rate is {dynamics.rate:g}, at which descent on {samples:g} examples "
             f"diverges; keep it well below {most:.3g}"
         )
+    # Weights at the nodes, so that a sum over them averages a function of μ by the labels' power.
     labels = -weight * (near.resolvent @ power / samples + noise / near.kappa)
     nodes, labels = np.r_[mu, crossing.top + 1e-300], np.r_[labels, scale - labels.sum().real]
     residuals, batch_noise = _residuals(equation, dynamics, crossing, nodes, labels)
     at_top = residuals[:, -1:].real * (crossing.beyond != 0)
     weights, sides = (residuals[:, :-1] - at_top) * weight / mu, []
+    # The nodes are those of two quadrature rules, and `is_first` marks one rule's.
     for in_rule, distance in (is_first, 1e11), (~is_first, 2e11):  # a vast ridge predicts zero
         far = equation.solve(np.array([distance * equation.scale + 0j]))
         at = Solution(*(np.r_[part[in_rule], end] for part, end in zip(near, far, strict=True)))
@@ -162,9 +167,10 @@ def curve_of(
     """The training curve. Its splits by degree have a column for each level of `equation`.
 
     The arguments are those of `descend`. The best step is also sought between the steps asked for.
-    `shift` is for test labels that are not the mean of the training labels. It holds the `overlap`
-    x_k and the `distance` e of `pool.Modes`, and adds e - 2 Σ x_k (1 - L_k) to the test error. L_k
-    is the share of level k that the mean predictor has learned.
+    `shift` is for test labels that are not the mean of the training labels. With ȳ that mean and y
+    the test labels, it holds x_k, level k's part of ȳ · (ȳ - y), and e, the mean square of ȳ - y.
+    It adds e - 2 Σ x_k (1 - L_k) to the test error, where L_k is the share of level k that is
+    learned.
     """
     asked, least = len(dynamics.steps), max(dynamics.steps.min(), 1)
     between = np.unique(np.geomspace(least, max(dynamics.steps.max(), 1), 80).round())

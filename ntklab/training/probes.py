@@ -3,7 +3,7 @@
 A `Setup` is one network's model, width and training settings, with its data. A *probe* returns
 named arrays, which a run stores by step as its *variables*. Its `moment` holds the networks of all
 seeds at one checkpoint. A *predictor* is the network or one of the twins that train beside it:
-"linear", its linearization, or "limit", its infinite-width limit.
+"linear", its linearization, or "limit", which descends under the infinite-width NTK.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -46,7 +46,11 @@ def variable_prefix(predictor: str) -> str:
 
 
 def scores(moment: Checkpoint, seed: int) -> dict[str, Any]:
-    """The losses and accuracies of the network and its twins, and how far apart they are."""
+    """The losses and accuracies of the network and its twins, and how far apart they are.
+
+    `moment.values` are the outputs as training sees them, and `moment.evaluated` those in
+    evaluation mode. They differ only for a model with dropout or batch statistics.
+    """
     setup, size, objective = moment.setup, moment.setup.examples, moment.setup.objective
     network = moment.values["network"][seed, size:]
     results: dict[str, Any] = {}
@@ -84,7 +88,12 @@ def weight_changes(
 
 
 def movement(moment: Checkpoint, seed: int) -> dict[str, Any]:
-    """How far the weights, the hidden layers and the kernel have moved."""
+    """How far the weights, the hidden layers and the kernel have moved since step 0.
+
+    Kernels and layers are measured on the first `compared_count` training examples. An MLP gives
+    `hidden_change`: the mean squares of each hidden layer's change, and of its start. Any other
+    model gives `site_change`: the mean square change in the result of each weight's own operation.
+    """
     descent, is_pretrained = moment.descent, moment.setup.network.is_pretrained
     results = weight_changes(moment.squared_change[seed], moment.squared_start[seed], is_pretrained)
     if descent.first_kernel is not None:
@@ -104,7 +113,7 @@ def movement(moment: Checkpoint, seed: int) -> dict[str, Any]:
 
 
 def sharpness(moment: Probed, seed: int) -> dict[str, Any]:
-    """The top eigenvalue of the cost's Hessian."""
+    """The top eigenvalue of the Hessian of what training minimizes."""
     return {"sharpness": moment.sharpness(seed)}
 
 

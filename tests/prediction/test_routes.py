@@ -142,7 +142,7 @@ def test_batch_statistics_and_tokens_are_predicted():
 
 
 def test_a_large_fine_tuning_has_numbers_only_as_far_as_it_was_run(monkeypatch, widths_trained):
-    monkeypatch.setattr(routes, "MINUTE", 1.2e9)
+    monkeypatch.setattr("ntklab.prediction.routes.trained.MINUTE", 1.2e9)
     training = Training(200, checkpoints=4, learning_rate=1e-3, output_scale=100.0)
     config = SweepConfig(model=zero_head(8, width=32), data=Data(train=20), training=training)
     own = (forecast := ntklab.predict(config)).squeeze()

@@ -206,4 +206,5 @@ def test_the_notes_on_a_stored_theory_still_show(name):
     stored = TESTS / "reference" / name
     notes = notes_on(ntklab.open_run(stored))
     earlier = json.loads(xr.load_dataset(stored / "results.nc").attrs["theory_notes"])
-    assert earlier and all(any(note.endswith(text) for note in notes) for text in earlier)
+    about = [text.removeprefix("At ") for text in earlier]
+    assert earlier and all(any(note.endswith(text) for note in notes) for text in about)
