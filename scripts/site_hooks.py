@@ -31,7 +31,7 @@ SOURCES = (
 )
 API = "docs/api.md"
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w.-]*\w")
-SEARCH_BOOSTS = {"docs/commands.md": 1.5, "CHANGELOG.md": 0.2}  # a flag's own entry comes first
+SEARCH_BOOSTS = {"docs/commands.md": 5, "CHANGELOG.md": 0.2}  # a flag's own entry comes first
 stored_outputs = runpy.run_path(str(ROOT / "scripts" / "run_notebooks.py"))["stored_outputs"]
 PUBLIC = sorted(ntklab.__all__, key=str.lower)
 # The public members of those names that have internal ones too.

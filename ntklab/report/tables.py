@@ -191,7 +191,11 @@ def _slices_table(verdict: Verdict) -> Table:
         rows.append([", ".join(map(value_words, part.at.values())), part.verdict, slope, *sizes])
     dims = ", ".join(verdict.slices[0].at)
     header = [dims, "verdict", "drift's exponent", "drift", "gap", "near twin"]
-    return Table("Each setting; the last three columns are at the largest size", header, rows)
+    return Table(
+        "Each setting; the last three columns are means over seeds at the largest size",
+        header,
+        rows,
+    )
 
 
 def _sizes_table(verdict: Verdict) -> Table:
