@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from helpers import NTKLAB, TESTS
@@ -37,19 +38,19 @@ def extended(tmp_path):
     def run(line):
         command = [*NTKLAB, *line.split(), "--dpi", "20", "--out", "run"]
         subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
-        (results,) = (tmp_path / "run").glob("*.nc")
-        return xr.load_dataset(results)
+        return tmp_path / "run"
 
     return run
 
 
 def test_a_new_family_forecast_and_loss_can_be_swept(extended):
-    run = extended(
+    folder = extended(
         "sweep --model.source gated --model.options.gain 2 --widths 256 --seeds 1 --data.dim 8 "
         "--training.steps 40 --training.checkpoints 2 "
         "--training.learning_rate 0.05 --training.weight_decay 0.01 "  # the new forecast takes it
         "--grid training.loss=squared,huber"
-    ).squeeze()
+    )
+    run = xr.load_dataset(folder / "results.nc").squeeze()
     squared, huber = run.sel(loss="squared"), run.sel(loss="huber")
     assert list(run.layer) == ["u", "w", "v"]  # the readout is last
     for each in squared, huber:
@@ -61,8 +62,9 @@ def test_a_new_family_forecast_and_loss_can_be_swept(extended):
 
 @pytest.mark.slow
 def test_a_new_route_gives_predictions(extended):
-    found = extended(
+    folder = extended(
         "predict --model.parameterization mup --widths 8192 --data.dim 8 --data.train 64 "
         "--training.steps 2 --training.checkpoints 2"
     )
-    assert set(found.route.values.flat) == {"plateau"} and found.test_error.notnull().all()
+    found = pd.read_csv(folder / "prediction.csv")
+    assert set(found.route) == {"plateau"} and found.test_error.notna().all()
