@@ -294,8 +294,9 @@ VARIABLES = OF_SWEEPS | OF_TWINS | OF_CURVES
 PROBES = tuple(dict.fromkeys(v.probe for v in VARIABLES.values() if v.probe))
 
 
+CELL_AXES = ("width", "scale", "seed", "samples", "trial")  # besides those of any grid
 OTHER_NAMES = (
-    *("width", "scale", "seed", "samples", "trial"),  # the axes of cells
+    *CELL_AXES,
     *("seeds", "ratio_to_theory"),  # columns of summary.csv
     *("file", "allow_pickle"),  # arguments of numpy.savez
     *dict.fromkeys(dim for variable in VARIABLES.values() for dim in variable.dims),

@@ -15,9 +15,7 @@ import numpy as np
 import xarray as xr
 
 from ntklab._util.notes import Note, merged_over_widths
-from ntklab.config.variables import VARIABLES, NamedArrays
-
-NOT_OF_THE_GRID = ("width", "scale", "seed", "samples", "trial")  # the other axes of cells
+from ntklab.config.variables import CELL_AXES, VARIABLES, NamedArrays
 
 
 def _union(coordinates: list[np.ndarray]) -> np.ndarray:
@@ -40,7 +38,7 @@ def _theory_notes(axes: dict[str, list], cells: Sequence[NamedArrays | None]) ->
     notes, prose = list[Note](), list[str]()
     for values, cell in zip(itertools.product(*axes.values()), cells, strict=True):
         place = zip(axes, values, strict=True)
-        setting = {axis: value for axis, value in place if axis not in NOT_OF_THE_GRID}
+        setting = {axis: value for axis, value in place if axis not in CELL_AXES}
         if cell and "_theory_notes" in cell:
             stored = [Note(**record) for record in json.loads(str(cell["_theory_notes"][1]))]
             notes += [note.at(setting | note.where) for note in stored]

@@ -18,26 +18,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ntklab._util.notes import Note, note
-from ntklab.analysis.width_law import (
-    MOST_UNCERTAIN,
-)
+from ntklab.analysis.width_law import MOST_UNCERTAIN
 from ntklab.prediction.routes.confirmed_twin import by_confirmed_twin
-from ntklab.prediction.routes.costs import (
-    MINUTE,
-    Options,
-    usual_work,
-)
-from ntklab.prediction.routes.means import (
-    ENOUGH,
-    Attempt,
-    error_floor,
-)
+from ntklab.prediction.routes.costs import MINUTE, Options, usual_work
+from ntklab.prediction.routes.means import ENOUGH, Attempt, error_floor
 from ntklab.prediction.routes.narrower import by_narrower_pilots
 from ntklab.prediction.routes.pilots import Pilots
 from ntklab.prediction.routes.trained import by_training, of_fine_tuning
-from ntklab.prediction.simulation import (
-    TEST_ERROR,
-)
+from ntklab.prediction.simulation import TEST_ERROR
 from ntklab.prediction.twin.forecaster import Forecast
 
 # To add a route, add a row. For each choice of widths, they are tried in this order.

@@ -12,15 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from ntklab.prediction.routes.comparison import compared
-from ntklab.prediction.routes.means import (
-    Attempt,
-    forecast_of,
-    why_without_limit,
-)
-from ntklab.prediction.simulation import (
-    TEST_ERROR,
-    Estimate,
-)
+from ntklab.prediction.routes.means import Attempt, forecast_of, why_without_limit
+from ntklab.prediction.simulation import TEST_ERROR, Estimate
 from ntklab.prediction.twin.forecaster import Forecast
 from ntklab.theory.rules import errors_agree
 

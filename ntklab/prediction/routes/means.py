@@ -16,18 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ntklab._util.notes import Note, note
-from ntklab.analysis.width_law import (
-    MOST_UNCERTAIN,
-    why_no_limit,
-    widened_for_few,
-)
-from ntklab.prediction.routes.costs import (
-    FEWEST_DRAWS,
-    SECOND,
-    USUAL_DRAWS,
-    Options,
-    Widths,
-)
+from ntklab.analysis.width_law import MOST_UNCERTAIN, why_no_limit, widened_for_few
+from ntklab.prediction.routes.costs import FEWEST_DRAWS, SECOND, USUAL_DRAWS, Options, Widths
 from ntklab.prediction.routes.pilots import NETWORK_SCORES, OUTPUT_CHANGE, Pilots
 from ntklab.prediction.simulation import (
     MOST_DRAWS,

@@ -13,14 +13,9 @@ from itertools import pairwise
 import numpy as np
 
 from ntklab._util.notes import Note, note
-from ntklab.analysis.width_law import (
-    fit_width_law,
-    why_law_fails,
-)
+from ntklab.analysis.width_law import fit_width_law, why_law_fails
 from ntklab.prediction.routes.comparison import compared
-from ntklab.prediction.routes.costs import (
-    Widths,
-)
+from ntklab.prediction.routes.costs import Widths
 from ntklab.prediction.routes.means import (
     Attempt,
     forecast_of,
@@ -29,12 +24,7 @@ from ntklab.prediction.routes.means import (
     why_without_limit,
 )
 from ntklab.prediction.routes.pilots import Pilots
-from ntklab.prediction.simulation import (
-    TEST_ERROR,
-    Estimate,
-    mean_beside,
-    slope_between,
-)
+from ntklab.prediction.simulation import TEST_ERROR, Estimate, mean_beside, slope_between
 from ntklab.prediction.twin.forecaster import Forecast
 
 # The law magnifies noise. So the narrowest width's mean aims at this share of the usual standard

@@ -12,20 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from ntklab._util.notes import Note, note
-from ntklab.prediction.routes.costs import (
-    FEWEST_DRAWS,
-    MINUTE,
-)
-from ntklab.prediction.routes.means import (
-    Attempt,
-    forecast_of,
-    gaps_in_words,
-    mean_of_pilots,
-)
+from ntklab.prediction.routes.costs import FEWEST_DRAWS, MINUTE
+from ntklab.prediction.routes.means import Attempt, forecast_of, gaps_in_words, mean_of_pilots
 from ntklab.prediction.routes.pilots import Pilots
-from ntklab.prediction.simulation import (
-    TEST_ERROR,
-)
+from ntklab.prediction.simulation import TEST_ERROR
 from ntklab.prediction.twin.answers import SOME_DIVERGE, divergence_note, heavy_tails
 from ntklab.prediction.twin.forecaster import Forecast
 
