@@ -1,8 +1,8 @@
 """Write a run's plots and tables in a second process, which starts up while the cells are computed.
 
 A cell is a unit of the run's work, such as one width and seed. The imports for plots and tables
-take over a second, and would add a quarter to the command's own memory. Without the second process,
-the default sweep takes 11% longer on two cores.
+take over a second, and would add a quarter to the command's own memory. The second process can also
+fork, to draw on all cores, which the command cannot once it has started JAX.
 """
 
 import multiprocessing
@@ -16,6 +16,11 @@ from typing import Any
 from ntklab.execution.processes import end_with
 
 Work = Callable[[], object]
+
+
+def can_fork() -> bool:
+    """Whether this process may fork: only on Linux, and only before JAX has started its threads."""
+    return sys.platform == "linux" and "jax" not in sys.modules
 
 
 def _serve(warm_up: Work, finish: Work, orders: Any, command: int) -> None:
@@ -42,7 +47,7 @@ def finisher(warm_up: Work, finish: Work) -> Iterator[Work]:
     too late for that, or the system is not Linux, or the second process fails, that function does
     the work itself.
     """
-    if sys.platform != "linux" or "jax" in sys.modules:
+    if not can_fork():
         yield finish
         return
     orders, commands_end = multiprocessing.Pipe(duplex=False)

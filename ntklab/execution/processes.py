@@ -1,9 +1,12 @@
 """Helper processes. Each ends with the process that started it, however that one ends."""
 
+import multiprocessing
+import operator
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -56,3 +59,13 @@ def in_new_process(environment: dict[str, str], function: Callable[..., T], *arg
     """Call a function in a process that ends afterwards, and so gives its devices back."""
     with new_worker(environment) as worker:
         return worker.submit(function, *arguments).result()  # type: ignore[no-any-return]
+
+
+def call_in_forks(jobs: Sequence[Callable[[], object]]) -> None:
+    """Call independent jobs on all cores, in forks that share this process's imports.
+
+    Only a process that has not started JAX may fork.
+    """
+    cores, fork = min(usable_cores(), len(jobs)), multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(cores, fork, end_with, (os.getpid(),)) as pool:
+        list(pool.map(operator.call, jobs))

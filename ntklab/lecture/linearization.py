@@ -70,8 +70,8 @@ class SolutionManifold(LectureFigure):
         training = Training(self.steps, learning_rate=self.learning_rate, center=False, **keys)
         setup = Setup.of(Model(_line), task, training, 1, is_tested=False)
 
-        def weights(moment: Checkpoint, seed: int) -> dict[str, Any]:
-            return {"w": Snapshot(moment, seed).params[:, 0]}
+        def weights(checkpoint: Checkpoint, seed: int) -> dict[str, Any]:
+            return {"w": Snapshot(checkpoint, seed).params[:, 0]}
 
         for index, start in enumerate(STARTS):
             for method, batch in ("GD", None), ("SGD", 1):

@@ -82,9 +82,9 @@ def _limits(net: MLP, width: int, rate: float) -> dict[Any, Any]:
     return {}
 
 
-def _loss_and_change(moment: Checkpoint, seed: int) -> dict[str, Any]:
-    moved, size = moment.squared_change[seed].sum(), moment.squared_start[seed].sum()
-    loss = squared_error(moment.values["network"][seed], Y)
+def _loss_and_change(checkpoint: Checkpoint, seed: int) -> dict[str, Any]:
+    moved, size = checkpoint.squared_change[seed].sum(), checkpoint.squared_start[seed].sum()
+    loss = squared_error(checkpoint.values["network"][seed], Y)
     return {"train_loss": loss, "weight_change": np.sqrt(moved / size)}
 
 
@@ -170,8 +170,8 @@ class WeightMatrices(_TwoPoints):
     def compute(self) -> pd.DataFrame:
         """A corner of the hidden-to-hidden matrix, in units of its initial bound 1/sqrt(m)."""
 
-        def corner_of(moment: Checkpoint, seed: int) -> dict[str, Any]:
-            matrix = np.asarray(Snapshot(moment, seed).params[1].w)
+        def corner_of(checkpoint: Checkpoint, seed: int) -> dict[str, Any]:
+            matrix = np.asarray(Snapshot(checkpoint, seed).params[1].w)
             return {"corner": matrix[:CORNER, :CORNER].astype(float)}
 
         parts = []

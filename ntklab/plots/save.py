@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ntklab._util import checks
 from ntklab.analysis.datasets import check_has_results
 from ntklab.analysis.exports import export
 from ntklab.config.kinds import for_kind_of
+from ntklab.execution.processes import call_in_forks
 from ntklab.plots.curve import curve_plots
 from ntklab.plots.grid import sweep_plots
 from ntklab.plots.networks import network_plots
@@ -75,21 +77,34 @@ def draw_run(
     return [folder / f"{name}.{format}" for name in plots]
 
 
+def _write_plot(run: xr.Dataset, path: Path, style: Style, dpi: float | None) -> None:
+    with styled(style, dpi):
+        save_figure(plots_of(run)[path.stem](run), path)
+
+
 def write_outputs(
-    run: xr.Dataset, new: NewOutputs, style: Style = None, dpi: float | None = None
+    run: xr.Dataset,
+    new: NewOutputs,
+    style: Style = None,
+    dpi: float | None = None,
+    may_fork: bool = False,
 ) -> None:
     """Write the plots and the tables of a finished run, as its folder's `new` outputs.
 
     Its plots are PNG, and also in any format that is already there: a PDF drawn earlier would
-    otherwise go on showing old numbers.
+    otherwise go on showing old numbers. If this process `may_fork`, they are drawn on all cores.
+    Without that, the benchmark's short sweeps take a tenth to a fifth longer on two cores.
     """
-    plots, folder = plots_of(run), new.path.parent
-    drawn_before = [f for f in FORMATS if any(is_ours(folder / f"{n}.{f}") for n in plots)]
-    with styled(style, dpi):
-        for name, draw in plots.items():
-            for format in dict.fromkeys(["png", *drawn_before]):
-                save_figure(draw(run), new.path / f"{name}.{format}")
-    export(run, new.path)
+    names, folder = plots_of(run), new.path.parent
+    drawn_before = [f for f in FORMATS if any(is_ours(folder / f"{n}.{f}") for n in names)]
+    paths = [new.path / f"{n}.{f}" for n in names for f in dict.fromkeys(["png", *drawn_before])]
+    jobs = [partial(_write_plot, run, path, style, dpi) for path in paths]
+    jobs.append(partial(export, run, new.path))
+    if may_fork:
+        call_in_forks(jobs)
+    else:
+        for job in jobs:
+            job()
 
 
 def warm_up() -> None:

@@ -5,7 +5,7 @@ output scale is α in the model α (f(w) - f(w₀)).
 
 A cell, the unit that is computed and stored, is one network and its twins: the linear models that
 train beside it, such as its linearization at w₀. Its random numbers depend only on (base_seed,
-width, seed). The theory line is the test error that is predicted for that linearization.
+width, seed). The theory's forecast is the test error that is predicted for that linearization.
 
 A `Plan` is one network's model, width, training settings and data sizes; a `Setup` adds the data.
 """
@@ -192,7 +192,7 @@ class Sweep(Study):
         return CELL_OVERHEAD + flops * plan.training.steps, [peak.on(hardware) for peak in peaks]
 
     def _has_theory(self, plan: Plan) -> bool:
-        """Whether a theory line is wanted. A fine-tuning's would repeat its linear twin."""
+        """Whether the theory's forecast is wanted. A fine-tuning's would repeat its linear twin."""
         return plan.is_compared and not self.is_fine_tuning
 
     def _place(self, cell: Cell) -> tuple[tuple, int]:
@@ -254,7 +254,7 @@ class Sweep(Study):
         if cells[0]["seed"] == 0 and self._has_theory(setup) and not data.theory.why_none(setup):
             rate = outcome.records[0].constants["learning_rate"]
             del outcome  # to make room for the theory's networks
-            results[0] |= data.theory.line(setup, float(rate))
+            results[0] |= data.theory.forecast(setup, float(rate))
         return results
 
 

@@ -41,10 +41,10 @@ class ConvergedFit:
     """The share of the function's change on those inputs that its linearization misses."""
 
 
-def _fit(moment: Checkpoint, seed: int) -> dict[str, Any]:
+def _fit(checkpoint: Checkpoint, seed: int) -> dict[str, Any]:
     """A probe of the network's values on the training set, and of their squared error."""
-    fit = moment.values["network"][seed]
-    return {"fit": fit, "loss": squared_error(fit, moment.setup.task.y)}
+    fit = checkpoint.values["network"][seed]
+    return {"fit": fit, "loss": squared_error(fit, checkpoint.setup.task.y)}
 
 
 def _has_converged(setup: Setup, tolerance: float, record: Record) -> bool:

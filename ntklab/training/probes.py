@@ -1,8 +1,8 @@
 """What is measured at a checkpoint. A new probe is a function here, and rows in variables.py.
 
 A `Setup` is one network's model, width and training settings, with its data. A *probe* returns
-named arrays, which a run stores by step as its *variables*. Its `moment` holds the networks of all
-seeds at one checkpoint. A *predictor* is the network or one of the twins that train beside it:
+named arrays, which a run stores by step as its *variables*. Its `checkpoint` holds the networks of
+all seeds at one checkpoint. A *predictor* is the network or one of the twins that train beside it:
 "linear", its linearization, or "limit", which descends under the infinite-width NTK.
 """
 
@@ -22,7 +22,7 @@ from ntklab.training.measure import relative_distance
 from ntklab.training.snapshot import Checkpoint, Snapshot
 
 Probe = Callable[[Any, int], dict[str, Any]]
-"""A function that gives named arrays for one moment, and for the seed with this index."""
+"""A function that gives named arrays for one checkpoint, and for the seed with this index."""
 
 EIGENVALUES = 32  # how many of the largest eigenvalues the probe `spectrum` keeps
 
@@ -45,17 +45,17 @@ def variable_prefix(predictor: str) -> str:
     return "" if predictor == "network" else f"{predictor}_"
 
 
-def scores(moment: Checkpoint, seed: int) -> dict[str, Any]:
+def scores(checkpoint: Checkpoint, seed: int) -> dict[str, Any]:
     """The losses and accuracies of the network and its twins, and how far apart they are.
 
-    `moment.values` are the outputs as training sees them, and `moment.evaluated` those in
+    `checkpoint.values` are the outputs as training sees them, and `checkpoint.evaluated` those in
     evaluation mode. They differ only for a model with dropout or batch statistics.
     """
-    setup, size, objective = moment.setup, moment.setup.examples, moment.setup.objective
-    network = moment.values["network"][seed, size:]
+    setup, size, objective = checkpoint.setup, checkpoint.setup.examples, checkpoint.setup.objective
+    network = checkpoint.values["network"][seed, size:]
     results: dict[str, Any] = {}
-    for name, values in moment.values.items():
-        evaluated, test = moment.evaluated[name][seed], values[seed, size:]
+    for name, values in checkpoint.values.items():
+        evaluated, test = checkpoint.evaluated[name][seed], values[seed, size:]
         scored = {
             "train_loss": objective.mean(values[seed, :size], setup.y),
             "test_error": objective.mean(evaluated[size:], setup.y_test),
@@ -66,7 +66,7 @@ def scores(moment: Checkpoint, seed: int) -> dict[str, Any]:
         if name != "network":
             scored["gap"] = objective.distance(test, network, setup.y_test)
         results |= {variable_prefix(name) + key: value for key, value in scored.items()}
-    first = moment.descent.first_values[seed, size:]
+    first = checkpoint.descent.first_values[seed, size:]
     return results | {"output_change": objective.distance(network, first, setup.y_test)}
 
 
@@ -87,44 +87,46 @@ def weight_changes(
     }
 
 
-def movement(moment: Checkpoint, seed: int) -> dict[str, Any]:
+def movement(checkpoint: Checkpoint, seed: int) -> dict[str, Any]:
     """How far the weights, the hidden layers and the kernel have moved since step 0.
 
     Kernels and layers are measured on the first `compared_count` training examples. An MLP gives
     `hidden_change`: the mean squares of each hidden layer's change, and of its start. Any other
     model gives `site_change`: the mean square change in the result of each weight's own operation.
     """
-    descent, is_pretrained = moment.descent, moment.setup.network.is_pretrained
-    results = weight_changes(moment.squared_change[seed], moment.squared_start[seed], is_pretrained)
+    descent, is_pretrained = checkpoint.descent, checkpoint.setup.network.is_pretrained
+    results = weight_changes(
+        checkpoint.squared_change[seed], checkpoint.squared_start[seed], is_pretrained
+    )
     if descent.first_kernel is not None:
-        kernels = moment.compared_kernel[seed], descent.first_kernel[seed]
+        kernels = checkpoint.compared_kernel[seed], descent.first_kernel[seed]
         results["kernel_drift"] = relative_distance(*kernels)
         if is_pretrained:
-            results["linearization_error"] = moment.linearization_error[seed]
-    moved = moment.values["network"] - descent.first_values
-    output = np.mean(moved[seed, : moment.setup.compared_count] ** 2)
-    if moment.hidden_change is not None:
-        change, first = moment.hidden_change[seed].T
+            results["linearization_error"] = checkpoint.linearization_error[seed]
+    moved = checkpoint.values["network"] - descent.first_values
+    output = np.mean(moved[seed, : checkpoint.setup.compared_count] ** 2)
+    if checkpoint.hidden_change is not None:
+        change, first = checkpoint.hidden_change[seed].T
         results["feature_change"] = np.sqrt(change[-1] / first[-1])
         return results | {"preactivation_change": np.sqrt([*change, output])}
-    change = moment.site_change[seed]
-    change[list(moment.setup.network.evaluation.output_layers)] = output
+    change = checkpoint.site_change[seed]
+    change[list(checkpoint.setup.network.evaluation.output_layers)] = output
     return results | {"preactivation_change": np.sqrt(change)}
 
 
-def sharpness(moment: Probed, seed: int) -> dict[str, Any]:
+def sharpness(checkpoint: Probed, seed: int) -> dict[str, Any]:
     """The top eigenvalue of the Hessian of what training minimizes."""
-    return {"sharpness": moment.sharpness(seed)}
+    return {"sharpness": checkpoint.sharpness(seed)}
 
 
-def spectrum(moment: Probed, seed: int) -> dict[str, Any]:
+def spectrum(checkpoint: Probed, seed: int) -> dict[str, Any]:
     """The leading eigenvalues of the empirical NTK on the training set."""
-    is_finite = np.isfinite(kernel := moment.kernel[seed]).all()
+    is_finite = np.isfinite(kernel := checkpoint.kernel[seed]).all()
     values = np.linalg.eigvalsh(kernel) if is_finite else np.full(len(kernel), np.nan)
     return {"kernel_eigenvalue": values[::-1][:EIGENVALUES]}
 
 
-def alignment(moment: Probed, seed: int) -> dict[str, Any]:
+def alignment(checkpoint: Probed, seed: int) -> dict[str, Any]:
     """⟨K, yyᵀ⟩ / ‖K‖ ‖yyᵀ‖; and the same for H K H and H y, where H takes off the examples' mean.
 
     A kernel's mean can dominate the first, which may then fall while the second rises (Cortes,
@@ -135,7 +137,7 @@ def alignment(moment: Probed, seed: int) -> dict[str, Any]:
         overlap = y.T @ y if y.shape[1] < len(y) else y @ y.T  # either has the norm of yyᵀ
         return np.sum(y * (kernel @ y)) / np.linalg.norm(kernel) / np.linalg.norm(overlap)
 
-    kernel, y = moment.kernel[seed], moment.y
+    kernel, y = checkpoint.kernel[seed], checkpoint.y
     centred = kernel - kernel.mean(axis=0)
     centred -= centred.mean(axis=1, keepdims=True)
     return {
@@ -144,16 +146,16 @@ def alignment(moment: Probed, seed: int) -> dict[str, Any]:
     }
 
 
-def predictions(moment: Probed, seed: int) -> dict[str, Any]:
+def predictions(checkpoint: Probed, seed: int) -> dict[str, Any]:
     """The values of the network and of its twins at the test inputs."""
     return {
-        f"{variable_prefix(n)}prediction": f[seed].copy() for n, f in moment.predictions.items()
+        f"{variable_prefix(n)}prediction": f[seed].copy() for n, f in checkpoint.predictions.items()
     }
 
 
-def weights(moment: Probed, seed: int) -> dict[str, Any]:
+def weights(checkpoint: Probed, seed: int) -> dict[str, Any]:
     """All arrays of the network's parameters, flattened into one vector."""
-    leaves = jax.tree.leaves(moment.snapshot(seed).params)
+    leaves = jax.tree.leaves(checkpoint.snapshot(seed).params)
     arrays = [np.ravel(leaf) for leaf in leaves if hasattr(leaf, "shape") and not is_key(leaf)]
     return {"weights": np.concatenate(arrays)}
 
@@ -175,13 +177,13 @@ def _call_users_probe(code: references.Code, snapshot: Snapshot) -> dict[str, np
 
 
 def _users_probes(
-    codes: Sequence[references.Code], axes: Collection[str], moment: Probed, seed: int
+    codes: Sequence[references.Code], axes: Collection[str], checkpoint: Probed, seed: int
 ) -> dict[str, Any]:
     """What all the user's probes give. A name that would hide another, or be hidden, is refused.
 
     Each probe gets a snapshot of its own. `axes` are further names that no variable may take.
     """
-    results = [(code, _call_users_probe(code, moment.snapshot(seed))) for code in codes]
+    results = [(code, _call_users_probe(code, checkpoint.snapshot(seed))) for code in codes]
     keys = [str(key) for _, result in results for key in result]
     for code, result in results:
         for key in result:

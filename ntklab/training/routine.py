@@ -131,9 +131,9 @@ def train_seeds(
     checkpoints = set(setup.training.checkpoint_steps().tolist())
 
     def probe() -> None:
-        moment = Checkpoint(descent)
+        checkpoint = Checkpoint(descent)
         for seed, record in enumerate(records):
-            values = (item for each in probes for item in each(moment, seed).items())
+            values = (item for each in probes for item in each(checkpoint, seed).items())
             record.add(descent.step, values)
 
     with numerics(setup.training):

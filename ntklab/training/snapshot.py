@@ -106,7 +106,7 @@ class TrainedWeights:
 
 
 class Checkpoint:
-    """The networks that train together, at one moment of their training: at a checkpoint.
+    """The networks that train together, at one checkpoint of their training.
 
     Each property is measured when a probe first asks for it, and then serves every probe and seed.
     A `seed` is an index into these networks.
@@ -247,11 +247,11 @@ class Snapshot:
     (3,)
     """
 
-    def __init__(self, moment: Checkpoint, seed: int) -> None:
-        self._taken_from, self._seed = moment, seed
-        self.step: int = moment.descent.step
-        self.width: int = moment.setup.width
-        self.task: Task = read_only_task(moment.setup.task)
+    def __init__(self, checkpoint: Checkpoint, seed: int) -> None:
+        self._taken_from, self._seed = checkpoint, seed
+        self.step: int = checkpoint.descent.step
+        self.width: int = checkpoint.setup.width
+        self.task: Task = read_only_task(checkpoint.setup.task)
 
     @property
     def _moment(self) -> Checkpoint:

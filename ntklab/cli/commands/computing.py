@@ -14,7 +14,7 @@ from typing import Any
 
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import value_words
-from ntklab.cli.finisher import finisher
+from ntklab.cli.finisher import can_fork, finisher
 from ntklab.cli.terminal import TerminalProgress, say, show
 from ntklab.config import RunConfig
 from ntklab.config.kinds import KINDS, kind_of
@@ -55,7 +55,7 @@ def _finish(out: str, target_error: float | None, style: Any, dpi: Any) -> None:
     run, _ = (folder := RunFolder(out)).assemble()
     further = f"To judge them: ntklab verify {shlex.quote(out)}"
     with finishing(folder.path) as new:
-        write_outputs(run, new, style, dpi)
+        write_outputs(run, new, style, dpi, may_fork=can_fork())
         if not kind_of(run).has_verdict:  # otherwise `ntklab verify` writes the report
             from ntklab.report.page import report_on
 

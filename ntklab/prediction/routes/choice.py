@@ -60,9 +60,9 @@ def _forecasts(
             pilots.progress.say(GOES_WIDER.format(width=width, widest=widths[-1]))
         for route in ROUTES:
             yield (forecast := route(Attempt(pilots, widths, width, options, twin)))
-            if forecast and route is by_narrower_pilots:  # it shows whether wider ones can help
-                has_limit = not forecast.has_note("no_limit")
-                has_last_step |= not np.isnan(forecast.test_error[-1])
+        if forecast and not is_wanted_width:  # the last resort shows whether wider pilots can help
+            has_limit = not forecast.has_note("no_limit")
+            has_last_step |= not np.isnan(forecast.test_error[-1])
 
 
 def _why_no_pilots(pilots: Pilots, width: float) -> Note:

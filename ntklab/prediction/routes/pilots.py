@@ -156,12 +156,12 @@ class Pilots:
         x, y = trees.take((task.x, task.y), random_part(self.population, self.samples, draw))
         return replace(task, x=x, y=y)
 
-    def _last_drift(self, moment: Checkpoint, seed: int) -> dict[str, float]:
+    def _last_drift(self, checkpoint: Checkpoint, seed: int) -> dict[str, float]:
         """A probe of the kernel's drift, which measures it only at the last step."""
-        first = moment.descent.first_kernel
-        if first is None or moment.descent.step < self.steps[-1]:
+        first = checkpoint.descent.first_kernel
+        if first is None or checkpoint.descent.step < self.steps[-1]:
             return {"kernel_drift": np.nan}
-        return {"kernel_drift": relative_distance(moment.compared_kernel[seed], first[seed])}
+        return {"kernel_drift": relative_distance(checkpoint.compared_kernel[seed], first[seed])}
 
     def _train(self, width: int, is_compared: bool, draw: int) -> DrawScores:
         setup = Setup.from_plan(self.plan_at(width, is_compared), self.task(draw))

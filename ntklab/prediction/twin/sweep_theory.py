@@ -1,10 +1,8 @@
-"""The theory line that a sweep stores beside its measurements, for each width.
+"""The theory's forecast that a sweep stores beside its measurements, for each width.
 
-A `Setup` is one network's model, width and training settings, with its data.
-
-A `Plan` is a `Setup` with only the data's sizes. The *theory line* is the predicted errors, by
-step, of a network's linear twin: its linearization, trained by itself. A *cell* is one unit of a
-sweep's work, such as one width and seed.
+The forecast is the predicted errors, by step, of a network's linear twin: its linearization,
+trained by itself. A `Setup` is one network's model, width and training settings, with its data. A
+`Plan` is the same with only the data's sizes.
 """
 
 import json
@@ -28,12 +26,12 @@ class SweepTheory:
 
     Attributes:
         population: What their training sets are drawn from.
-        lines: The results of `line`, by all that decides them.
+        forecasts: The results of `forecast`, by all that decides them.
         caches: The `Forecaster.cache` that the widths share, for the last training that was asked.
     """
 
     population: Population
-    lines: dict[Any, NamedArrays] = field(default_factory=dict)
+    forecasts: dict[Any, NamedArrays] = field(default_factory=dict)
     caches: dict[Training, dict[Any, Any]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,22 +39,22 @@ class SweepTheory:
         return vars(self) | {"caches": {}}
 
     def why_none(self, plan: Plan) -> str | None:
-        """Why the cells of this plan get no theory line, as the end of a sentence; or None."""
+        """Why this plan gets no forecast, as the end of a sentence; or None."""
         if reason := why_no_forecast(plan):
             return reason
         if plan.examples > (most := forecaster_for(plan)(plan, self.population).most_examples):
             return f"it can be checked by simulation on at most {most:,.0f} examples"
         return None
 
-    def line(self, setup: Setup, rate: float) -> NamedArrays:
-        """The predicted scores at a cell's width and checkpoints. `rate` is its learning rate η."""
+    def forecast(self, setup: Setup, rate: float) -> NamedArrays:
+        """The predicted scores at the setup's width and checkpoints, for the learning rate η."""
         kind = forecaster_for(setup)
         training = kind.deciding_training(setup.training)
         # Otherwise each network, or each training set, has a learning rate of its own.
         is_shared = setup.network.limit and not self.population.data.resample
         rate_of_all = rate if is_shared or training.learning_rate else None
-        if (key := (setup.model, setup.width, training, rate_of_all)) in self.lines:
-            return self.lines[key]
+        if (key := (setup.model, setup.width, training, rate_of_all)) in self.forecasts:
+            return self.forecasts[key]
         self.caches = caches = {training: self.caches.get(training, {})}
         forecaster = kind(setup, self.population, learning_rate=rate_of_all, cache=caches[training])
         forecast = forecaster.predict(setup.examples, training.checkpoint_steps().astype(float))
@@ -71,4 +69,4 @@ class SweepTheory:
         notes = [asdict(each.at({"width": setup.width})) for each in forecast.notes]
         arrays: NamedArrays = {name: (("step",), values) for name, values in by_step.items()}
         arrays["_theory_notes"] = (), np.array(json.dumps(notes, default=float))
-        return self.lines.setdefault(key, arrays)
+        return self.forecasts.setdefault(key, arrays)

@@ -83,8 +83,12 @@ class WatchedCheckpoint:
 class WatchedSnapshot(Snapshot):
     """What a watch gives to a user's probe. Its `task` has the watched examples as both sets."""
 
-    def __init__(self, moment: WatchedCheckpoint) -> None:
-        self._now, self._function, self.step = moment, moment.watched.function, moment.step
+    def __init__(self, checkpoint: WatchedCheckpoint) -> None:
+        self._now, self._function, self.step = (
+            checkpoint,
+            checkpoint.watched.function,
+            checkpoint.step,
+        )
 
     @cached_property
     def task(self) -> Task:  # type: ignore[override]
