@@ -62,8 +62,10 @@ def _width(name: str, value: Any) -> float:
 def fitted_widths(run: xr.Dataset) -> np.ndarray | None:
     """The widths of one setting that the law is fitted to; None if there are too few."""
     kept = (run.finished & ~run.diverged).sum("seed")
-    is_whole = (kept >= FEWEST_SEEDS) & (kept >= (1 - MOST_DIVERGED) * run.finished.sum("seed"))
-    widths = run.width.values[is_whole.values]
+    has_enough_seeds = (kept >= FEWEST_SEEDS) & (
+        kept >= (1 - MOST_DIVERGED) * run.finished.sum("seed")
+    )
+    widths = run.width.values[has_enough_seeds.values]
     if len(widths) < 3 or widths[-1] < LEAST_SPAN * widths[0]:
         return None
     first = np.flatnonzero(LEAST_SPAN * widths <= widths[-1])[-1]
@@ -84,7 +86,10 @@ def _mean_and_error(values: xr.DataArray) -> Float[np.ndarray, "2 width step"]:
 
 
 def _change_of_regime(run: xr.Dataset) -> Float[np.ndarray, " step"] | float:
-    """`width_law.change_of_regime`, for a run at its fitted widths. Under muP there is none."""
+    """By what share the error may be off because wider networks are lazier than those fitted.
+
+    It is `width_law.change_of_regime`, for a run at its fitted widths. Under muP it is 0.
+    """
     if config_of(run).model.scaling.learns_features:
         return 0.0
     twins = run.linear_test_error.where(~run.linear_diverged.any("seed"))
@@ -105,6 +110,7 @@ def _at_width(run: xr.Dataset, width: float) -> tuple[dict[str, np.ndarray], Not
         if name in run
     }
     error = laws["test_error"]
+    # The doubt about the law has two parts: its fit, and what lies beyond the fitted widths.
     further = _change_of_regime(run) * abs(error.mean) * (width > widths[-1])
     of_law, floor = np.hypot(error.of_law, further), 1e-8 * abs(error.mean[0])
     is_given = error.passes & (of_law <= MOST_UNCERTAIN * abs(error.mean) + floor)

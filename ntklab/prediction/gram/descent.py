@@ -25,25 +25,35 @@ from ntklab.theory.pool import Gram, given_pool
 from ntklab.training.kernel_descent import work_of
 from ntklab.training.objective import Objective
 
+FEWEST_SPLITS = 20  # unless so many would take more than half of the simulations' BUDGET
+
 
 def _splits(points: Points, samples: int, dynamics: Dynamics) -> Experiment:
     """The results of descent on `samples` random points, tested on the others."""
     pool, groups = points.pool, points.groups_for(samples)
     gram, (size, outputs) = pool.kernel.gram, pool.y.shape
-    tests = splitting.most_to_train_on(groups) - samples + 1  # so many are left in any split
+    # Identical points stay on one side, so splits differ in size. Each has this many to test on.
+    test_size = splitting.most_to_train_on(groups) - samples + 1
 
     def compute(number: int) -> DrawScores:
         train, test = splitting.divide(groups, rng := np.random.default_rng(number), samples)
+        test, columns = test[:test_size], gram[train].T
         noise = (pool.modes.noise / outputs) ** 0.5 * rng.standard_normal((samples, outputs))
-        columns, labels = gram[train].T, (pool.y[train] + noise, pool.y_test[test[:tests]])
-        first = np.zeros((samples + tests, outputs))
-        trial = fits.KernelProblem(columns[train], columns[test[:tests]], *labels, first)
-        how = Objective(SQUARED), dynamics, [dynamics.rate], [(number, 1)]
-        return fits.drawn_of(fits.after_descent([trial], *how))
+        initial_outputs = np.zeros((samples + test_size, outputs))
+        problem = fits.KernelProblem(
+            columns[train], columns[test], pool.y[train] + noise, pool.y_test[test], initial_outputs
+        )
+        seed_of_batches = (number, 1)
+        errors = fits.after_descent(
+            [problem], Objective(SQUARED), dynamics, rates=[dynamics.rate], seeds=[seed_of_batches]
+        )
+        return fits.drawn_of(errors)
 
-    scoring = 1e8 + len(dynamics.steps) * size * outputs * (2 * samples + 200)
+    # A rough count of one split's operations, which decides only how many splits are taken.
+    overhead, diagonalizing = 1e8, 30 * samples**3
+    scoring = len(dynamics.steps) * size * outputs * (2 * samples + 200)
     stepping = 0 if dynamics.has_closed_form else work_of(dynamics, 1, samples, outputs)
-    return Experiment(compute, scoring + stepping + 30 * samples**3)
+    return Experiment(compute, overhead + scoring + stepping + diagonalizing)
 
 
 def gram_training_curve(
@@ -62,8 +72,23 @@ def gram_training_curve(
 ) -> TrainingCurve:
     """Predict the held-out error and the training loss after t steps on P of the M points.
 
-    `gram`, `y`, `noise_var` and `initial` are as for `gram_learning_curve`, and the rest as for
-    `training_curve`.
+        v ← β v + (y - K a, on the batch's examples) - γ a,    a ← a + η c_t v,    f(x) = k(x)ᵀ a
+
+    That is descent on half the sum of squares over a batch. The result's `error` comes from the
+    formula, and `measured` from descent on random splits. A note says where the two differ.
+
+    Args:
+        gram: Any kernel K on all M points, of shape (M, M); or its `gram_spectrum`.
+        y: Their labels, of shape (M,) or (M, outputs).
+        samples: P, the number of training examples.
+        steps: The values of t.
+        learning_rate: η. A rate at which descent diverges is refused.
+        momentum: β.
+        noise_var: The variance of noise on each entry of the training labels alone.
+        initial: For an uncentred network, its NNGP kernel on the same points.
+        batch_size: The number of examples in a step. Omitted: all of them.
+        schedule: A function from the number t of a step, counted from 0, to the factor c_t.
+        weight_decay: γ, toward the initial weights.
 
     >>> gram_training_curve(np.eye(40), np.ones(40), 5, [0, 1, 2], 0.5).train_loss.round(4)
     array([1.    , 0.25  , 0.0625])
@@ -73,12 +98,15 @@ def gram_training_curve(
     points = Points.of(given_pool(gram, y, noise_var, initial))
     curve, draws = points.pool.training_curve(count, dynamics), _splits(points, count, dynamics)
     most = draws.affordable(BUDGET / 2, least=4)
-    simulated = draw_until(draws, 20, most, lambda error, _: all(error.is_precise(PRECISE, 0)))
+    # Splits are taken until each error's standard error is at most the share PRECISE of it.
+    simulated = draw_until(
+        draws, FEWEST_SPLITS, most, lambda error, _: all(error.is_precise(share=PRECISE, floor=0))
+    )
     notes, mean = curve.notes, np.nan * curve.error
     if simulated.draws:
-        mean, error = simulated.scores.of(TEST_ERROR)
+        mean, standard_error = simulated.scores.of(TEST_ERROR)
         places = [f"at step {t:g}" for t in curve.steps]
-        notes += disagreement(curve.error, mean, error, places, points.groups)
+        notes += disagreement(curve.error, mean, standard_error, places, points.groups)
     if simulated.diverged:
         notes += (
             "At this learning rate some training sets diverge. The errors are those of the rest.",
