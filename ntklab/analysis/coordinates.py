@@ -4,8 +4,11 @@ Along the width it should under muP. Under NTK scaling only the output's does, a
 as width^-½. Along another axis, such as the depth, every layer's should.
 
 A `LayerLaw` is one layer's fitted power law, with the range of exponents that would be right. Its
-`excess` is how far the exponent lies outside that range, and TOLERANCE (0.2) is allowed. A rescaled
-model is a user's own, to which ntklab has applied muP or NTK scaling.
+`excess` is how far the exponent lies outside that range, and TOLERANCE (0.2) is allowed. It
+`is_surely_off` if the excess is larger, and the exponent's whole 95% interval lies outside too.
+
+A rescaled model is a user's own, to which ntklab has applied muP or NTK scaling. A grid lists
+values for some config keys, and a setting is one combination of them.
 """
 
 import math
@@ -28,7 +31,7 @@ from ntklab.theory.coordinates import SCALED_TWICE, TOLERANCE, LayerLaw
 from ntklab.theory.power_law import fit_power_law
 from ntklab.theory.rules import LEAST_SPAN
 
-UNEVEN_RATES = 1.3  # steps that differ by more than this factor can account for a failure
+UNEVEN_RATES = 1.3  # learning rates that differ by more than this factor can account for a failure
 
 GROWS = (
     "A rate near divergence can do that. ntklab.coordinate_check, which takes three small steps, "
@@ -42,6 +45,7 @@ def _laws_by_width(run: xr.Dataset) -> list[LayerLaw]:
     values = final(run, "preactivation_change").transpose("layer", "width", "seed")
     values, laws = values.dropna("width", how="all"), {}
     is_mup = config_of(run).model.scaling.learns_features
+    # The names of the layers at or behind an inner layer of fixed size.
     behind = str(run.behind_bottlenecks.item()).split("\n") if "behind_bottlenecks" in run else []
     for layer, changes in zip(values.layer.values, values.values, strict=True):
         is_output = np.array_equal(changes, values.values[-1], equal_nan=True)
@@ -50,8 +54,8 @@ def _laws_by_width(run: xr.Dataset) -> list[LayerLaw]:
             name = f"the output, at {values.layer.values[-1]}," if is_output else str(layer)
             expected = 0 if is_output or is_mup else -0.5
             # What lies behind a fixed-size layer starts slowly under muP, and is never lazy.
-            right = (-math.inf, 0) if layer in behind else (expected, expected)
-            laws[name] = LayerLaw(name, "change", fit, *right)
+            lowest, highest = (-math.inf, 0) if layer in behind else (expected, expected)
+            laws[name] = LayerLaw(name, "change", fit, lowest, highest)
     return list(laws.values())
 
 
@@ -116,9 +120,12 @@ def _changes_along(run: xr.Dataset, axis: str) -> Iterator[tuple[str, np.ndarray
     """
     parts = [trimmed(run.sel({axis: value})) for value in run[axis].values]
     finals = (final(part, "preactivation_change").squeeze(axis_of(run)) for part in parts)
-    each = [changes.transpose("layer", "seed") for changes in finals]
-    yield "the output", np.array([changes[-1] for changes in each])
-    hidden = [changes[(changes.fillna(0) != changes[-1].fillna(0)).any("seed")] for changes in each]
+    by_model = [changes.transpose("layer", "seed") for changes in finals]
+    yield "the output", np.array([changes[-1] for changes in by_model])
+    # The output is the last layer. A hidden layer is one whose changes are not the output's.
+    hidden = [
+        changes[(changes.fillna(0) != changes[-1].fillna(0)).any("seed")] for changes in by_model
+    ]
     if all(len(changes) for changes in hidden):
         yield "the layer that changes most", np.array([changes.max("layer") for changes in hidden])
     for layer in hidden[0].layer.values:
@@ -136,13 +143,15 @@ def coordinate_notes_along(run: xr.Dataset, axis: str) -> list[Note]:
         return []
     is_option = f"model.options.{axis}" in config_of(run).grid
     for setting in all_settings(run, [dim for dim in grid_dims(run) if dim != axis]):
-        part, rates = run.sel(setting).isel({axis_of(run): [-1]}), set(RATES) & set(setting)
+        part, rate_dims = run.sel(setting).isel({axis_of(run): [-1]}), set(RATES) & set(setting)
         scaling = config_of(part.isel({axis: 0})).model.scaling
         is_wanted = is_option or scaling.is_rescaled or scaling.learns_features
-        if not is_wanted or any(setting[dim] != run[dim].values[0] for dim in rates):
+        if not is_wanted or any(setting[dim] != run[dim].values[0] for dim in rate_dims):
             continue
         fits = ((name, fit_power_law(sizes, values)) for name, values in _changes_along(part, axis))
-        if laws := [LayerLaw(name, "change", fit, 0, 0) for name, fit in fits if fit]:
-            steps = part.learning_rate.broadcast_like(part.finished).median("seed")
-            notes.append(_in_words(laws, steps, axis).at(setting))
+        if laws := [
+            LayerLaw(name, "change", fit, lowest=0, highest=0) for name, fit in fits if fit
+        ]:
+            learning_rates = part.learning_rate.broadcast_like(part.finished).median("seed")
+            notes.append(_in_words(laws, learning_rates, axis).at(setting))
     return notes

@@ -39,9 +39,9 @@ def _departures(errors: xr.DataArray, reference: xr.DataArray, level: float) -> 
     gap, deviation, count = mean_and_spread(errors - reference, "trial")
     mean = mean_and_spread(errors, "trial")[0]
     relative = gap / (mean - gap)
-    chance = stdtrit(count - 1, 1 - level / 2) * deviation / np.sqrt(count)
-    notable = ~errors_agree(mean - gap, mean, np.maximum(chance, ROUNDED_ERROR))
-    notable &= np.isfinite(relative) & np.isfinite(chance)
+    critical_gap = stdtrit(count - 1, 1 - level / 2) * deviation / np.sqrt(count)
+    notable = ~errors_agree(mean - gap, mean, np.maximum(critical_gap, ROUNDED_ERROR))
+    notable &= np.isfinite(relative) & np.isfinite(critical_gap)
     gaps = relative[notable.values]
     parts = (f"{gap_words(1 + float(each))} at {int(each.samples)} samples" for each in gaps)
     return ", ".join(parts)
@@ -56,23 +56,26 @@ def _on_formula(run: xr.Dataset) -> Iterator[Note]:
             "since the formula is off there."
         )
         yield note("formula_off", wording, widths=widths, sizes=sizes)
-    on_sphere = "degree" in run.dims
+    on_sphere = "degree" in run.dims  # the degrees of spherical harmonics
+    # `formula_holds` says at which sizes a simulation confirms the formula. UNCHECKED says that an
+    # earlier release began the run, and made no such check.
     if "formula_holds" not in run:
         if "level" in run.dims and not on_sphere:
             yield UNCHECKED
         return
-    fails, is_blank = ~run.formula_holds, run.theory_error.isnull()
-    is_reached, kind, replaced = run.samples <= run.most_simulated, "formula_off", fails & ~is_blank
+    is_unconfirmed, is_blank = ~run.formula_holds, run.theory_error.isnull()
+    is_simulated = run.samples <= run.most_simulated
+    kind, flagged = "formula_off", is_unconfirmed & ~is_blank
     wording = "The formula is off at {sizes}, so the theory is a simulation of kernel regression."
     if on_sphere:
-        kind, replaced = "unconfirmed", fails & is_reached
+        kind, flagged = "unconfirmed", is_unconfirmed & is_simulated
         wording = "A simulation does not confirm the theory's formula at {sizes}."
-    if replaced.any():
-        yield note(kind, wording, sizes=places_of(replaced, "samples"))
-    if (varied := is_blank & is_reached).any():
+    if flagged.any():
+        yield note(kind, wording, sizes=places_of(flagged, "samples"))
+    if (varied := is_blank & is_simulated).any():
         wording = "There is no theory at {sizes}: the error varies too much between training sets."
         yield note("too_varied", wording, sizes=places_of(varied, "samples"))
-    if (beyond := is_blank & ~is_reached).any():
+    if (beyond := is_blank & ~is_simulated).any():
         wording = "There is no theory at {sizes}: that is too large to simulate."
         yield note("too_large", wording, sizes=places_of(beyond, "samples"))
 
@@ -80,36 +83,43 @@ def _on_formula(run: xr.Dataset) -> Iterator[Note]:
 def _on_networks(run: xr.Dataset, width: float) -> Iterator[Note]:
     """Notes if this width's networks did not converge, miss their prediction, or are not lazy."""
     part = run.sel(width=width, drop=True)
-    if (late := part.finished & ~part.converged & ~part.diverged).any():
+    if (unconverged := part.finished & ~part.converged & ~part.diverged).any():
         wording = (
             "Width {width:.0f} had not converged in {count} trials ({sizes}), which are averaged "
             "in as they stood. Raise training.steps."
         )
-        count, sizes = int(late.sum()), places_of(late, "samples")
+        count, sizes = int(unconverged.sum()), places_of(unconverged, "samples")
         yield note("not_converged", wording, width=width, count=count, sizes=sizes)
     if np.inf in run.width:
         regression = run.test_error.sel(width=np.inf, drop=True)
         if gaps := _departures(part.test_error, regression, PAIRED):
             wording = "Width {width:.0f} departs from kernel regression on the same data: {gaps}."
             yield note("departs", wording, width=width, gaps=gaps)
+    # `learns_features` is true under muP, where no network is expected to be lazy.
     if "kernel_drift" not in run or config_of(run).model.scaling.learns_features:
         return
     drift, gaps = mean_and_spread(part.kernel_drift, "trial")[0], ""
     # A run of an earlier release has only the drift.
-    missed = mean_and_spread(part.get("linearization_error", 0 * part.kernel_drift), "trial")[0]
+    linearization_error = mean_and_spread(
+        part.get("linearization_error", 0 * part.kernel_drift), "trial"
+    )[0]
     if "width_theory_error" in part:
         gaps = _departures(part.test_error, part.width_theory_error, PAIRED / run.sizes["samples"])
     departs = f" It departs from the theory at that width: {gaps}." if gaps else ""
     values = {"width": width, "drift": float(drift.max()), "departs": departs}
-    if (moves := ~is_lazy(drift.fillna(0), missed.fillna(0))).any():
+    if (not_lazy := ~is_lazy(drift.fillna(0), linearization_error.fillna(0))).any():
         wording = (
             "Width {width:.0f} is not lazy at {sizes}: its kernel drifts by up to {drift:.0%}"
             "{misses}. The theory takes the kernel for fixed.{departs} Raise the width or "
             "training.output_scale."
         )
         words = ", and its linearization misses up to {:.0%} of its change"
-        values["misses"] = words.format(float(missed.max())) if (missed > 0).any() else ""
-        yield note("not_lazy", wording, sizes=places_of(moves, "samples"), **values)
+        values["misses"] = (
+            words.format(float(linearization_error.max()))
+            if (linearization_error > 0).any()
+            else ""
+        )
+        yield note("not_lazy", wording, sizes=places_of(not_lazy, "samples"), **values)
     elif gaps and drift.notnull().any():
         wording = "The kernel at width {width:.0f} drifts by up to {drift:.0%}.{departs}"
         yield note("departs", wording, **values)

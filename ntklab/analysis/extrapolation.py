@@ -68,12 +68,15 @@ def fitted_widths(run: xr.Dataset) -> np.ndarray | None:
     widths = run.width.values[has_enough_seeds.values]
     if len(widths) < 3 or widths[-1] < LEAST_SPAN * widths[0]:
         return None
-    first = np.flatnonzero(LEAST_SPAN * widths <= widths[-1])[-1]
-    return widths[min(first, max(len(widths) - FITTED, 0)) :]
+    last_with_span = np.flatnonzero(LEAST_SPAN * widths <= widths[-1])[-1]
+    return widths[min(last_with_span, max(len(widths) - FITTED, 0)) :]
 
 
 def _means_and_noise(values: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean over seeds by width and step, and the noise that each seed brings to it."""
+    """The mean over seeds by width and step, and the noise that each seed brings to it.
+
+    The noise's norm over the seeds is the mean's standard error, widened if the seeds are few.
+    """
     array = values.transpose("seed", "width", "step").values
     mean, count = moments(array, 0)[0], np.maximum(np.isfinite(array).sum(axis=0), 2)
     noise = np.nan_to_num(array - mean) / np.sqrt(count * (count - 1))
@@ -81,6 +84,7 @@ def _means_and_noise(values: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _mean_and_error(values: xr.DataArray) -> Float[np.ndarray, "2 width step"]:
+    """The mean over seeds, stacked on its standard error."""
     mean, noise = _means_and_noise(values)
     return np.array([mean, np.linalg.norm(noise, axis=0)])
 
@@ -88,42 +92,48 @@ def _mean_and_error(values: xr.DataArray) -> Float[np.ndarray, "2 width step"]:
 def _change_of_regime(run: xr.Dataset) -> Float[np.ndarray, " step"] | float:
     """By what share the error may be off because wider networks are lazier than those fitted.
 
-    It is `width_law.change_of_regime`, for a run at its fitted widths. Under muP it is 0.
+    `run` holds the fitted widths. If networks become lazy, the ratio of their test error to their
+    twins' goes to 1, and this is by how much the law of that ratio misses 1. Under muP it is 0.
     """
     if config_of(run).model.scaling.learns_features:
         return 0.0
-    twins = run.linear_test_error.where(~run.linear_diverged.any("seed"))
-    size = abs(twins.mean("seed")) + ROUNDED_ERROR
-    ratios, noise = _means_and_noise(1 + (run.test_error - twins) / size)
-    drifts, losses = _mean_and_error(run.kernel_drift)[..., -1], run.linear_train_loss
-    progress = _mean_and_error(1 - losses / losses.isel(step=0, drop=True))
+    twin_errors = run.linear_test_error.where(~run.linear_diverged.any("seed"))
+    twin_mean = abs(twin_errors.mean("seed")) + ROUNDED_ERROR
+    ratios, noise = _means_and_noise(1 + (run.test_error - twin_errors) / twin_mean)
+    drifts, twin_losses = _mean_and_error(run.kernel_drift)[..., -1], run.linear_train_loss
+    progress = _mean_and_error(1 - twin_losses / twin_losses.isel(step=0, drop=True))
     return change_of_regime(run.width.values, ratios, noise, drifts, progress)
 
 
 @np.errstate(invalid="ignore")
 def _at_width(run: xr.Dataset, width: float) -> tuple[dict[str, np.ndarray], Note | None]:
     """The scores by step at one width, from a run's fitted widths; and why any are missing."""
-    widths, found = run.width.values.astype(float), {}
+    widths, scores = run.width.values.astype(float), {}
     laws = {
         name: fit_width_law(widths, *_means_and_noise(run[name].where(~run.diverged)), width)
         for name in SCORES
         if name in run
     }
-    error = laws["test_error"]
-    # The doubt about the law has two parts: its fit, and what lies beyond the fitted widths.
-    further = _change_of_regime(run) * abs(error.mean) * (width > widths[-1])
-    of_law, floor = np.hypot(error.of_law, further), 1e-8 * abs(error.mean[0])
-    is_given = error.passes & (of_law <= MOST_UNCERTAIN * abs(error.mean) + floor)
-    laws["test_error"] = error._replace(standard_error=np.hypot(error.standard_error, further))
+    test_law = laws["test_error"]
+    # The doubt about the law has two parts: the terms that it leaves out, `of_law`, and a change of
+    # regime beyond the fitted widths. It `passes` where the narrower widths predict the widest.
+    of_regime = _change_of_regime(run) * abs(test_law.mean) * (width > widths[-1])
+    doubt, floor = np.hypot(test_law.of_law, of_regime), 1e-8 * abs(test_law.mean[0])
+    # MOST_UNCERTAIN bounds that doubt, and ROUGHEST_LOSS the training loss's standard error, each
+    # as a share of the value.
+    is_given = test_law.passes & (doubt <= MOST_UNCERTAIN * abs(test_law.mean) + floor)
+    laws["test_error"] = test_law._replace(
+        standard_error=np.hypot(test_law.standard_error, of_regime)
+    )
     for name, (mean, standard_error, *_) in laws.items():
         is_usable = name != "train_loss" or standard_error <= ROUGHEST_LOSS * abs(mean)
-        both = mean.clip(0, 1) if name.endswith("accuracy") else mean, standard_error
-        found[name], found[f"{name}_se"] = np.where(is_given & is_usable, both, np.nan)
+        mean_and_se = mean.clip(0, 1) if name.endswith("accuracy") else mean, standard_error
+        scores[name], scores[f"{name}_se"] = np.where(is_given & is_usable, mean_and_se, np.nan)
     if is_given.all():
-        return found, None
-    why = why_law_fails(error.passes, further > error.of_law, is_given)
+        return scores, None
+    why = why_law_fails(test_law.passes, of_regime > test_law.of_law, is_given)
     where = " at some steps" if is_given[1:].any() else ""
-    return found, note("no_law", NO_LAW, width=width, where=where, why=why)
+    return scores, note("no_law", NO_LAW, width=width, where=where, why=why)
 
 
 def _of_setting(run: xr.Dataset, widths: Sequence[float]) -> tuple[xr.Dataset, list[Note]]:
@@ -136,16 +146,17 @@ def _of_setting(run: xr.Dataset, widths: Sequence[float]) -> tuple[xr.Dataset, l
     if min(widths) < fitted[0]:
         raise Refusal(f"the law is fitted from width {fitted[0]} up; ask for no narrower width")
     run = run.sel(width=fitted)
+    # `scaling_doubt` is the text of a mistake that an earlier release found in the model's scaling.
     why = str(run.scaling_doubt.item()).rstrip(".") if "scaling_doubt" in run else ""
     if "linear_test_error" not in run and not config_of(run).model.scaling.learns_features:
         why = NO_TWINS
     if "output_change" in run and not why:  # runs of format 1 lack it
-        changes, errors = _mean_and_error(run.output_change)
-        why = why_no_limit(fitted, changes, errors, config_of(run).model.scaling) or ""
+        changes, standard_errors = _mean_and_error(run.output_change)
+        why = why_no_limit(fitted, changes, standard_errors, config_of(run).model.scaling) or ""
     if why:
         return blank, [note("no_limit", "Nothing can be extrapolated: {why}.", why=why)]
-    found, notes = zip(*(_at_width(run, width) for width in widths), strict=True)
-    arrays = {name: (("width", "step"), [each[name] for each in found]) for name in names}
+    by_width, notes = zip(*(_at_width(run, width) for width in widths), strict=True)
+    arrays = {name: (("width", "step"), [each[name] for each in by_width]) for name in names}
     return xr.Dataset(arrays, axes), list(filter(None, notes))
 
 
@@ -181,9 +192,9 @@ def extrapolate(run: Run, widths: Sequence[float] | None = None) -> xr.Dataset:
     asked = (4 * int(run.width[-1]), math.inf) if widths is None else widths
     asked, parts, notes = checks.axis(_width)("widths", asked), [], []
     for setting, part in slices(run):
-        numbers, found = _of_setting(part, asked)
+        numbers, setting_notes = _of_setting(part, asked)
         parts.append(numbers.expand_dims({dim: [value] for dim, value in setting.items()}))
-        notes += [each.at(setting) for each in found]
+        notes += [each.at(setting) for each in setting_notes]
     if len(notes) == len(parts) and all(each.kind == "too_few" for each in notes):
         raise Refusal(f"this sweep cannot be extrapolated: {TOO_FEW}")
     result = xr.merge(parts, join="outer", compat="no_conflicts")

@@ -64,10 +64,14 @@ class Limit(ABC):
         x2 = x1 if x2 is None else x2
         with jax.core.eval_context(), float64():
             limit = self.suited_to(x1, x2)
-            most = min(block_size, math.isqrt(WORKING_NUMBERS // limit.numbers_per_entry(x1)))
-            tall, wide = (_block_size(len(x), most) for x in (x1, x2))
+            largest_block = min(
+                block_size, math.isqrt(WORKING_NUMBERS // limit.numbers_per_entry(x1))
+            )
+            block_rows, block_columns = (_block_size(len(x), largest_block) for x in (x1, x2))
             between = partial(_between, limit, kind=kind)
-            kernel = in_blocks(np.empty((len(x1), len(x2))), between, x1, x2, (tall, wide))
+            kernel = in_blocks(
+                np.empty((len(x1), len(x2))), between, x1, x2, (block_rows, block_columns)
+            )
         if not np.isfinite(kernel).all():
             raise Refusal(
                 "the kernel overflows float64, or the range of its activation's series; "
@@ -79,6 +83,7 @@ class Limit(ABC):
 def _block_size(count: int, most: int) -> int:
     """Rows per block for `count` inputs, at most `most`; rounded up so that few shapes compile."""
     size = even_block(count, most)
+    # Round up to the next power of two; or, above 256 rows, to a multiple of an eighth of that.
     unit = 2 ** math.ceil(math.log2(size)) // (8 if size > 256 else 1)
     return max(min(-(-size // unit) * unit, most), 1)
 
@@ -108,6 +113,5 @@ class StaxLimit(Limit, KeepsItsPrograms):
         With pooling, that array has an entry for each pair of pixels.
         """
         pair = jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype)
-        return 2 * largest_array(
-            _between.jitted("most", self).trace(self, pair, pair, kind="ntk").jaxpr.jaxpr
-        )
+        jitted = _between.jitted("most", self)  # "most" is the compiler's effort
+        return 2 * largest_array(jitted.trace(self, pair, pair, kind="ntk").jaxpr.jaxpr)

@@ -24,7 +24,7 @@ from ntklab.kernels.analytic import Limit
 @jit_argument
 @dataclass(frozen=True)
 class MLPLimit(Limit):
-    """An MLP's kernels, without any factor α on its output. The NTK is the trained layers'."""
+    """An MLP's kernels, without any scale factor on its output. The NTK is the trained layers'."""
 
     w_std: float
     b_std: float
@@ -44,28 +44,36 @@ class MLPLimit(Limit):
 
     @classmethod
     def of(cls, net: MLP, width: int, trained: tuple[bool, ...] | None = None) -> "MLPLimit":
-        """The kernels of `net`. Only in the standard parameterization does the width matter."""
+        """The kernels of `net`. Only in the standard parameterization does the width matter.
+
+        The others have `unit_weights`: their weights start as N(0, 1), and are scaled when used.
+        """
         width = 1 if net.scaling.unit_weights else width
         trained = trained or (True,) * (net.depth + 1)
         b_std, style = net.b_std * net.bias, net.scaling.stax_name
-        return cls(net.w_std, b_std, net.activation, style, net.bias, width, trained)
+        return cls(
+            net.w_std, b_std, net.activation, style, bias=net.bias, width=width, trained=trained
+        )
 
     def between(
         self, x1: Float[Array, "P1 dim"], x2: Float[Array, "P2 dim"], kind: str = "ntk"
     ) -> Float[Array, "P1 P2"]:
         stax = _neural_tangents.load("stax")
+        # A stax layer is (init_fn, apply_fn, kernel_fn). A kernel_fn takes a record `k` through the
+        # layer. k has the kernels `nngp` and `ntk`, and each batch's variances `cov1` and `cov2`.
         dense = stax.Dense(self.width, self.w_std, self.b_std if self.bias else None, self.style)[2]
         phi = hermite.activation_layer(self.activation, self.terms)[2]
 
         def through_dense(k: Any, trained: Any) -> Any:
+            """A frozen layer does not shrink, and only passes on the NTK of the layers below."""
             left, right = (jnp.where(trained, each, 1) for each in self.shrinkage or (1, 1))
-            below = left * right * k.ntk
-            k = dense(k.replace(ntk=below))
+            ntk_below = left * right * k.ntk
+            k = dense(k.replace(ntk=ntk_below))
             return k.replace(
                 nngp=left * right * k.nngp,
                 cov1=left**2 * k.cov1,
                 cov2=right**2 * k.cov2,
-                ntk=jnp.where(trained, k.ntk, self.w_std**2 * below),
+                ntk=jnp.where(trained, k.ntk, self.w_std**2 * ntk_below),
             )
 
         def through_layer(k: Any, trained: Any) -> tuple[Any, None]:
@@ -86,12 +94,13 @@ class MLPLimit(Limit):
         row = ACTIVATIONS[self.activation]
         if row.layer:
             return self
-        square = max(np.einsum("pd,pd->p", x, x).max() / x.shape[1] for x in batches)
+        mean_square = max(np.einsum("pd,pd->p", x, x).max() / x.shape[1] for x in batches)
+        # Take the longest input through the layers, with a grid z over a standard normal.
         z, variances = np.linspace(-8, 8, 641), []
         for _ in self.trained[1:]:
-            variances.append(self.w_std**2 * square + self.b_std**2)
+            variances.append(self.w_std**2 * mean_square + self.b_std**2)
             values = row.function(variances[-1] ** 0.5 * z)
-            square = np.average(values**2, weights=np.exp(-z * z / 2))
+            mean_square = np.average(values**2, weights=np.exp(-z * z / 2))
         terms = hermite.terms_for(self.activation, max(variances))
         return replace(self, terms=self.refinement * terms)
 
@@ -105,13 +114,14 @@ class MLPLimit(Limit):
         if not ACTIVATIONS[self.activation].kink or self.shrinkage:
             return kernel
         dim = x1.shape[1]
-        if not isinstance(kernel, np.ndarray):
+        if not isinstance(kernel, np.ndarray):  # a JAX array, which may be traced
             same = (x1[:, None] == x2[None]).all(axis=-1)
             return jnp.where(same, self._diagonal(x1 @ x2.T / dim, dim, kind), kernel)
         diagonal = self._diagonal(np.einsum("pd,pd->p", x1, x1) / dim, dim, kind)
         columns_of: dict[bytes, list[int]] = {}
         for j, point in enumerate(x2):
             columns_of.setdefault((point + 0.0).tobytes(), []).append(j)  # -0.0 becomes 0.0
+        # Only a row whose largest entry is also that of a row of x2 can have an equal there.
         for i in np.flatnonzero(np.isin(x1.max(axis=1), x2.max(axis=1))):
             if columns := columns_of.get((x1[i] + 0.0).tobytes()):
                 kernel[i, columns] = diagonal[i]

@@ -1,7 +1,8 @@
 """Kernel ridge regression: predictions, posterior variance, and each example's influence.
 
 The predictions are those at which gradient descent on squared error ends under a fixed kernel K.
-In shapes, P counts training examples, T test points, and C outputs.
+In shapes, P counts training examples, T test points, and C outputs. B is the number of rows that
+an example has in the matrix, `coupled`: C if the kernel is one across the outputs, and otherwise 1.
 """
 
 from collections.abc import Callable
@@ -62,11 +63,12 @@ class Regression(checks.BriefRepr):
 
 
 def _influence(
-    solve: Solve, rows: Float[np.ndarray, "T*K P*K"], y: Float[np.ndarray, "P*K C"], coupled: int
-) -> Float[np.ndarray, "T P K C"]:
-    """`Regression.influence`, for matrices with K = `coupled` rows for each example."""
+    solve: Solve, rows: Float[np.ndarray, "T*B P*B"], y: Float[np.ndarray, "P*B C"], coupled: int
+) -> Float[np.ndarray, "T P B C"]:
+    """`Regression.influence`, from the test points' `rows` k(x)ᵀ and the labels `y`."""
     inverse, count = solve(np.eye(len(y))), len(y) // coupled
     blocks = np.einsum("pipj->pij", inverse.reshape(count, coupled, count, coupled))
+    # The residual of each example, if the fit leaves that example out.
     left_out = np.linalg.solve(blocks, solve(y).reshape(count, coupled, -1))
     return np.einsum(
         "tipj,pjc->tpic", (rows @ inverse).reshape(-1, coupled, count, coupled), left_out
@@ -84,8 +86,8 @@ def _side_by_side(name: str, kernel: ArrayLike, outputs: int) -> Any:
 
 
 def _variance(
-    k_self: ArrayLike, explained: Float[np.ndarray, " T*K"], shape: tuple[int, ...]
-) -> Float[np.ndarray, "T K"]:
+    k_self: ArrayLike, explained: Float[np.ndarray, " T*B"], shape: tuple[int, ...]
+) -> Float[np.ndarray, "T B"]:
     """The diagonal of `k_self`, which must have this shape, less what the examples explain."""
     if (prior := checks.finite_array("k_self", k_self)).shape != shape:
         raise Refusal(
@@ -128,28 +130,35 @@ def kernel_regression(
     >>> fit.prediction, fit.variance, fit.influence
     (array([1.]), array([0.75]), array([[1.]]))
     """
-    is_full, is_flat = np.ndim(k_train) == 4, np.ndim(y) == 1
+    is_across_outputs, y_is_vector = np.ndim(k_train) == 4, np.ndim(y) == 1
     labels = checks.labels("y", y, len(k_train) if np.ndim(k_train) else 0).copy()  # type: ignore[arg-type]
-    coupled = labels.shape[1] if is_full else 1
-    if is_full:
+    coupled = labels.shape[1] if is_across_outputs else 1
+    if is_across_outputs:
         k_train = _side_by_side("k_train", k_train, coupled)
         k_test = _side_by_side("k_test", k_test, coupled)
-    targets, rows = (
+    targets, test_rows = (
         labels.reshape(coupled * len(labels), -1),
         checks.matrix("k_test", k_test).copy(),
     )
     solve, rank, condition = _solver(k_train, ridge)
-    if rows.shape[1] != (size := len(targets)):
+    if test_rows.shape[1] != (size := len(targets)):
         raise Refusal(
             f"k_test must have shape (test points, {len(labels)}), not {np.shape(k_test)}"
         )
-    shape, variance = (len(rows) // coupled, *labels.shape[1 + is_flat :]), None
+    prediction_shape, variance = (len(test_rows) // coupled, *labels.shape[1 + y_is_vector :]), None
     if k_self is not None:
-        explained = np.einsum("tp,pt->t", rows, solve(rows.T))
-        variance = _variance(k_self, explained, shape[:1] + (coupled,) * 2 * is_full)
-        variance = np.broadcast_to(variance, (shape[0], labels.shape[1])).reshape(shape).copy()
-    influence = partial(_influence, solve, rows, targets, coupled)
-    fit = Regression((rows @ solve(targets)).reshape(shape), rank, condition, variance, influence)
+        explained = np.einsum("tp,pt->t", test_rows, solve(test_rows.T))
+        k_self_shape = prediction_shape[:1] + (coupled,) * 2 * is_across_outputs
+        variance = _variance(k_self, explained, k_self_shape)
+        variance = (
+            np.broadcast_to(variance, (prediction_shape[0], labels.shape[1]))
+            .reshape(prediction_shape)
+            .copy()
+        )
+    influence = partial(_influence, solve, test_rows, targets, coupled)
+    fit = Regression(
+        (test_rows @ solve(targets)).reshape(prediction_shape), rank, condition, variance, influence
+    )
     if fit.rank < size:
         checks.warn(
             f"the kernel matrix is singular or ill-conditioned (rank {fit.rank} of {size}), as "
@@ -188,7 +197,7 @@ def _in_modes(vectors: np.ndarray, inverse: np.ndarray, b: np.ndarray) -> np.nda
 def _by_eigenmodes(
     gram: Float[np.ndarray, "P P"], ridge: float, rounding: float
 ) -> tuple[Solve, int, float]:
-    """As `_solver`. `rounding` is K's machine epsilon."""
+    """As `_solver`. `rounding` is K's machine epsilon, and `floor` the rounding in eigenvalues."""
     # With a ridge, a mode is cut only if the matrix itself shows rounding as large as that ridge.
     values, vectors, floor = eigenmodes("k_train", gram, np.finfo(float).eps if ridge else rounding)
     values = values + ridge

@@ -14,9 +14,10 @@ ellipse. To enclose zero it must leave the ellipse, and it does so by so little 
 order 1 even at the last step.
 
 `Dynamics` holds descent's settings. Its `share` is the batch's fraction of the P examples, and its
-`limit` is the largest stable eigenvalue. `Equation` is the theory's self-consistent equation for
-the effective ridge κ. Its `values` are the kernel's distinct eigenvalues, `mass` is each one's part
-of the trace, and `scale` is about the top eigenvalue of the kernel matrix.
+`limit` is the largest stable eigenvalue. `peak_rate` is the largest learning rate of its schedule,
+and `decay` is the weight decay. `Equation` is the theory's self-consistent equation for the
+effective ridge κ. Its `values` are the kernel's distinct eigenvalues, `mass` is each one's part of
+the trace, and `scale` is about the top eigenvalue of the kernel matrix.
 """
 
 from typing import NamedTuple
@@ -37,25 +38,33 @@ def corners(dynamics: Dynamics, crossing: float) -> Complex[np.ndarray, " corner
 
     `crossing` is the point at which the contour returns to the real axis on the right.
     """
-    slack = (1 - dynamics.momentum) / (dynamics.peak_rate * float(dynamics.share))
-    shift = dynamics.decay / float(dynamics.share)
-    near = min(slack / max(dynamics.steps.max(), 4), crossing / 4)
+    # Along the real axis, the ellipse reaches from -decay_shift to the stability limit.
+    semi_minor_axis = (1 - dynamics.momentum) / (dynamics.peak_rate * float(dynamics.share))
+    decay_shift = dynamics.decay / float(dynamics.share)
+    # The contour passes zero at this distance.
+    clearance = min(semi_minor_axis / max(dynamics.steps.max(), 4), crossing / 4)
 
     def height(x: float) -> float:
-        place = (x + shift) / (dynamics.limit + shift)  # along the ellipse, from 0 to 1
-        return max(min(x, slack * np.sqrt(max(place * (1 - place), 0))), near)
+        place = (x + decay_shift) / (dynamics.limit + decay_shift)  # along the ellipse, from 0 to 1
+        return max(min(x, semi_minor_axis * np.sqrt(max(place * (1 - place), 0))), clearance)
 
     stretch = PANEL
     while True:
-        xs = [near]
+        xs = [clearance]
         while xs[-1] < crossing and len(xs) <= MOST_PANELS:
             length = min(stretch * height(xs[-1]), stretch / PANEL * xs[-1])
             xs.append(min(xs[-1] + length, crossing))
         if xs[-1] == crossing:
             break
         stretch *= 1.2  # at some cost in accuracy, which the caller measures
-    drop = crossing + 1j * height(crossing) * np.r_[3.0 ** -np.arange(1, 5), 0]
-    return np.r_[-near, near * (-1 + 1j), near * 1j, [x + 1j * height(x) for x in xs], drop]
+    way_down = crossing + 1j * height(crossing) * np.r_[3.0 ** -np.arange(1, 5), 0]
+    return np.r_[
+        -clearance,
+        clearance * (-1 + 1j),
+        clearance * 1j,
+        [x + 1j * height(x) for x in xs],
+        way_down,
+    ]
 
 
 class Crossing(NamedTuple):
@@ -75,24 +84,32 @@ def crossings_of(equation: Equation, dynamics: Dynamics, is_steady: bool) -> lis
     constant on a sphere has, then its eigenvalue hardly varies.
     """
     values, mass, limit = equation.values, equation.mass, dynamics.limit
-    first = values.max()
-    others = values < first
-    second = values[others].max(initial=0)
-    repulsion = mass[others] @ (values / np.maximum(first - values, first / 2))[others]
-    top = equation.scale - first + repulsion  # the kernel matrix's typical top eigenvalue
-    if not first > 0:
-        return [Crossing(min(2 * top, (top + limit) / 2), 0, 0)] if top < limit else []
+    largest = values.max()
+    others = values < largest
+    second_largest = values[others].max(initial=0)
+    # How far the kernel's other modes push the top eigenvalue up.
+    repulsion = mass[others] @ (values / np.maximum(largest - values, largest / 2))[others]
+    top = equation.scale - largest + repulsion  # the kernel matrix's typical top eigenvalue
+    if not largest > 0:
+        return [Crossing(min(2 * top, (top + limit) / 2), top=0, beyond=0)] if top < limit else []
+    # `ridge_at(s)` gives the ridge r and dr/ds, at a value s of the equation's unknown. For a real
+    # s with dr/ds > 0, μ = -r lies outside the bands of eigenvalues. That finds the upper edge of
+    # the top band, and any points in a gap between that band and the next.
     with np.errstate(all="ignore"):
-        edge = np.nanmin(-equation.ridge_at(-first * (1 + np.geomspace(1e-6, 1e8, 280)))[0])
-        ridges, slopes = equation.ridge_at(-np.linspace(second, first, 102)[1:-1])
-    gap, crossings = -ridges[(slopes > 0) & (ridges < 0)], []
-    if is_steady and top < limit and len(gap) > 2:
-        crossings.append(Crossing(min(np.sqrt(gap.min() * gap.max()), top), top, 1))
-    if edge < 0.98 * limit:
-        places = [min(room * edge, (edge + 3 * limit) / 4) for room in (1.5, 6)]
-        crossings += [Crossing(place, edge, 0) for place in places]
-    last = top if is_steady else 0.97 * limit
-    return [*crossings, Crossing(last, last, None)] if top < limit else crossings
+        upper_edge = np.nanmin(-equation.ridge_at(-largest * (1 + np.geomspace(1e-6, 1e8, 280)))[0])
+        ridges, slopes = equation.ridge_at(-np.linspace(second_largest, largest, 102)[1:-1])
+    in_gap, crossings = -ridges[(slopes > 0) & (ridges < 0)], []
+    if is_steady and top < limit and len(in_gap) > 2:
+        crossings.append(Crossing(min(np.sqrt(in_gap.min() * in_gap.max()), top), top, beyond=1))
+    if upper_edge < 0.98 * limit:
+        places = [min(room * upper_edge, (upper_edge + 3 * limit) / 4) for room in (1.5, 6)]
+        crossings += [Crossing(place, top=upper_edge, beyond=0) for place in places]
+    last_resort = top if is_steady else 0.97 * limit
+    return (
+        [*crossings, Crossing(last_resort, top=last_resort, beyond=None)]
+        if top < limit
+        else crossings
+    )
 
 
 def until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
@@ -100,14 +117,15 @@ def until_settled(equation: Equation, dynamics: Dynamics) -> Dynamics:
 
     Later steps would change nothing, and would take the contour so near zero that digits are lost.
     The smallest eigenvalue is about κ (dr/dκ)² at the ridge r = 0, with κ the effective ridge.
+    With minibatches or a schedule, where `has_closed_form` is false, the steps stay as they are.
     """
-    fast = 1e4 / (1 - dynamics.momentum)
-    if dynamics.steps.max() <= fast or not dynamics.has_closed_form:
+    least_cap = 1e4 / (1 - dynamics.momentum)  # no step up to this one is changed
+    if dynamics.steps.max() <= least_cap or not dynamics.has_closed_form:
         return dynamics
     (ridge,), (kappa,), *_ = equation.solve(np.array([1e-14 * equation.scale * (1 + 0.1j)]))
     smallest = kappa.real * (ridge.imag / kappa.imag) ** 2
-    slow = 1e3 * (1 - dynamics.momentum) / dynamics.rate / smallest
-    return dynamics._replace(steps=np.fmin(dynamics.steps, np.ceil(max(fast, slow))))
+    settled_by = 1e3 * (1 - dynamics.momentum) / dynamics.rate / smallest  # 1000 decay times
+    return dynamics._replace(steps=np.fmin(dynamics.steps, np.ceil(max(least_cap, settled_by))))
 
 
 def nodes_on(corners: Complex[np.ndarray, " corner"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -109,24 +109,32 @@ def learning_curve(
     total[total == 0] = np.inf  # a zero mode at κ = 0
     learned = p_lambda / total
     unlearned = np.where(p_lambda > 0, kappa[:, None] / total, 1.0)
-    share = mass / total * learned  # N_k L_k² / P
+    part_of_g = mass / total * learned  # N_k L_k² / P
     with np.errstate(divide="ignore", invalid="ignore"):
         # By κ's equation this is 1 - g, without the cancellation near the interpolation peak.
-        slack = floor / kappa + (mass / total * unlearned).sum(axis=1)
+        one_minus_g = floor / kappa + (mass / total * unlearned).sum(axis=1)
         past_rank = np.where(counts > 0, 1 - _rank(spectrum) / counts, 1.0)
-        slack = np.where(kappa > 0, slack, past_rank)
+        one_minus_g = np.where(kappa > 0, one_minus_g, past_rank)
 
         def amplified(source: np.ndarray) -> np.ndarray:
-            return np.where(source > 0, source / slack[:, None], 0.0)
+            return np.where(source > 0, source / one_minus_g[:, None], 0.0)
 
         bias = unlearned**2 * power
         from_degree = amplified(bias)
-        from_noise = amplified(share.sum(axis=1, keepdims=True) * noise + tail_power)[:, 0]
+        from_noise = amplified(part_of_g.sum(axis=1, keepdims=True) * noise + tail_power)[:, 0]
         error = from_degree.sum(axis=1) + from_noise
-        in_degree = bias + np.where(share > 0, share * (error[:, None] + noise), 0.0)
+        in_degree = bias + np.where(part_of_g > 0, part_of_g * (error[:, None] + noise), 0.0)
     notes = _range_notes(spectrum, counts, kappa)
-    splits = in_degree, from_degree, from_noise
-    return LearningCurve(counts, error, kappa, *splits, tail_power, notes)
+    return LearningCurve(
+        samples=counts,
+        error=error,
+        kappa=kappa,
+        error_in_degree=in_degree,
+        error_from_degree=from_degree,
+        error_from_noise=from_noise,
+        tail_power=tail_power,
+        notes=notes,
+    )
 
 
 def _at_finite_width(
@@ -139,15 +147,18 @@ def _at_finite_width(
     """`learning_curve` for a spectrum at finite width. The last entry of `power` is the tail's.
 
     The error is a derivative in the ridge. It is taken between two ridges just off the real axis,
-    whose difference is free of cancellation.
+    whose difference is free of cancellation. `equation.solve` finds κ at one of them, and the other
+    is its conjugate. A `Mixture` gives the errors of a weighted sum of ridge regressions, written
+    in two ways as two `Side`s. Here each side is one of the two ridges, with the weight 1.
     """
     rows, unsolved = [], []
     for count in np.maximum(samples, 1e-9):
         equation = equation_of(spectrum, len(power) - 1, count)
-        at = equation.solve(np.array([max(ridge, 1e-10 * spectrum.trace) * (1 + 1e-3j)]))
-        sides = (Side(each, np.ones((1, 1))) for each in (at, at.conjugate()))
+        solution = equation.solve(np.array([max(ridge, 1e-10 * spectrum.trace) * (1 + 1e-3j)]))
+        sides = (Side(each, np.ones((1, 1))) for each in (solution, solution.conjugate()))
         mixture = Mixture(*sides, count, power, noise)  # type: ignore[call-arg, arg-type]
-        parts = mixture.totals()[0], at.kappa.real, mixture.in_level(), mixture.from_level()
+        test_error, _ = mixture.totals()
+        parts = test_error, solution.kappa.real, mixture.in_level(), mixture.from_level()
         rows.append([np.maximum(part[0], 0) for part in parts])
         if not equation.converged:
             unsolved.append(count)
@@ -156,8 +167,17 @@ def _at_finite_width(
     wording = "At {:g} samples the equation for this width has not converged."
     notes = tuple(map(wording.format, unsolved))
     notes += _range_notes(spectrum, samples, kappa)
-    split = in_degree[:, :-1], from_degree[:, :-1], from_noise
-    return LearningCurve(samples, error, kappa, *split, float(power[-1]), notes, None, not unsolved)
+    return LearningCurve(
+        samples=samples,
+        error=error,
+        kappa=kappa,
+        error_in_degree=in_degree[:, :-1],
+        error_from_degree=from_degree[:, :-1],
+        error_from_noise=from_noise,
+        tail_power=float(power[-1]),
+        notes=notes,
+        converged=not unsolved,
+    )
 
 
 def _rank(spectrum: Spectrum) -> float:

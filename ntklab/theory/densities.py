@@ -58,33 +58,53 @@ def _fitted(terms: Float[np.ndarray, "r mu"], sums: Float[np.ndarray, " r"]) -> 
 def densities_of(equation: Equation, dynamics: Dynamics, crossing: Crossing) -> Densities:
     """Fit the modes of the kernel matrix that `equation` describes.
 
-    Eigenvalues too small to act within the steps of `dynamics` count as zero. Those beyond the
-    `crossing` of the contour are held at its `top`, as they are for the mean predictor.
+    Eigenvalues too small to act within the steps of `dynamics` count as zero. The mean predictor is
+    a contour integral around the eigenvalues, which crosses the real axis at `crossing.at`, and
+    takes any larger ones to lie at `crossing.top`. So does this fit.
+
+    `equation.scale` is about the matrix's top eigenvalue. `equation.values` holds the λ_k, and
+    `equation.mass` each level's part of the trace. `dynamics.share` is the batch size over P.
     """
-    per_epoch = dynamics.peak_rate / (1 - dynamics.momentum)
+    effective_rate = dynamics.peak_rate / (1 - dynamics.momentum)  # times μ: decay per epoch
     epochs = max(float(dynamics.share) * dynamics.steps.max(), 1)
-    slowest = min(1 / (per_epoch * epochs), equation.scale) / 10
+    slowest = min(1 / (effective_rate * epochs), equation.scale) / 10
+    # Fit the first two sums, for ρ_i and τ_i.
     ridges = np.geomspace(30 * equation.scale, slowest, RIDGES)
-    at = equation.solve(ridges + 0j)
-    kappa, grid = at.kappa.real, np.r_[0, np.geomspace(slowest, 4 * equation.scale, GRID)]
-    terms, excess = 1 / np.add.outer(ridges, grid), kappa - ridges
-    tested = np.maximum(equation.mass.sum() - excess, 1e-12 * excess)
-    weights, test_weights = _fitted(terms, 1 / kappa), _fitted(terms, tested)
+    solution = equation.solve(ridges + 0j)
+    kappa, grid = solution.kappa.real, np.r_[0, np.geomspace(slowest, 4 * equation.scale, GRID)]
+    terms, memory_sum = 1 / np.add.outer(ridges, grid), kappa - ridges
+    test_sum = np.maximum(equation.mass.sum() - memory_sum, 1e-12 * memory_sum)
+    weights, test_weights = _fitted(terms, 1 / kappa), _fitted(terms, test_sum)
 
-    is_tested, by_level = test_weights > 0, np.zeros((GRID + 1, len(equation.mass)))
-    of_levels = equation.mass - (kappa[:, None] / equation.samples * at.mass * at.resolvent).real
-    relative = terms[:, is_tested] * test_weights[is_tested] / tested[:, None]
-    shares = np.linalg.lstsq(relative, of_levels / tested[:, None], rcond=1e-8)[0]
-    by_level[is_tested] = test_weights[is_tested, None] * shares
-
-    held = np.where(grid > crossing.at, crossing.top, np.minimum(grid, crossing.top))
-    modes = np.unique(held[(weights > 0) | is_tested])
-    merged = (modes[:, None] == held) * 1.0
-
-    levels = np.unique(
-        np.minimum(MEMORY_RATES / per_epoch, equation.samples * equation.values.max())
+    # Divide each τ_i among the levels, by fitting each level's part of the second sum.
+    has_test_weight, by_level = test_weights > 0, np.zeros((GRID + 1, len(equation.mass)))
+    test_sum_by_level = (
+        equation.mass
+        - (kappa[:, None] / equation.samples * solution.mass * solution.resolvent).real
     )
-    near = np.sort(np.argsort(abs(np.log(kappa * per_epoch / 5)))[: RIDGES // 3])  # within an epoch
-    masses = _fitted(kappa[near, None] / np.add.outer(kappa[near], levels), excess[near])
-    by_mode = merged @ weights, merged @ test_weights, merged @ by_level
-    return Densities(modes, *by_mode, levels[masses > 0], masses[masses > 0])
+    relative = terms[:, has_test_weight] * test_weights[has_test_weight] / test_sum[:, None]
+    shares = np.linalg.lstsq(relative, test_sum_by_level / test_sum[:, None], rcond=1e-8)[0]
+    by_level[has_test_weight] = test_weights[has_test_weight, None] * shares
+
+    # Hold the largest eigenvalues at `crossing.top`, and keep only those that have a weight.
+    held = np.where(grid > crossing.at, crossing.top, np.minimum(grid, crossing.top))
+    modes = np.unique(held[(weights > 0) | has_test_weight])
+    to_modes = (modes[:, None] == held) * 1.0
+
+    # Fit the third sum, at the ridges whose κ is nearest to a decay by e⁻⁵ within an epoch.
+    memory_modes = np.unique(
+        np.minimum(MEMORY_RATES / effective_rate, equation.samples * equation.values.max())
+    )
+    within_epoch = np.sort(np.argsort(abs(np.log(kappa * effective_rate / 5)))[: RIDGES // 3])
+    memory_masses = _fitted(
+        kappa[within_epoch, None] / np.add.outer(kappa[within_epoch], memory_modes),
+        memory_sum[within_epoch],
+    )
+    return Densities(
+        modes=modes,
+        weights=to_modes @ weights,
+        test_weights=to_modes @ test_weights,
+        level_weights=to_modes @ by_level,
+        memory_modes=memory_modes[memory_masses > 0],
+        memory_masses=memory_masses[memory_masses > 0],
+    )

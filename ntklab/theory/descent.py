@@ -79,11 +79,13 @@ def _residuals(
 ) -> tuple[Complex[np.ndarray, "t node"], BatchNoise]:
     """q_t(μ), the share of its residual that a mode has left at step t; and the batches' noise.
 
-    `mu` holds the contour's nodes, then the top eigenvalue. `labels` is as for `minibatch.follow`.
+    `mu` holds the contour's nodes, then the top eigenvalue. `labels` has a weight for each, such
+    that Re Σ labels · F(μ) = yᵀ F(K) y / P for the labels y and any polynomial F.
     """
     if dynamics.has_closed_form:
         zero = np.zeros(len(dynamics.steps))
         return dynamics.residual(mu), BatchNoise(zero, zero, zero[:, None])
+    # Minibatches and schedules are followed step by step, in a few real modes that stand for K's.
     densities = densities_of(equation, dynamics, crossing)
     if (followed := follow(dynamics, densities, mu, labels, equation.samples)) is None:
         cause = "the noise of the batches" if dynamics.share < 1 else "its schedule"
@@ -91,6 +93,7 @@ def _residuals(
             f"learning_rate is {dynamics.rate:g}, at which {cause} makes descent on "
             f"{equation.samples:g} examples diverge; lower it, or the momentum"
         )
+    # What a unit of variance in each mode adds to each field of BatchNoise.
     weights = (
         densities.test_weights,
         densities.weights * densities.modes**2,
@@ -106,17 +109,21 @@ def descend(
 
     `power` is the target's mean square in each level of `equation`, and `noise` is the variance of
     the label noise. `is_steady` says whether the kernel's top eigenfunction has about the same size
-    at every point; see `contour.crossings_of`.
+    at every point, in which case its eigenvalue hardly varies between training sets.
+
+    A `Crossing` is a place `at` which the contour may cross the real axis. It expects `beyond`
+    eigenvalues above that place (None if it cuts through their band), and takes them to lie at
+    `top`. `equation.scale` is about the kernel matrix's top eigenvalue.
     """
-    samples, scale = equation.samples, power.sum() + noise
+    samples, label_power = equation.samples, power.sum() + noise
     dynamics = until_settled(equation, dynamics)
     # The contour must cross the real axis below the stability limit. Try each place for that, until
     # the number of eigenvalues `beyond` it, which an integral counts, is the expected one.
     for crossing in (crossings := crossings_of(equation, dynamics, is_steady)):
-        mu, weight, is_first = nodes_on(corners(dynamics, crossing.at))
+        mu, node_weight, in_first_rule = nodes_on(corners(dynamics, crossing.at))
         equation.converged = True
-        near = equation.solve(-mu)
-        beyond = samples * (1 + (weight / near.kappa).sum().real)
+        on_contour = equation.solve(-mu)
+        beyond = samples * (1 + (node_weight / on_contour.kappa).sum().real)
         is_placed = crossing.beyond is None or abs(beyond - crossing.beyond) < 0.02
         if is_placed and equation.converged:
             break
@@ -124,35 +131,51 @@ def descend(
     is_at_risk = not is_steady and len(crossings) == 1 and crossings[0].beyond is None
     if not crossings or (is_at_risk and beyond > 0.5):
         curvature = float(dynamics.share) * equation.scale + dynamics.decay
-        most = 2 * (1 + dynamics.momentum) / curvature * dynamics.rate / dynamics.peak_rate
+        stable_rate = 2 * (1 + dynamics.momentum) / curvature * dynamics.rate / dynamics.peak_rate
         raise Refusal(
             f"learning_rate is {dynamics.rate:g}, at which descent on {samples:g} examples "
-            f"diverges; keep it well below {most:.3g}"
+            f"diverges; keep it well below {stable_rate:.3g}"
         )
     # Weights at the nodes, so that a sum over them averages a function of μ by the labels' power.
-    labels = -weight * (near.resolvent @ power / samples + noise / near.kappa)
-    nodes, labels = np.r_[mu, crossing.top + 1e-300], np.r_[labels, scale - labels.sum().real]
+    labels = -node_weight * (on_contour.resolvent @ power / samples + noise / on_contour.kappa)
+    nodes, labels = np.r_[mu, crossing.top + 1e-300], np.r_[labels, label_power - labels.sum().real]
     residuals, batch_noise = _residuals(equation, dynamics, crossing, nodes, labels)
+    # Eigenvalues beyond the contour keep the residual `at_top`. That share of the predictor is a
+    # regression with a vast ridge, which predicts zero. The contour carries the rest.
     at_top = residuals[:, -1:].real * (crossing.beyond != 0)
-    weights, sides = (residuals[:, :-1] - at_top) * weight / mu, []
-    # The nodes are those of two quadrature rules, and `is_first` marks one rule's.
-    for in_rule, distance in (is_first, 1e11), (~is_first, 2e11):  # a vast ridge predicts zero
-        far = equation.solve(np.array([distance * equation.scale + 0j]))
-        at = Solution(*(np.r_[part[in_rule], end] for part, end in zip(near, far, strict=True)))
+    weights, sides = (residuals[:, :-1] - at_top) * node_weight / mu, []
+    # The nodes are those of two quadrature rules, and each rule makes one side.
+    for in_rule, vast in (in_first_rule, 1e11), (~in_first_rule, 2e11):
+        far = equation.solve(np.array([vast * equation.scale + 0j]))
+        at = Solution(
+            *(np.r_[part[in_rule], end] for part, end in zip(on_contour, far, strict=True))
+        )
         sides.append(Side(at, np.c_[weights[:, in_rule], at_top / 2]))
     # Both rules must give weights that sum to 1, and the same residual for the mean predictor.
-    linear = []
+    sums_by_rule = []
     for at, weights in sides:
-        residual = at.ridge * (at.resolvent @ power / samples + noise / at.kappa) / (scale or 1)
-        linear.append(2 * (weights @ np.c_[np.ones(len(residual)), residual]).real)
-    is_sharp = abs(linear[0] - linear[1]).max() < 1e-5 and abs(linear[0][:, 0] - 1).max() < 1e-5
-    converged = bool(is_placed and is_sharp and equation.converged)
+        residual = (
+            at.ridge * (at.resolvent @ power / samples + noise / at.kappa) / (label_power or 1)
+        )
+        sums_by_rule.append(2 * (weights @ np.c_[np.ones(len(residual)), residual]).real)
+    rules_pass = (
+        abs(sums_by_rule[0] - sums_by_rule[1]).max() < 1e-5
+        and abs(sums_by_rule[0][:, 0] - 1).max() < 1e-5
+    )
+    converged = bool(is_placed and rules_pass and equation.converged)
     notes: tuple[str, ...] = () if converged else (NOT_CONVERGED,)
     if is_at_risk:
         notes += ("At this rate some training sets may diverge. The errors are those of the rest.",)
-    (one, c), (two, c2) = sides
-    both = Solution(*map(np.concatenate, zip(two, two.conjugate(), strict=True)))
-    sides = [Side(one, 2 * c), Side(both, np.c_[c2, c2.conj()])]
+    # The nodes cover the contour's upper half. The first side stands for the lower half by twice
+    # its real part, and the second holds the conjugate nodes themselves.
+    (first_at, first_weights), (second_at, second_weights) = sides
+    with_conjugates = Solution(
+        *map(np.concatenate, zip(second_at, second_at.conjugate(), strict=True))
+    )
+    sides = [
+        Side(first_at, 2 * first_weights),
+        Side(with_conjugates, np.c_[second_weights, second_weights.conj()]),
+    ]
     return Descended(sides, batch_noise, converged, notes)
 
 
@@ -172,29 +195,40 @@ def curve_of(
     It adds e - 2 Σ x_k (1 - L_k) to the test error, where L_k is the share of level k that is
     learned.
     """
-    asked, least = len(dynamics.steps), max(dynamics.steps.min(), 1)
-    between = np.unique(np.geomspace(least, max(dynamics.steps.max(), 1), 80).round())
+    asked, first_step = len(dynamics.steps), max(dynamics.steps.min(), 1)
+    between = np.unique(np.geomspace(first_step, max(dynamics.steps.max(), 1), 80).round())
     steps = np.r_[dynamics.steps, between[between <= dynamics.steps.max()]]
     all_steps = dynamics._replace(steps=steps)
     sides, batch_noise, converged, notes = descend(equation, all_steps, power, noise, is_steady)
     mixture = Mixture(sides[0], sides[1], equation.samples, power, noise)
-    error, loss = np.add(mixture.totals(), batch_noise[:2])
-    error += shift[1] - (0 if shift[0] is None else 2 * mixture.unlearned() @ shift[0])
+    error, loss = np.add(mixture.totals(), (batch_noise.error, batch_noise.train_loss))
+    overlap, distance = shift
+    error += distance - (0 if overlap is None else 2 * mixture.unlearned() @ overlap)
     floor = RESOLUTION * (power.sum() + noise)
     if converged and not min(error.min(), loss.min()) > -1e3 * floor:
         converged, notes = False, (NOT_CONVERGED, *notes)
     error, loss = (np.where(values < floor, 0, values) for values in (error, loss))
     is_best = error <= np.nanmin(error) + floor
     best = np.flatnonzero(is_best)[steps[is_best].argmin()] if is_best.any() else 0
+    # The splits by level are needed only at the steps that were asked for, which come first.
     mixture.sides = tuple(Side(at, weights[:asked]) for at, weights in sides)  # type: ignore[assignment]
     notes += few_samples_note(np.array([equation.samples]))
     by_level = np.maximum(mixture.from_level(), 0)
     in_level = None
     if isinstance(equation, OnSpectrum):
         in_level = np.maximum(mixture.in_level() + batch_noise.in_level[:asked], 0)
-    errors = error[:asked], loss[:asked], by_level, in_level, batch_noise.error[:asked]
-    at_best = int(steps[best]), float(error[best])
-    return TrainingCurve(dynamics.steps, *errors, *at_best, converged, notes)
+    return TrainingCurve(
+        steps=dynamics.steps,
+        error=error[:asked],
+        train_loss=loss[:asked],
+        error_from_degree=by_level,
+        error_in_degree=in_level,
+        error_from_batches=batch_noise.error[:asked],
+        best_step=int(steps[best]),
+        best_error=float(error[best]),
+        converged=converged,
+        notes=notes,
+    )
 
 
 def spectrum_curve(
@@ -209,6 +243,7 @@ def spectrum_curve(
     power, tail_power = target_of(spectrum, target_power, initial)
     equation = equation_of(spectrum, len(power), samples)
     noise = checks.non_negative("noise_var", noise_var)
+    # Only a spectrum on the sphere has a `dim`. Its eigenfunction of degree 0 is constant.
     is_steady = spectrum.dim is not None and spectrum.log_eigenvalues.argmax() == 0
     curve = curve_of(equation, dynamics, np.r_[power, tail_power], noise, bool(is_steady))
     assert curve.error_in_degree is not None

@@ -55,16 +55,28 @@ class Visit(NamedTuple):
 
 
 def _visits(dynamics: Dynamics) -> Iterator[Visit]:
-    """The visits of all steps up to the last one, in their order."""
+    """The visits of all steps up to the last one, in their order.
+
+    `dynamics.share` is b as an exact fraction, and `dynamics.factor` is the schedule c_t.
+    """
     batch, examples = dynamics.share.as_integer_ratio()
     waiting = examples  # those that have not had their turn in this epoch
     for step in range(int(dynamics.steps.max())):
         rate = dynamics.rate * dynamics.factor(step)
         if batch > waiting:
-            yield Visit(waiting / examples, 0, True, False, True)
-            yield Visit((batch - waiting) / examples, rate, False, True, False)
+            yield Visit(
+                waiting / examples, rate=0, starts_step=True, ends_step=False, ends_epoch=True
+            )
+            rest = (batch - waiting) / examples
+            yield Visit(rest, rate, starts_step=False, ends_step=True, ends_epoch=False)
         else:
-            yield Visit(batch / examples, rate, True, True, batch == waiting)
+            yield Visit(
+                batch / examples,
+                rate,
+                starts_step=True,
+                ends_step=True,
+                ends_epoch=batch == waiting,
+            )
         waiting = (waiting - batch) % examples or examples
 
 
@@ -96,7 +108,8 @@ class ModeStates:
 
     The mean is followed at complex eigenvalues, for the contour integral, and with y = 1. The
     covariance changes smoothly with the eigenvalue, so the real modes of `densities` do for it.
-    The arguments are those of `follow`.
+    Both have the entries of a state on their first axes, and the modes on the last. The arguments
+    are those of `follow`.
     """
 
     def __init__(
@@ -109,13 +122,14 @@ class ModeStates:
         self.densities, self.mu, self.labels, self.samples = densities, mu, labels, samples
         count, modes = len(densities.memory_modes), len(densities.modes)
         size = MEMORY + 2 * count
+        # The m_k, each at the place of its p_k in a state.
         self.masses = np.pad(densities.memory_masses, (MEMORY, count))
         self.mean = np.zeros((size, len(mu)), complex)
         self.covariance = np.zeros((size, size, modes))
         # The state that n = √M(s, s) would have made, over the epoch's steps s so far; and Σ b n.
         self.response, self.amplitude_sum = np.zeros((size, modes)), 0.0
 
-    def _noise_in_x(self, states: Float[np.ndarray, "... state mode"]) -> np.ndarray:
+    def _x_minus_y(self, states: Float[np.ndarray, "... state mode"]) -> np.ndarray:
         """x - y, in each real mode of these states."""
         return self.masses @ states - self.densities.modes * states[..., COEFFICIENT, :]
 
@@ -123,22 +137,24 @@ class ModeStates:
         """Fill in x and n, and apply the visit's `matrix`. Return the batch's loss, M(t, t)."""
         mean, covariance, response = self.mean, self.covariance, self.response
         x = mean[RESIDUAL] = 1 - self.mu * mean[COEFFICIENT] + _times(self.masses, mean)
-        response[RESIDUAL] = self._noise_in_x(response)
-        covariance[RESIDUAL] = covariance[:, RESIDUAL] = self._noise_in_x(covariance)
-        variance = covariance[RESIDUAL, RESIDUAL] = self._noise_in_x(covariance[RESIDUAL])
+        response[RESIDUAL] = self._x_minus_y(response)
+        covariance[RESIDUAL] = covariance[:, RESIDUAL] = self._x_minus_y(covariance)
+        variance = covariance[RESIDUAL, RESIDUAL] = self._x_minus_y(covariance[RESIDUAL])
 
-        weighted = self.labels * x
-        with_x = (mean @ weighted).real + covariance[RESIDUAL] @ self.densities.weights
-        loss = max(with_x[RESIDUAL], 0.0)
+        weighted_x = self.labels * x
+        # The mean product of each entry of the state with x, summed over the modes. For x itself it
+        # is M(t, t). `densities.weights` is the share of the eigenvalues near each real mode.
+        product_with_x = (mean @ weighted_x).real + covariance[RESIDUAL] @ self.densities.weights
+        loss = max(product_with_x[RESIDUAL], 0.0)
         amplitude = loss**0.5
-        coherent = with_x[EPOCH_SUM] / (self.amplitude_sum or np.inf)  # α_t √M(t, t)
+        coherent = product_with_x[EPOCH_SUM] / (self.amplitude_sum or np.inf)  # α_t √M(t, t)
         # A mode's own residual is its mean update, and only that of the other modes is noise to it.
-        own = variance / self.samples
-        own[-1] += (weighted[-1] * x[-1]).real
-        others = np.maximum(1 - own / (loss or np.inf), 0)
-        with_noise = -min(max(coherent, 0), amplitude) * others * response
-        with_noise[NOISE] = (1 / visit.share - 1) * loss * others
-        covariance[NOISE] = covariance[:, NOISE] = with_noise
+        own_loss = variance / self.samples
+        own_loss[-1] += (weighted_x[-1] * x[-1]).real
+        share_of_others = np.maximum(1 - own_loss / (loss or np.inf), 0)
+        covariance_with_n = -min(max(coherent, 0), amplitude) * share_of_others * response
+        covariance_with_n[NOISE] = (1 / visit.share - 1) * loss * share_of_others
+        covariance[NOISE] = covariance[:, NOISE] = covariance_with_n
         response[NOISE] = amplitude
 
         self.mean = _times(matrix, mean)

@@ -12,7 +12,7 @@ split by degree as cheap as the total.
 
 A *level* is a set of modes that share an eigenvalue λ_k, such as a degree on the sphere. With P
 examples, G_k = 1 / (λ_k + κ / P) on a spectrum at infinite width. In shapes, "case" counts the
-predictors and "node" the ridges.
+predictors and "node" the ridges. A name that ends in 2 is a primed quantity, of the right side.
 """
 
 from typing import NamedTuple
@@ -68,49 +68,61 @@ class Mixture:
         noise: float,
     ):
         self.sides, self.samples, self.power, self.noise = (left, right), samples, power, noise
-        self.over_gap = 1 / np.subtract.outer(left.at.ridge, right.at.ridge)
+        self.inverse_ridge_gap = 1 / np.subtract.outer(left.at.ridge, right.at.ridge)
+        # H(r), at the ridges of each side.
         self.h = [at.resolvent @ power / samples + noise / at.kappa for at, _ in self.sides]
 
-    def _weights(self, factor: str) -> list[Weights]:
+    def _weights_times(self, factor: str) -> list[Weights]:
+        """For each side, its weights c times κ or r. `factor` is "kappa" or "ridge"."""
         return [weights * getattr(at, factor) for at, weights in self.sides]
 
     def totals(self) -> tuple[Float[np.ndarray, " case"], Float[np.ndarray, " case"]]:
         """The test error, against the noise-free target, and the training loss."""
-        (c, c2), (d, d2) = self._weights("kappa"), self._weights("ridge")
-        both = _differences(self.over_gap, np.r_[c, d], np.r_[c2, d2], *self.h)
-        return both[: len(c)] - self.noise, both[len(c) :]
+        c_kappa, c_kappa2 = self._weights_times("kappa")
+        c_ridge, c_ridge2 = self._weights_times("ridge")
+        both = _differences(
+            self.inverse_ridge_gap, np.r_[c_kappa, c_ridge], np.r_[c_kappa2, c_ridge2], *self.h
+        )
+        return both[: len(c_kappa)] - self.noise, both[len(c_kappa) :]
 
     def unlearned(self) -> ByLevel:
         """The share of each level of the target that the mean predictor lacks."""
-        return (self._weights("kappa")[1] @ self.sides[1].at.resolvent).real / self.samples
+        return (self._weights_times("kappa")[1] @ self.sides[1].at.resolvent).real / self.samples
 
     def from_level(self) -> ByLevel:
         """The error that each level of the target causes."""
-        (c, c2), (g, g2) = self._weights("kappa"), (at.resolvent for at, _ in self.sides)
-        return self.power * _differences(self.over_gap, c, c2, g, g2) / self.samples
+        c_kappa, c_kappa2 = self._weights_times("kappa")
+        g, g2 = (at.resolvent for at, _ in self.sides)
+        differences = _differences(self.inverse_ridge_gap, c_kappa, c_kappa2, g, g2)
+        return self.power * differences / self.samples
 
     def in_level(self) -> ByLevel:
         """The error that lies in each level of a spectrum: its bias, and its share of the variance.
 
         Sampling the examples adds (E + σ²) (U - U') / (κ - κ'), with U = s N λ̃ G, where s = κ / P
-        and N λ̃ is `Solution.mass`. At finite width, sampling the hidden units adds more error,
-        which is divided among the degrees in proportion to the variance of each one's resolvent.
+        and N λ̃ is `Solution.mass`: the level's number of modes, times their effective eigenvalue.
+        That depends on the ridge only at finite width. There, sampling the hidden units adds more
+        error, which is divided among the degrees in proportion to the variance of each one's
+        resolvent.
         """
-        (one, _), (two, _) = self.sides
-        (c, c2), over_kappa = self._weights("kappa"), 1 / np.subtract.outer(one.kappa, two.kappa)
-        u, u2 = (at.kappa[:, None] * at.mass * at.resolvent / self.samples for at in (one, two))
-        d = np.subtract.outer(*self.h) * self.over_gap * over_kappa
-        error = self.power * self.unlearned() ** 2 + _differences(d, c, c2, u, u2)
-        if (one.mass == one.mass[0]).all() and (two.mass == one.mass[0]).all():
-            return error
+        (left, _), (right, _) = self.sides
+        c_kappa, c_kappa2 = self._weights_times("kappa")
+        inverse_kappa_gap = 1 / np.subtract.outer(left.kappa, right.kappa)
+        u, u2 = (at.kappa[:, None] * at.mass * at.resolvent / self.samples for at in (left, right))
+        pair_matrix = np.subtract.outer(*self.h) * self.inverse_ridge_gap * inverse_kappa_gap
+        bias = self.power * self.unlearned() ** 2
+        error = bias + _differences(pair_matrix, c_kappa, c_kappa2, u, u2)
+        if (left.mass == left.mass[0]).all() and (right.mass == left.mass[0]).all():
+            return error  # infinite width
         # At finite width, each degree below SEPARATE has its own share; all higher ones have one.
-        spread: list[np.ndarray] = []
+        # That last group is k = -1, and its error is put into the last level.
+        variances: list[np.ndarray] = []
         for k in [*range(min(SEPARATE, len(self.power) - 1)), -1]:
-            part = slice(len(spread), None) if k < 0 else slice(k, k + 1)
-            masses = (at.mass[:, part].sum(axis=1) for at in (one, two))
-            both = c * one.resolvent[:, k], c2 * two.resolvent[:, k]
-            spread.append(np.maximum(-_differences(over_kappa, *both, *masses), 0))
-        shares = np.transpose(spread / np.maximum(np.sum(spread, axis=0), 1e-300))
-        rest = np.maximum(self.totals()[0] - error.sum(axis=1), 0)
-        error[:, [*range(len(spread) - 1), -1]] += rest[:, None] * shares
+            levels = slice(len(variances), None) if k < 0 else slice(k, k + 1)
+            masses = (at.mass[:, levels].sum(axis=1) for at in (left, right))
+            c_kappa_g = c_kappa * left.resolvent[:, k], c_kappa2 * right.resolvent[:, k]
+            variances.append(np.maximum(-_differences(inverse_kappa_gap, *c_kappa_g, *masses), 0))
+        shares = np.transpose(variances / np.maximum(np.sum(variances, axis=0), 1e-300))
+        from_units = np.maximum(self.totals()[0] - error.sum(axis=1), 0)
+        error[:, [*range(len(variances) - 1), -1]] += from_units[:, None] * shares
         return error

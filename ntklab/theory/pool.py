@@ -22,6 +22,8 @@ from ntklab.theory.resolvent import OnPool
 from ntklab.theory.spectrum import Spectrum, non_negative_vector
 
 MOST_OF_THE_DATA = 1 / 4  # the theory is in its range up to this share P / M
+INITIAL_DRAWS = 64  # so many draws of the initial function stand for it in a simulation
+STEADY_BELOW = 0.7  # the top eigenfunction is steady if the variance of its square is below this
 
 Gram = ArrayLike | GramSpectrum
 """A kernel's matrix; or its `gram_spectrum`, which saves diagonalizing it again."""
@@ -89,6 +91,7 @@ def held_out_curve(modes: Modes, samples: ArrayLike, ridge: float) -> LearningCu
     from_degree = factor * curve.error_from_degree * (modes.power / np.where(power > 0, power, 1))
     error = factor[:, 0] * curve.error - modes.noise + modes.distance
     if modes.overlap is not None:
+        # The share of each mode that is learned is P λ / (P λ + κ), with κ the effective ridge.
         learned = np.outer(counts, shifted)
         learned /= np.maximum(learned + curve.kappa[:, None], 1e-300)
         error -= 2 * (factor * (1 - learned)) @ modes.overlap
@@ -134,30 +137,39 @@ class Pool:
         kernel = gram if isinstance(gram, GramSpectrum) else gram_spectrum(gram)
         size, functions = len(kernel.gram), kernel.eigenfunctions
         labels = checks.labels("y", y, size)
-        tested = labels if y_test is None else np.asarray(y_test)
-        parts, distances = functions.T @ labels / size, functions.T @ (labels - tested) / size
-        power = (parts**2).sum(axis=1)
+        test_labels = labels if y_test is None else np.asarray(y_test)
+        # The coefficients of ȳ and of ȳ - y in the eigenfunctions, which have a mean square of 1.
+        coefficients = functions.T @ labels / size
+        shift_coefficients = functions.T @ (labels - test_labels) / size
+        power = (coefficients**2).sum(axis=1)
         if initial is not None:
             covariance, rounding = as_gram("initial", initial)
             if covariance.shape != kernel.gram.shape:
                 raise Refusal(f"initial must have the shape of gram, not {covariance.shape}")
             variances = np.maximum((functions * (covariance @ functions)).sum(axis=0), 0) / size**2
             power += labels.shape[1] * variances
-            # For `measured`, 64 draws of the initial function become further columns of labels.
+            # For simulations, draws of the initial function become further columns of labels.
             eigenvalues, basis, _ = eigenmodes("initial", covariance, rounding)
-            normal = np.random.default_rng(0).standard_normal((size, 64))
-            draws = basis @ (eigenvalues[:, None] ** 0.5 * (normal * (labels.shape[1] / 64) ** 0.5))
-            labels, tested = np.c_[labels, draws], np.c_[tested, draws]
+            normal = np.random.default_rng(0).standard_normal((size, INITIAL_DRAWS))
+            draws = basis @ (
+                eigenvalues[:, None] ** 0.5 * (normal * (labels.shape[1] / INITIAL_DRAWS) ** 0.5)
+            )
+            labels, test_labels = np.c_[labels, draws], np.c_[test_labels, draws]
         spectrum = Spectrum.from_eigenvalues(kernel.eigenvalues, np.ones(size))
-        overlap = (parts * distances).sum(axis=1) if distances.any() else None
-        modes = Modes(spectrum, power, noise, overlap, (distances**2).sum())
-        return cls(kernel, labels, tested, modes, bool(np.var(functions[:, 0] ** 2) < 0.7))
+        overlap = (
+            (coefficients * shift_coefficients).sum(axis=1) if shift_coefficients.any() else None
+        )
+        modes = Modes(spectrum, power, noise, overlap, distance=(shift_coefficients**2).sum())
+        is_steady = bool(np.var(functions[:, 0] ** 2) < STEADY_BELOW)
+        return cls(kernel, y=labels, y_test=test_labels, modes=modes, is_steady=is_steady)
 
     def training_curve(self, samples: int, dynamics: Dynamics) -> TrainingCurve:
         """Predict descent's held-out error and training loss, on `samples` of the M points."""
         modes, values = self.modes, self.modes.spectrum.eigenvalues
         notes = _range_notes(modes.spectrum, np.array([float(samples)]))
-        equation, shift = OnPool(values, values, samples), (modes.overlap, modes.distance)
+        # The equation for the effective ridge. A mode's `mass` is its part of the trace.
+        equation = OnPool(values, mass=values, samples=samples)
+        shift = modes.overlap, modes.distance
         curve = curve_of(equation, dynamics, modes.power, modes.noise, self.is_steady, shift)
         return replace(curve, notes=curve.notes + notes)
 
@@ -165,6 +177,6 @@ class Pool:
 def given_pool(
     gram: Gram, y: ArrayLike, noise_var: float, initial: ArrayLike | None = None
 ) -> Pool:
-    """The pool of a user's arguments, which are as for `gram_learning_curve`."""
+    """The pool of a user's arguments. `noise_var` is the label noise's variance in each output."""
     outputs = np.shape(y)[1] if np.ndim(y) == 2 else 1
-    return Pool.of(gram, y, checks.non_negative("noise_var", noise_var) * outputs, None, initial)
+    return Pool.of(gram, y, checks.non_negative("noise_var", noise_var) * outputs, initial=initial)

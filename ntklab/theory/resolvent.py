@@ -20,6 +20,9 @@ from jaxtyping import Complex, Float
 from ntklab.theory.neurons import SEPARATE
 from ntklab.theory.spectrum import Spectrum
 
+MOST_NEWTON_STEPS = 30  # at each ridge
+GUESS_FROM = 5  # a root is guessed from the roots at so many ridges before it
+
 ByNode = Complex[np.ndarray, " node"]
 """A complex number for each ridge along a path."""
 
@@ -85,15 +88,18 @@ class Equation(ABC):
         return s + step, abs(step / s)
 
     def solve(self, path: ByNode) -> Solution:
-        """Solve at each ridge of a `path`, which begins near the positive axis, in small steps."""
+        """Solve at each ridge of a `path`, which begins near the positive axis, in small steps.
+
+        A *state* is a value of the unknowns: s, and any others that a subclass has.
+        """
         far = max(10 * self.scale, abs(path[0]))
         approach = np.geomspace(far, abs(path[0]), 2 + int(np.log2(far / abs(path[0]))))
         state, states = self.far_root(far), list[Any]()
         with np.errstate(all="ignore"):
             for index, ridge in enumerate(np.r_[approach, path]):
-                if (known := index - len(approach)) >= 5:
-                    state = self.guess(path[known - 5 : known + 1], states[-5:])
-                for _ in range(30):
+                if (known := index - len(approach)) >= GUESS_FROM:
+                    state = self.guess(path[known - GUESS_FROM : known + 1], states[-GUESS_FROM:])
+                for _ in range(MOST_NEWTON_STEPS):
                     state, size = self.improved(state, ridge)
                     if size < self.small_step:
                         break
@@ -138,34 +144,51 @@ class AtFiniteWidth(OnSpectrum):
     def __init__(self, spectrum: Spectrum, levels: int, samples: float):
         super().__init__(spectrum, levels, samples)
         assert spectrum.neurons
+        # `group` is the group of each level. The tail belongs to the last one.
         self.neurons, self.group = spectrum.neurons, np.minimum(np.arange(levels + 1), SEPARATE)
         self.group[-1] = SEPARATE
-        self.member = np.eye(SEPARATE + 1)[self.group].T * self.mass
-        self.share = self.member / np.maximum(self.member.sum(axis=1, keepdims=True), 1e-300)
+        # By group and level: the mass of the group's own levels, and that as a share of its total.
+        self.mass_by_group = np.eye(SEPARATE + 1)[self.group].T * self.mass
+        self.share_by_group = self.mass_by_group / np.maximum(
+            self.mass_by_group.sum(axis=1, keepdims=True), 1e-300
+        )
 
     def far_root(self, ridge: float) -> Any:
         return np.r_[super().far_root(ridge), np.ones(SEPARATE + 1)]
 
     def guess(self, ridges: ByNode, states: list[Any]) -> Any:
         """Extrapolate by a polynomial in the logarithms, which saves most of Newton's steps."""
-        x = np.log(ridges[:-1] / ridges[-1])
-        mix = np.linalg.solve(np.vander(x / x[0], increasing=True).T, np.eye(len(x))[0])
-        change = mix @ np.log(np.array(states) / states[-1])
+        log_ridges = np.log(ridges[:-1] / ridges[-1])
+        lagrange_weights = np.linalg.solve(
+            np.vander(log_ridges / log_ridges[0], increasing=True).T, np.eye(len(log_ridges))[0]
+        )
+        change = lagrange_weights @ np.log(np.array(states) / states[-1])
         return states[-1] * np.exp(change * (abs(change).max() < 1))
 
     def improved(self, s: Any, ridge: complex) -> tuple[Any, float]:
-        """Newton's step, taken in logarithms because s and the factors all vanish for small m."""
+        """Newton's step, taken in logarithms because s and the factors all vanish for small m.
+
+        The argument `s` is the whole state. The first equation is that for the ridge. The others
+        say that each factor equals its `shrinkage`, whose logarithm has the derivative `slope` in
+        the groups' mean resolvents.
+        """
         state, s, factors = s, s[0], s[1:]
         g = 1 / (s + self.values * factors[self.group])
-        left = s * g
-        shrinkage, slope = self.neurons.shrinkage(self.share @ g)
-        whole, square = factors * (self.member @ left), factors * (self.member @ left**2)
+        unlearned = s * g  # the share of each level that is not learned
+        shrinkage, slope = self.neurons.shrinkage(self.share_by_group @ g)
+        unlearned_mass = factors * (self.mass_by_group @ unlearned)
+        unlearned_squared_mass = factors * (self.mass_by_group @ unlearned**2)
         jacobian = np.empty((len(state), len(state)), complex)
-        jacobian[0, 0], jacobian[0, 1:] = self.samples * s - (whole - square).sum(), -square
-        jacobian[1:, 0] = slope @ (self.share @ (g * left))
-        jacobian[1:, 1:] = np.eye(len(factors)) + slope * (self.share @ (g * (1 - left)))
-        excess = np.append(self.samples * s - ridge - whole.sum(), np.log(factors / shrinkage))
-        step = np.linalg.solve(jacobian, -excess)
+        jacobian[0, 0] = self.samples * s - (unlearned_mass - unlearned_squared_mass).sum()
+        jacobian[0, 1:] = -unlearned_squared_mass
+        jacobian[1:, 0] = slope @ (self.share_by_group @ (g * unlearned))
+        jacobian[1:, 1:] = np.eye(len(factors)) + slope * (
+            self.share_by_group @ (g * (1 - unlearned))
+        )
+        residuals = np.append(
+            self.samples * s - ridge - unlearned_mass.sum(), np.log(factors / shrinkage)
+        )
+        step = np.linalg.solve(jacobian, -residuals)
         size = abs(step).max()
         return state * np.exp(step / max(size, 1)), size
 

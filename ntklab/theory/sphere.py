@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from ntklab._util import checks
 from ntklab._util.checks import Refusal
 
+BLOCK_ROWS = 32  # sums over pairs of points take so many rows of cosines at a time
+
 
 def log_degeneracy(dim: int, max_degree: int) -> Float[np.ndarray, " degree"]:
     """log N(d, k) for k = 0..max_degree, where d is `dim`.
@@ -98,9 +100,9 @@ def _pair_sums(
 ) -> Float[np.ndarray, " degree"]:
     """Σ_ij g_i g_j P_k(x_i · x_j) for each k < `degrees`, with x = `unit` and g = `values`."""
     sums = np.zeros(degrees)
-    for first in range(0, len(unit) if degrees else 0, 32):
-        rows, weights = slice(first, first + 32), 2 * values[first:]
-        weights[:32] /= 2  # the pairs beyond this block stand for their mirror images too
+    for first in range(0, len(unit) if degrees else 0, BLOCK_ROWS):
+        rows, weights = slice(first, first + BLOCK_ROWS), 2 * values[first:]
+        weights[:BLOCK_ROWS] /= 2  # the pairs beyond this block stand for their mirror images too
         cosines = unit[rows] @ unit[first:].T
         for k, p_k in enumerate(each_gegenbauer(unit.shape[1], degrees - 1, cosines)):
             sums[k] += values[rows] @ p_k @ weights
@@ -135,7 +137,7 @@ def _moments(
     """
     dim, x = unit.shape[1], np.ascontiguousarray(unit.T)
 
-    def grown(halves: list[np.ndarray], rows: np.ndarray) -> None:
+    def add_order(halves: list[np.ndarray], rows: np.ndarray) -> None:
         """Add the next order: each coordinate, times the monomials that have none before it."""
         order, last = len(halves), halves[-1]
         sizes = [math.comb(dim - j + order - 2, order - 1) for j in range(dim)]
@@ -143,10 +145,12 @@ def _moments(
         for row, size, end in zip(rows, sizes, itertools.accumulate(sizes), strict=True):
             np.multiply(row, last[-size:], out=halves[-1][end - size : end])
 
+    # Entry i of each list holds the monomials of order i, by point. The lower ones are times g.
     lower, upper, moments = [values[None]], [np.ones((1, len(unit)))], []
     for n in range(orders):
+        # The two halves grow in turn, so that their orders add up to n.
         if n:
-            grown(*((upper, x) if n % 2 else (lower, x[::-1])))
+            add_order(*((upper, x) if n % 2 else (lower, x[::-1])))
         if n <= 2:  # the whole tensor is one small product
             moments.append(np.sum((lower[-1] @ upper[-1].T) ** 2))
             continue
@@ -163,6 +167,7 @@ def _pair_sums_by_moments(
     unit: Float[np.ndarray, "P d"], values: Float[np.ndarray, " P"], degrees: int
 ) -> Float[np.ndarray, " degree"]:
     """The sums of `_pair_sums`, from `_moments`. In low dimension that is faster than all pairs."""
+    # Interpolate each P_k, to find its coefficients in the powers of the cosine.
     nodes = np.cos(np.linspace(0, np.pi, degrees))
     at_nodes = gegenbauer(unit.shape[1], degrees - 1, nodes).T
     in_powers = np.linalg.solve(np.vander(nodes, increasing=True), at_nodes)
@@ -180,12 +185,13 @@ def power_by_degree(
     the entry is NaN.
     """
     count, dim = x.shape
-    log_count = log_degeneracy(dim, max_degree)
-    measurable = int(np.sum(log_count < np.log((count / 4) ** 2 / 2)))
+    log_harmonics = log_degeneracy(dim, max_degree)
+    measurable = int(np.sum(log_harmonics < np.log((count / 4) ** 2 / 2)))
     unit = x / np.linalg.norm(x, axis=1, keepdims=True)
+    # Moments serve for few degrees, and where the monomials of half the order are under P / 2.
     by_moments = 0 < measurable <= 9 and math.comb(dim + measurable // 2 - 1, dim - 1) < count / 2
     pairs = (_pair_sums_by_moments if by_moments else _pair_sums)(unit, values, measurable)
-    pairs -= values @ values
+    pairs -= values @ values  # the terms with i = j
     power = np.full(max_degree + 1, np.nan)
-    power[:measurable] = np.exp(log_count[:measurable]) * pairs / (count * (count - 1))
+    power[:measurable] = np.exp(log_harmonics[:measurable]) * pairs / (count * (count - 1))
     return power

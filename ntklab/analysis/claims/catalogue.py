@@ -57,7 +57,7 @@ def expectations(run: xr.Dataset) -> list[Expectation]:
     """The expectations that this sweep can test."""
     model, expected = config_of(run).model, []
     for each in _against_width(run) if axis_of(run) == "width" else _against_scale(run):
-        if each.name == "limit_gap" and model.scaling.learns_features:
+        if each.name == "limit_gap" and model.scaling.learns_features:  # muP
             each = replace(each, subject="The gap to the NTK twin", caveat=NOT_ITS_LIMIT)
         has_layer = each.layer is None or str(each.layer) in map(str, run.layer.values)
         if each.name in run and has_layer and not is_constant(run, each.name, each.layer):
@@ -80,17 +80,25 @@ def _by_layer(exponents: Sequence[float]) -> list[Expectation]:
 
 
 def _of_dense_chain(run: xr.Dataset, model: Architecture) -> list[Expectation]:
-    """How the weights' and features' changes fall with the width, given `layer_exponents`."""
+    """How the weights' and features' changes fall with the width, in a chain of dense layers.
+
+    The model's `layer_exponents` are the powers of the width at which each layer's relative change
+    falls in lazy training. It has `unit_weights` if its weights start as N(0, 1).
+    """
     exponents = model.traits.layer_exponents
     depth, weights = len(exponents) - 1, Expectation("weight_change", WEIGHTS, -1.0)
     if model.scaling.unit_weights:
         # |w - w₀| stays of order 1, and |w₀|² counts the weights. With many inputs, the first
         # layer's share of that count holds the exponent above its limit.
         widths = run.width.values.astype(float)
-        fans = [int(run.input_dim), *[widths] * depth, int(run.outputs)]
-        count = np.sum([(a + 1) * b * np.ones_like(widths) for a, b in pairwise(fans)], axis=0)
-        finite = np.polyfit(np.log(widths), -np.log(count) / 2, 1)[0] if len(widths) > 1 else None
-        weights = replace(weights, expected=-1.0 if depth > 1 else -0.5, slowest=finite)
+        layer_sizes = [int(run.input_dim), *[widths] * depth, int(run.outputs)]
+        shapes = pairwise(layer_sizes)
+        by_layer = [(fan_in + 1) * fan_out * np.ones_like(widths) for fan_in, fan_out in shapes]
+        weight_count = np.sum(by_layer, axis=0)
+        at_these_widths = (
+            np.polyfit(np.log(widths), -np.log(weight_count) / 2, 1)[0] if len(widths) > 1 else None
+        )
+        weights = replace(weights, expected=-1.0 if depth > 1 else -0.5, slowest=at_these_widths)
     features = Expectation("feature_change", FEATURES, -0.5 if depth > 1 else exponents[0])
     return [weights, *_by_layer(exponents), features]
 

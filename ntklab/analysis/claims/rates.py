@@ -1,7 +1,8 @@
 """Which learning rate of a grid is best at each width, and whether it transfers.
 
 The best rate transfers if it stays about the same at all widths; or along another axis, such as the
-output scale or the depth.
+output scale or the depth. A *size* is a value along that axis. A grid lists values for some config
+keys, and a *setting* is one combination of them.
 """
 
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ def comparable_finals(run: xr.Dataset, name: str) -> xr.DataArray:
         if name != "train_loss":
             return values
         first = part[name].isel(step=0, drop=True)
+        # `output_level` is the RMS difference of outputs that rounding could account for.
         floor = np.fmax(rounding.output_level(part) ** 2, FITTED * abs(first))
         # A cell without even a first loss was not run, or its training followed rounding noise.
         return values.where((abs(values) >= floor) | first.isnull() | part.diverged, 0)
@@ -99,7 +101,10 @@ def _are_close(best: list[float | None]) -> bool | None:
 def _transfer(
     losses: Float[np.ndarray, "size rate seed"], rates: np.ndarray, axis: str
 ) -> tuple[bool | None, str]:
-    """Whether the best rate transfers, and a sentence that says so or says what would tell."""
+    """Whether the best rate transfers, and a sentence that says so or says what would tell.
+
+    The answer is None if the grid cannot tell. `rates` rise, and `axis` names the sizes' axis.
+    """
     best, seeds = _best_by_size(losses, rates), losses.shape[2]
     unknown = "Whether it transfers cannot be told"
     if (np.sum(np.median(losses, axis=2) == 0, axis=1) > 1).any():
@@ -110,30 +115,37 @@ def _transfer(
     more_rates = (
         f"To judge its transfer, try rates on both sides of it at several values of {axis}."
     )
-    if (close := _are_close(best)) is None or len(best) < 2:
+    if (are_close := _are_close(best)) is None or len(best) < 2:
         return None, more_rates
-    possible = [rates[contenders(row)] for row in losses]
-    may_be_close = max(map(min, possible)) <= TRANSFER * ROUNDING * min(map(max, possible))
-    if close and {rates[0], rates[-1]} & set(best):
+    # At each size, the rates that may be best within the seeds' spread.
+    contending = [rates[contenders(row)] for row in losses]
+    may_be_close = max(map(min, contending)) <= TRANSFER * ROUNDING * min(map(max, contending))
+    # At an end of the grid, the true best rate may lie beyond it.
+    if are_close and {rates[0], rates[-1]} & set(best):
         return None, more_rates
-    places = np.searchsorted(rates, [rate for rate in best if rate])
-    gap = max(
-        rates[1:][p] / rates[p] for at in places for p in (at - 1, at) if 0 <= p < len(rates) - 1
+    best_indices = np.searchsorted(rates, [rate for rate in best if rate])
+    # The largest factor between a best rate and a neighbour of it in the grid.
+    widest_spacing = max(
+        rates[1:][lower] / rates[lower]
+        for index in best_indices
+        for lower in (index - 1, index)
+        if 0 <= lower < len(rates) - 1
     )
     # A best rate lies anywhere between its neighbours, so two adjacent ones may be the same.
-    if gap > TRANSFER * ROUNDING and np.ptp(places) < 2:
+    if widest_spacing > TRANSFER * ROUNDING and np.ptp(best_indices) < 2:
         return None, (
-            f"{unknown}: the rates around the best lie a factor of {gap:.3g} apart. Add rates "
-            f"there, at most a factor of {TRANSFER} apart."
+            f"{unknown}: the rates around the best lie a factor of {widest_spacing:.3g} apart. "
+            f"Add rates there, at most a factor of {TRANSFER} apart."
         )
-    without_one = (_best_by_size(np.delete(losses, seed, axis=2), rates) for seed in range(seeds))
-    is_steady = seeds > 1 and all(_are_close(each) == close for each in without_one)
-    reaches_an_end = any({rates[0], rates[-1]} & set(each) for each in possible)
-    if not is_steady or (reaches_an_end if close else may_be_close):
+    # The answer must survive leaving out any one seed, and moving among the contending rates.
+    leave_one_out = (_best_by_size(np.delete(losses, seed, axis=2), rates) for seed in range(seeds))
+    is_robust = seeds > 1 and all(_are_close(each) == are_close for each in leave_one_out)
+    reaches_an_end = any({rates[0], rates[-1]} & set(each) for each in contending)
+    if not is_robust or (reaches_an_end if are_close else may_be_close):
         return None, f"{unknown}: the seeds do not agree on the best rates. Add seeds."
     known = [rate for rate in best if rate]
-    ending = "transfers" if close else "does not transfer"
-    return close, f"It varies by a factor of {max(known) / min(known):.3g}, so it {ending}."
+    ending = "transfers" if are_close else "does not transfer"
+    return are_close, f"It varies by a factor of {max(known) / min(known):.3g}, so it {ending}."
 
 
 def _in_words(losses: Float[np.ndarray, "rate seed"], rates: np.ndarray, best: float | None) -> str:
@@ -171,5 +183,15 @@ def best_rates(run: xr.Dataset, along: str | None = None) -> tuple[BestRates, ..
         opening = f"With {setting_words(at)}, the" if at else "The"
         method = "by the median over seeds of the final training loss"
         statement = f"{opening} best {key} by {along}, {method}, is {pairs}. {ending}"
-        results.append(BestRates(at, key, tuple(sizes), tuple(best), transfers, statement, along))
+        results.append(
+            BestRates(
+                at=at,
+                key=key,
+                sizes=tuple(sizes),
+                best=tuple(best),
+                transfers=transfers,
+                statement=statement,
+                along=along,
+            )
+        )
     return tuple(results)

@@ -3,6 +3,9 @@
 That serves a watch, which measures a network in the user's own training loop, and the fine-tuning
 of a pretrained model. By default a network is lazy if, at every measured step, its kernel has moved
 by at most 20% and its linearization misses at most 10% of the function's change (the "gap").
+
+A `Size` records one of those two variables: its `largest` value, the `step` of that, its
+`tolerance`, and the first step at which that is exceeded, `exceeded_at`.
 """
 
 from collections.abc import Iterator
@@ -37,13 +40,20 @@ def _largest(values: xr.DataArray, tolerance: float) -> Size:
     exceeded = steps[worst > tolerance]
     largest = float(min(worst.max(), np.finfo(float).max))
     first = int(exceeded[0]) if len(exceeded) else None
-    return Size(str(values.name), largest, int(steps[worst.argmax()]), tolerance, first)
+    return Size(
+        name=str(values.name),
+        largest=largest,
+        step=int(steps[worst.argmax()]),
+        tolerance=tolerance,
+        exceeded_at=first,
+    )
 
 
-def _beyond(run: xr.Dataset, sizes: tuple[Size, ...], step: int) -> Iterator[str]:
+def _not_lazy_sentences(run: xr.Dataset, sizes: tuple[Size, ...], step: int) -> Iterator[str]:
     """Say where the network first leaves its tolerances, at this `step`, and how it ends."""
 
-    def at(step: int, chosen: list[Size], form: str) -> str:
+    def values_in_words(step: int, chosen: list[Size], form: str) -> str:
+        """A clause for each `chosen` variable. `form` takes its value, and then its tolerance."""
         worst = run.sel(step=step).max("seed")
         parts = [
             (WORDS[s.name].format(percent(worst[s.name].item(), s.tolerance)), s) for s in chosen
@@ -51,16 +61,17 @@ def _beyond(run: xr.Dataset, sizes: tuple[Size, ...], step: int) -> Iterator[str
         return ", and ".join(form.format(words, percent(size.tolerance)) for words, size in parts)
 
     steps = run.step.values[run.kernel_drift.notnull().any("seed").values]
-    crossed = at(step, [size for size in sizes if size.exceeded_at == step], "{} (tolerated: {})")
+    exceeded = [size for size in sizes if size.exceeded_at == step]
+    crossed = values_in_words(step, exceeded, "{} (tolerated: {})")
     earlier = steps[(steps < step) & (steps > 0)]
     before = f"It is within the tolerances up to step {earlier[-1]}" if len(earlier) else ""
     before = before or "No earlier step of training was measured"
     yield f"The network is not lazy from step {step} on: there {crossed}. {before}."
     if steps[-1] > step:
-        yield f"At step {steps[-1]}, {at(steps[-1], list(sizes), '{}')}."
+        yield f"At step {steps[-1]}, {values_in_words(steps[-1], list(sizes), '{}')}."
 
 
-def _within(run: xr.Dataset, sizes: tuple[Size, ...]) -> str:
+def _lazy_sentence(run: xr.Dataset, sizes: tuple[Size, ...]) -> str:
     parts = [
         WORDS[size.name].format(f"at most {percent(size.largest)}")
         + f" (tolerated: {percent(size.tolerance)})"
@@ -74,6 +85,7 @@ def _how_far_it_trained(run: xr.Dataset) -> Iterator[str]:
     if "train_loss" not in run:
         yield "No labels were given, so nothing shows how much it has learned."
         return
+    # Only a watch has `initial_loss`, which is the loss at the initial weights.
     losses = run.train_loss.mean("seed").values
     first = float(run.initial_loss.mean()) if "initial_loss" in run else losses[0]
     loss = "loss on the watched examples" if "initial_loss" in run else "training loss"
@@ -86,6 +98,7 @@ def _why_unclear(run: xr.Dataset) -> str | None:
     if not run.finished.all():
         return "The run is incomplete. Repeat its command."
     if diverged := int(run.diverged.sum()):
+        # A fine-tuning records its learning rate. A watch does not.
         if "learning_rate" in run or "learning_rate" in run.coords:
             return f"{diverged} of {run.sizes['seed']} seeds diverged. Lower the rate."
         step = run.step.values[run.kernel_drift.isnull().any("seed").values][0]
@@ -107,6 +120,7 @@ def _why_examples_decide(run: xr.Dataset, tolerance: float | None) -> str | None
     """For a watch: a sentence if, within two standard errors, it could be lazy or not."""
     if "kernel_drift_se" not in run:
         return None
+    # Each is a pair: its value less two standard errors, and plus two.
     drift, gap = (
         (run[name] - 2 * run[f"{name}_se"], run[name] + 2 * run[f"{name}_se"]) for name in WORDS
     )
@@ -136,8 +150,8 @@ def _why_it_may_diverge(run: xr.Dataset) -> str | None:
     if "train_loss" in run:  # a fine-tuning, whose divergence is known
         return None
     changes, steps = run.output_change[0].values, np.maximum(run.step.values, 1.0)
-    paces = (changes / steps**3)[changes > 0]
-    if not (changes[-1] > BLOW_UP or (paces[-1:] > 100 * paces).any()):
+    per_step_cubed = (changes / steps**3)[changes > 0]
+    if not (changes[-1] > BLOW_UP or (per_step_cubed[-1:] > 100 * per_step_cubed).any()):
         return None
     return (
         f"The training may have diverged: by step {run.step.values[-1]} the outputs have changed "
@@ -147,16 +161,16 @@ def _why_it_may_diverge(run: xr.Dataset) -> str | None:
 
 def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
     """The verdict on one network, whose variables are by seed and step."""
-    if not is_compared(run):
-        return Verdict("inconclusive", (NOT_COMPARED, *_how_far_it_trained(run)), ())
+    if not is_compared(run):  # no kernel was measured
+        return Verdict("inconclusive", (NOT_COMPARED, *_how_far_it_trained(run)), claims=())
     sizes = tuple(_largest(run[name], most) for name, most in tolerances_for(tolerance).items())
-    leaves = ~is_lazy(run.kernel_drift.fillna(0), run.linearization_error.fillna(0), tolerance)
-    step = next(iter(run.step.values[leaves.any("seed").values].tolist()), None)
-    beyond = [] if step is None else list(_beyond(run, sizes, step))
-    leaving = int(leaves.any("step").sum())
+    is_outside = ~is_lazy(run.kernel_drift.fillna(0), run.linearization_error.fillna(0), tolerance)
+    step = next(iter(run.step.values[is_outside.any("seed").values].tolist()), None)
+    how_it_leaves = [] if step is None else list(_not_lazy_sentences(run, sizes, step))
+    leaving = int(is_outside.any("step").sum())  # the number of seeds that leave the tolerances
     answer: Answer = "inconclusive"
     if why := _why_unclear(run):
-        reasons = [why, *beyond]
+        reasons = [why, *how_it_leaves]
     elif why := (not leaving and _why_it_may_diverge(run)) or _why_examples_decide(run, tolerance):
         reasons, step = [why], None
     elif 0 < leaving < run.sizes["seed"]:
@@ -164,10 +178,10 @@ def _of_network(run: xr.Dataset, tolerance: float | None) -> Verdict:
         reasons = [split, f"The first does so at step {step}."]
     else:
         answer = "not lazy" if leaving else "lazy"
-        reasons = [*(beyond or [_within(run, sizes)]), *_how_far_it_trained(run)]
+        reasons = [*(how_it_leaves or [_lazy_sentence(run, sizes)]), *_how_far_it_trained(run)]
         if run.sizes["seed"] > 1:
             reasons.append(f"The sizes are the largest among {run.sizes['seed']} seeds.")
-    return Verdict(answer, tuple(reasons), (), sizes=sizes, not_lazy_from=step)
+    return Verdict(answer, tuple(reasons), claims=(), sizes=sizes, not_lazy_from=step)
 
 
 def judge_by_sizes(run: xr.Dataset, tolerance: float | None) -> Verdict:
@@ -183,4 +197,4 @@ def judge_by_sizes(run: xr.Dataset, tolerance: float | None) -> Verdict:
     )
     rates = best_rates(run)
     reasons = f"Of the {len(parts)} settings: {tally}.", *unclear, *(r.statement for r in rates)
-    return Verdict(answer, reasons, (), slices=tuple(parts), rates=rates)
+    return Verdict(answer, reasons, claims=(), slices=tuple(parts), rates=rates)
