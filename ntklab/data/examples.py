@@ -23,6 +23,10 @@ from ntklab.data import labels, repeats, splitting, trees
 from ntklab.data.task import Form, Image, check_is_no_tree
 
 FEWEST_ROWS = 4
+# The thresholds of `_check_no_repeats`.
+SAME_LABEL_SHARE = 0.8  # of the rows, which have their nearest neighbour's label
+FEWEST_CLUSTERS, CLUSTERS_PER_CLASS = 8, 1.5
+FEWEST_REAL_LABELS = 20  # distinct values, each of which occurs twice or more on average
 
 
 class RawRows(NamedTuple):
@@ -59,13 +63,15 @@ class RawRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """All the rows of a source, before they are split or scaled. Classes are one-hot rows."""
+    """All M rows of a source, before they are split or scaled. Classes are one-hot rows."""
 
     x: Float[np.ndarray, "M dim"] | trees.Tree
     y: Shaped[np.ndarray, "M ..."]
     classes: tuple[str, ...]
+    """The names of the classes; empty for regression."""
     description: str
     image: Image | None = None
+    """The shape of the examples as images, if they are images."""
     own_test: int = 0
     """How many of the last rows are the user's own test set."""
     notes: tuple[str, ...] = ()
@@ -105,6 +111,7 @@ def joined(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None = N
     if test is None:
         return RawRows(*parts[0], source)
     for name, one, two in zip("xy", *parts, strict=True):
+        # Both must be numbers, or both bytes, or both other text.
         kinds = {(array.dtype.kind in "USO", array.dtype.kind == "S") for array in (one, two)}
         if one.shape[1:] != two.shape[1:] or len(kinds) > 1 or not len(two):
             raise Refusal(
@@ -194,11 +201,12 @@ def _check_no_repeats(x: np.ndarray, y: np.ndarray, source: str) -> None:
     clusters than the classes would explain, or the labels are many real numbers that recur.
     """
     clusters = repeats.clusters_in(repeats.distances_of_rows(x), len(x), y)
-    are_whole, values, count = (y % 1 == 0).all(), len(np.unique(y, axis=0)), len(x) / clusters.size
-    are_stimuli = clusters.are_repeats and count >= max(8, 1.5 * values * are_whole)
-    if clusters.same_label > 0.8 and (
-        are_stimuli or (not are_whole and 20 <= values <= len(x) / 2)
-    ):
+    are_whole, label_count = (y % 1 == 0).all(), len(np.unique(y, axis=0))
+    cluster_count = len(x) / clusters.size
+    too_many = max(FEWEST_CLUSTERS, CLUSTERS_PER_CLASS * label_count * are_whole)
+    are_stimuli = clusters.are_repeats and cluster_count >= too_many
+    real_labels_recur = not are_whole and FEWEST_REAL_LABELS <= label_count <= len(x) / 2
+    if clusters.same_label > SAME_LABEL_SHARE and (are_stimuli or real_labels_recur):
         raise Refusal(
             f"the rows of {source} look like several noisy trials of each stimulus, so a random "
             "split would test on stimuli that were trained on. Set data.stimulus to "
@@ -215,16 +223,17 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
         rows = _averaged(rows, data.classes or rows.as_classes)
     check_enough(rows)
     rows, image = without_test_rows(rows), _image_of(rows, data)
-    features, count = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
-    constant = (features[:count] == features[0]).all(axis=0)  # judged by the training rows alone
+    features, pool = rows.x.reshape(len(rows.x), -1), len(rows.x) - rows.own_test
+    constant = (features[:pool] == features[0]).all(axis=0)  # judged by the training rows alone
     if constant.all():
         raise Refusal(f"{source} has no feature that varies from row to row")
     used, names = ~constant | rows.keep_constant | (data.scaling == "none"), np.array(rows.names)
-    what, as_classes = f"the target {rows.target!r} in {source}", data.classes or rows.as_classes
-    targets = labels.encode(rows.y, what, as_classes, rows.where)
+    name_of_y = f"the target {rows.target!r} in {source}"
+    as_classes = data.classes or rows.as_classes
+    targets = labels.encode(rows.y, name_of_y, as_classes, rows.where)
     if not (data.stimulus or rows.own_test) and (is_file(data.source) or data.source == "arrays"):
         _check_no_repeats(features, targets.y, source)
-    text = f"Read {source}: {count} rows"
+    text = f"Read {source}: {pool} rows"
     text += f" and {rows.own_test} test rows" if rows.own_test else ""
     text += f", {used.sum()} input dimensions" + (f" ({listed(names[used])})" if len(names) else "")
     text += f", target {rows.target!r}, task {targets.kind}.{rows.left_out}"
@@ -233,7 +242,7 @@ def from_rows(rows: RawRows, data: Data) -> Examples:
         text += f" Left out because constant: {which}."
         features, image = features[:, used], image and image._replace(kept=used)
     notes = (*rows.notes, *targets.notes)
-    is_unseen = targets.y[count:].any(axis=0) & ~targets.y[:count].any(axis=0)
+    is_unseen = targets.y[pool:].any(axis=0) & ~targets.y[:pool].any(axis=0)
     if targets.classes and is_unseen.any():
         unseen = listed(np.array(targets.classes)[is_unseen])
         notes += (f"The test set has classes that {source} has no training row of: {unseen}.",)

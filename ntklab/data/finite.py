@@ -1,23 +1,24 @@
 """A finite set of rows as a population: how its training and test sets are drawn and scaled.
 
-The first `examples.pool` rows are those from which training sets are drawn. The last
-`examples.own_test` rows, if any, are the user's own test set. `examples.groups` gives identical
-rows the same number, and `examples.form` is set only if inputs keep their types and shapes.
+`examples.pool` is a count: training sets are drawn from so many of the first rows. The last
+`examples.own_test` rows, if any, are the user's own test set. `examples.groups` gives rows with
+identical inputs the same number, and `examples.repeats` counts the rows that copy an earlier one.
+`data` is the config's [data] section. With `data.as_is`, examples are neither flattened nor scaled,
+and `examples.form` records their types and shapes; otherwise it is None.
 
 A sweep trains networks of several widths on a task of one size; a learning curve varies the number
-of training rows. `coordinates` are integers that pick a draw's random stream. The base class,
-`Population`, describes the methods that have no docstring here.
+of training rows. `coordinates` are integers that pick a draw's random stream. A draw's `unit` is
+the number by which its labels were divided, to standardize them.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import warning
 from ntklab.config import Data
-from ntklab.data import labels, readers, splitting, trees
+from ntklab.data import labels, splitting, trees
 from ntklab.data.examples import Examples
 from ntklab.data.population import (
     MOST_POOLED,
@@ -28,13 +29,21 @@ from ntklab.data.population import (
     DrawnTask,
     Population,
 )
-from ntklab.data.readers import OPENML_IMAGES, TASK
+from ntklab.data.readers import OPENML_IMAGES
+from ntklab.data.readers import TASK as GIVEN_TASK  # the `data.source` of a `Task` from Python
 from ntklab.data.task import Task, TaskSizes, hash_arrays, random_stream, root_mean_square
+
+# A sweep's sizes, if the config gives none. A given `Task` or an own test set is used whole.
+DEFAULT_TRAIN, DEFAULT_DIGITS_TRAIN, DEFAULT_TEST = 256, 64, 128
+TRIED_SHARE = 0.75  # of the largest training set: the most that ntklab tries unasked
 
 
 def scaling_of(data: Data) -> str:
-    """How the features are standardized: `data.scaling`, or else the default for the source."""
-    defaults = dict.fromkeys(["digits", *OPENML_IMAGES], "shared") | {TASK: "none"}
+    """How the features are standardized: `data.scaling`, or else the default for the source.
+
+    It is "feature" (each by its own deviation), "shared" (all by one deviation) or "none".
+    """
+    defaults = dict.fromkeys(["digits", *OPENML_IMAGES], "shared") | {GIVEN_TASK: "none"}
     return "none" if data.as_is else data.scaling or defaults.get(data.source, "feature")
 
 
@@ -51,15 +60,23 @@ class Finite(Population):
 
     @property
     def most_trained(self) -> int:
+        """The most training rows that a draw can have, and still be sure of a row to test on."""
         examples = self.examples
         return examples.pool if examples.own_test else splitting.most_to_train_on(examples.groups)
 
     def most_tested(self, train: int) -> int:
+        """How many test rows every draw of `train` training rows is sure to have.
+
+        Without an own test set, `most_trained` rows leave one, and each row fewer leaves one more.
+        """
         return self.examples.own_test or self.most_trained - train + 1
 
     @property
     def most_to_try(self) -> float:
-        return self.most_trained if self.examples.own_test else max(0.75 * self.most_trained, 1)
+        """The largest training set that ntklab chooses by itself, as in a search over sizes."""
+        if self.examples.own_test:
+            return self.most_trained
+        return max(TRIED_SHARE * self.most_trained, 1)  # the other rows are left to test on
 
     def _rows(self, train: int, test: int, *coordinates: int) -> tuple[np.ndarray, np.ndarray]:
         """The indices of `train` random rows to train on, and of up to `test` to test on."""
@@ -82,8 +99,9 @@ class Finite(Population):
             if not examples.classes:
                 scale = splitting.Standardization.of(y, shared=True)
                 y, y_test, unit = scale(y), scale(y_test), scale.deviation.item()
-        kind: Any = {"image": examples.image, "as_is": bool(examples.form), "form": examples.form}
-        return DrawnTask(Task(x, y, x_test, y_test, examples.classes, **kind), unit)
+        classes, image, form = examples.classes, examples.image, examples.form
+        task = Task(x, y, x_test, y_test, classes, image=image, as_is=bool(form), form=form)
+        return DrawnTask(task, unit)
 
     def _noisy(self, draw: DrawnTask, *coordinates: int) -> DrawnTask:
         """The draw, with `data.noise_var` or `data.flip` applied to its training labels."""
@@ -94,6 +112,7 @@ class Finite(Population):
         return draw._replace(task=replace(draw.task, y=y))
 
     def draw(self, train: int, test: int, *coordinates: int) -> DrawnTask:
+        """`train` random rows with any label noise, and up to `test` others without it."""
         return self._noisy(self._scaled(*self._rows(train, test, *coordinates)), *coordinates)
 
     def draw_in_turn(self, train: int, test: int, turn: int) -> DrawnTask:
@@ -103,15 +122,20 @@ class Finite(Population):
         So the rows have one fixed cyclic order, and each turn tests the next `test` rows in it that
         are neither among its training rows nor copies of them.
         """
-        coordinates, count = (0, train, turn), self.examples.own_test or self.examples.pool
-        chosen, others = self._rows(train, count, *coordinates)
-        places = random_stream(self.base_seed, TEST_ORDER).permutation(count)
+        # The leading 0 keeps these streams apart from a learning curve's, which are (size, trial).
+        coordinates, testable = (0, train, turn), self.examples.own_test or self.examples.pool
+        chosen, others = self._rows(train, testable, *coordinates)
+        place_in_cycle = random_stream(self.base_seed, TEST_ORDER).permutation(testable)
         first_row = self.examples.pool if self.examples.own_test else 0
-        waits = (places[others - first_row] - turn * test) % count
-        return self._noisy(self._scaled(chosen, others[np.argsort(waits)[:test]]), *coordinates)
+        places_ahead = (place_in_cycle[others - first_row] - turn * test) % testable
+        tested = others[np.argsort(places_ahead)[:test]]
+        return self._noisy(self._scaled(chosen, tested), *coordinates)
 
     def pool(self, size: int, *coordinates: int) -> DrawnTask:
-        """Up to `size` random rows without label noise, as a training set; the test is a dummy."""
+        """A sample that stands in for the whole population, when a prediction measures a kernel.
+
+        Its training set is up to `size` random rows without label noise. Its test set is a dummy.
+        """
         rng = random_stream(self.base_seed, *coordinates or [SAMPLE])
         rows = splitting.shuffled(self.examples.groups, rng)[:size]
         return self._scaled(rows, rows[:1])
@@ -126,19 +150,25 @@ class Finite(Population):
 
     def _task_sizes(self, train: int, test: int) -> TaskSizes:
         examples, image = self.examples, self.examples.image
-        numbers = trees.size_of_example(examples.x), examples.y[0].size
-        return TaskSizes(train, test, *numbers, image and image.shape, examples.form)
+        dim, outputs = trees.size_of_example(examples.x), examples.y[0].size
+        return TaskSizes(train, test, dim, outputs, image and image.shape, examples.form)
 
     def sweep_sizes(self) -> TaskSizes:
+        """The sizes of `sweep_task`: `data.train` and `data.test`, or defaults that fit."""
         data, examples, rows = self.data, self.examples, self.examples.pool
-        usual = {"digits": 64, TASK: rows}.get(data.source, 256)
+        usual = {"digits": DEFAULT_DIGITS_TRAIN, GIVEN_TASK: rows}.get(data.source, DEFAULT_TRAIN)
         if examples.own_test:
             return self._task_sizes(data.train or min(usual, rows), data.test or examples.own_test)
-        test = data.test or min(128, max(rows - data.train if data.train else rows // 5, 1))
+        spare = rows - data.train if data.train else rows // 5
+        test = data.test or min(DEFAULT_TEST, max(spare, 1))
         train = data.train or max(min(usual, rows - test, self.most_trained), 1)
         return self._task_sizes(train, test)
 
     def sweep_task(self, seed: int = 0) -> Task:
+        """The training and test set of a sweep's networks, with a description of how it was made.
+
+        All seeds get the same one, unless `data.resample` is set.
+        """
         examples, (train, test, *_) = self.examples, self.sweep_sizes()
         self._check_sizes(train, test)
         if train > self.most_trained:
@@ -171,7 +201,7 @@ class Finite(Population):
                 )
         if (sizes := draw.task.sizes.words()) not in text:  # a task from Python may have said it
             how = "from your own two sets" if examples.own_test else "drawn at random"
-            text += f"{sizes}, {'as given' if self.data.source == readers.TASK else how}."
+            text += f"{sizes}, {'as given' if self.data.source == GIVEN_TASK else how}."
         text += self._resampling_words + self._noise_words
         return replace(self._noisy(draw, *coordinates).task, description=text)
 
@@ -202,9 +232,11 @@ class Finite(Population):
         return part
 
     def curve_sizes(self, samples: int) -> TaskSizes:
+        """The sizes of a learning curve's trial that trains on `samples` rows."""
         return self._task_sizes(samples, self.examples.own_test or self.examples.pool - samples)
 
     def curve_facts(self) -> CurveFacts:
+        """What a learning curve reports on its data: a description, a `unit` and notes."""
         examples, unit, notes = self.examples, self.pool(MOST_POOLED).unit, list(self.notes)
         tested = f"{examples.own_test} of your own test rows" if examples.own_test else "the rest"
         text = examples.description
@@ -223,12 +255,15 @@ class Finite(Population):
         return CurveFacts(text + self._noise_words, unit, notes)
 
     def fingerprint(self, sweep_task: Task | None = None) -> str:
-        """A hash of all rows, and of what decides how they are split."""
+        """A hash of all rows, and of what decides how they are split. `sweep_task` is not used.
+
+        A stored run recognizes its data by it.
+        """
         examples, split = self.examples, []
         if examples.own_test:
             split = [examples.own_test]
         elif examples.repeats:
-            split = [0, examples.repeats]
+            split = [0, examples.repeats]  # no own test rows, and so many copies
         return hash_arrays(*trees.leaves(examples.x), examples.y, *map(np.array, split))
 
     @property

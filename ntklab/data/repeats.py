@@ -53,11 +53,13 @@ def means_by_stimulus(values: np.ndarray, stimulus: Int[np.ndarray, " trial"]) -
 
 
 def distances_of_rows(x: Float[np.ndarray, "M N"]) -> SquaredDistances:
+    """Squared Euclidean distances between the rows of x."""
     squares = np.einsum("ij,ij->i", x, x)
     return lambda rows: squares[rows, None] + squares - 2 * x[rows] @ x.T
 
 
 def distances_in_kernel(gram: Float[np.ndarray, "M M"]) -> SquaredDistances:
+    """Squared distances in a kernel's feature space: K_ii + K_jj - 2 K_ij."""
     return lambda rows: gram.diagonal()[rows, None] + gram.diagonal() - 2 * gram[rows]
 
 
@@ -82,25 +84,27 @@ def clusters_in(distances: SquaredDistances, count: int, y: np.ndarray | None) -
     the furthest member has the same cluster around it.
     """
     if count < FEWEST_ROWS:
-        return Clusters(False, 1, 0)
+        return Clusters(are_repeats=False, size=1, same_label=0)
     probes = np.random.default_rng(0).permutation(count)[:PROBES]
-    around = distances(probes)
-    copies = np.sum(around <= 1e-9 * around.mean(), axis=1)
-    most = min(MOST_TRIALS, count // 4)
-    order = np.argsort(around, axis=1)
-    places = np.minimum(copies[:, None] + np.arange(most + 1), count - 1)
-    neighbours = np.take_along_axis(order, places, axis=1)
-    near = np.fmax(np.take_along_axis(around, neighbours, axis=1), np.finfo(float).tiny)
-    last = np.argmax(np.diff(np.log(near)), axis=1)
-    sizes, furthest = copies + last + 1, neighbours[np.arange(len(probes)), last]
-    others = np.argsort(distances(furthest), axis=1)
-    is_closed = np.array(
-        [set(a[:n]) == set(b[:n]) for a, b, n in zip(order, others, sizes, strict=True)]
-    )
-    low, high = np.quantile(near[:, 0], [0.25, 0.75])
+    to_all_rows = distances(probes)  # this and the arrays below have a row for each probe
+    copies = np.sum(to_all_rows <= 1e-9 * to_all_rows.mean(), axis=1)  # counting the probe itself
+    largest_cluster = min(MOST_TRIALS, count // 4)
+    nearest_first = np.argsort(to_all_rows, axis=1)
+    ranks = np.minimum(copies[:, None] + np.arange(largest_cluster + 1), count - 1)
+    neighbours = np.take_along_axis(nearest_first, ranks, axis=1)
+    to_neighbours = np.take_along_axis(to_all_rows, neighbours, axis=1)
+    to_neighbours = np.fmax(to_neighbours, np.finfo(float).tiny)
+    before_jump = np.argmax(np.diff(np.log(to_neighbours)), axis=1)
+    sizes, furthest = copies + before_jump + 1, neighbours[np.arange(len(probes)), before_jump]
+    nearest_to_furthest = np.argsort(distances(furthest), axis=1)
+    both_orders = zip(nearest_first, nearest_to_furthest, sizes, strict=True)
+    is_cluster = np.array([set(own[:n]) == set(other[:n]) for own, other, n in both_orders])
+    above_chance = 0.5 + 1.5 / len(probes) ** 0.5  # a share of 0.5 has the standard error 0.5 / √n
+    lower_quartile, upper_quartile = np.quantile(to_neighbours[:, 0], [0.25, 0.75])
+    are_equally_far = upper_quartile < 3 * lower_quartile
     is_same = 0 if y is None else (y[probes] == y[neighbours[:, 0]]).all(axis=1)
     return Clusters(
-        are_repeats=bool(is_closed.mean() >= 0.5 + 1.5 / len(probes) ** 0.5 and high < 3 * low),
-        size=float(np.median(sizes[is_closed])) if is_closed.any() else 1,
+        are_repeats=bool(is_cluster.mean() >= above_chance and are_equally_far),
+        size=float(np.median(sizes[is_cluster])) if is_cluster.any() else 1,
         same_label=float(np.mean(is_same)),
     )

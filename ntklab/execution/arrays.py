@@ -8,6 +8,12 @@ the infinite-width NTK. The linear twin trains either its own weights ("weight")
 under a stored kernel ("function"). A cell is one width and seed of a run. A measurement is the
 pause at a checkpoint in which kernels and features are computed; probes are optional further
 measurements.
+
+`plan.network.layout` gives the network's sizes. Its `leaves` are the arrays of parameters, `count`
+adds up their entries, and `activations` is how many numbers one example leaves for the backward
+pass. `count_on_each` is how many entries of an array each device holds. w₀ is the initial weights.
+The factors are the form of the gradients from which the NTK is built, and WORKING_NUMBERS bounds
+the numbers in a computation that is done in blocks.
 """
 
 from typing import NamedTuple
@@ -58,6 +64,7 @@ def _padded_numbers(plan: Plan) -> int:
     leaf = max(leaves, key=lambda leaf: count_on_each(leaf.shape, devices))
     rows = count_on_each(leaf.shape, devices) // max(leaf.shape[-1:], default=1)
     few = FEW_ROWS / plan.width
+    # How many matrices are padded at once. A product has a row for each example that it takes.
     in_step = (_learners(plan) if devices > 1 else 1) if 1 < plan.batch <= few else 0
     in_measurement = 2 if 1 < (max(plan.measured_rows()) or plan.point_count) <= few else 0
     return (
@@ -81,20 +88,29 @@ def _of_weights(plan: Plan) -> Allocation:
     device = SLACK * (sum(counts) + (copies + 1) * trained) + held
     # The host gathers the whole state to save it, and joins each shard of w₀ from its parts.
     in_transit = max(copies * layout.count(trained_only=True), 2 * max(counts))
-    numbers = device, 0, _padded_numbers(plan), trained, in_transit
-    return Allocation("weights", *(np.dtype(training.dtype).itemsize * n for n in numbers))
+    itemsize = np.dtype(training.dtype).itemsize
+    return Allocation(
+        "weights",
+        device=itemsize * device,
+        host=0,
+        on_gpu=itemsize * _padded_numbers(plan),
+        on_tpu=itemsize * trained,
+        in_transit=itemsize * in_transit,
+    )
 
 
 def _of_activations(plan: Plan) -> Allocation:
     """One seed's activations in a step or a measurement, and the hidden layers kept from step 0."""
-    network, sizes, each = plan.network, plan.sizes, plan.network.layout.activations
-    points, hidden = sizes.train + sizes.test, 0
+    network, sizes, per_example = plan.network, plan.sizes, plan.network.layout.activations
+    points, kept = sizes.train + sizes.test, 0
     if network.has_preactivations:
         if split_axis(network.layout.leaves[0].shape, plan.devices) == 1:
-            each -= plan.width - plan.width // plan.devices  # the first layer is split as well
-        hidden = plan.measured_rows()[0] * each
-    measuring = min(points * each, WORKING_NUMBERS) + hidden
-    numbers = hidden + max(3 * plan.batch * each, measuring)
+            # The first layer is split between the devices as well.
+            per_example -= plan.width - plan.width // plan.devices
+        points_with_features, _ = plan.measured_rows()
+        kept = points_with_features * per_example
+    measuring = min(points * per_example, WORKING_NUMBERS) + kept
+    numbers = kept + max(3 * plan.batch * per_example, measuring)
     numbers += points * (sizes.dim + 4 * plan.outputs)
     return Allocation("activations", np.dtype(plan.training.dtype).itemsize * numbers)
 
@@ -106,11 +122,12 @@ def _of_training_mode(plan: Plan) -> Allocation:
     column holds a gradient, and for each point the activations and their derivatives.
     """
     layout, probes = plan.network.layout, set(plan.training.probes)
-    state = sum(
+    statistics = sum(  # a leaf that is in no layer is a constant, such as a running mean
         count_on_each(leaf.shape, plan.devices) for leaf in layout.leaves if leaf.layer is None
     )
+    # These two probes take the kernel on all training examples, and not just on the first few.
     points = plan.examples if probes & {"spectrum", "alignment"} else plan.compared_count
-    numbers = 4 * state + layout.count(trained_only=True) / plan.devices
+    numbers = 4 * statistics + layout.count(trained_only=True) / plan.devices
     numbers += 6 * (points + plan.batch) * layout.activations
     return Allocation("training mode", np.dtype(plan.training.dtype).itemsize * numbers)
 
@@ -135,9 +152,9 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     sizes, probes = plan.sizes, set(plan.training.probes)
     points = sizes.train + sizes.test
     arrays = [_of_weights(plan), _of_activations(plan)] * seeds
-    arrays.append(Allocation("inputs", host=24 * points * sizes.dim))
+    arrays.append(Allocation("inputs", host=8 * 3 * points * sizes.dim))
     if plan.is_tested:  # it is followed on the test set too
-        arrays.append(Allocation("outputs", host=64 * seeds * points * plan.outputs))
+        arrays.append(Allocation("outputs", host=8 * 8 * seeds * points * plan.outputs))
     if plan.is_compared:  # it has twins, and its NTK is built from factors of the gradients
         kernels = 8 * _twin_kernel_numbers(plan, seeds)
         per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
@@ -150,7 +167,7 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     if plan.network.has_modes:
         arrays += [_of_training_mode(plan)] * seeds
     if probes & {"spectrum", "alignment"}:
-        arrays.append(Allocation("the probes' kernel", host=24 * seeds * sizes.train**2))
+        arrays.append(Allocation("the probes' kernel", host=8 * 3 * seeds * sizes.train**2))
     if "sharpness" in probes:
         arrays.append(Allocation("Lanczos vectors", host=8 * 14 * plan.network.layout.count()))
     return arrays

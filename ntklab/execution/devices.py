@@ -25,6 +25,7 @@ from ntklab.execution.processes import in_new_process, usable_cores
 
 LIBRARIES = ("ntklab", "jax", "jaxlib", "optax", "neural-tangents", "numpy", "scipy")
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+SLURM_TASKS_AT_ONCE = 256  # unless the user sets `workers`
 
 
 @dataclass(frozen=True)
@@ -137,35 +138,44 @@ def survey(kind: str, least: int) -> Survey:
 
 def find_hardware(placement: Placement) -> Hardware:
     """Describe each worker's hardware: this machine's, or what the Slurm tasks will ask for."""
-    per_cell, has_gpus = placement.devices_per_cell, has_gpu_plugin()
+    per_cell, may_open_gpu = placement.devices_per_cell, has_gpu_plugin()
     if placement.executor == "slurm":
         slurm = placement.slurm
         if (placement.device == "gpu" or slurm.gpus) and slurm.gpus < per_cell:
             raise Refusal(
                 f"the Slurm tasks ask for {slurm.gpus} GPUs; set slurm.gpus to {per_cell}"
             )
-        host, workers = slurm.memory_gb * 2**30, placement.workers or 256
+        host, workers = slurm.memory_gb * 2**30, placement.workers or SLURM_TASKS_AT_ONCE
+        hardware = partial(
+            Hardware, workers=workers, host_memory=host, devices=per_cell, is_elsewhere=may_open_gpu
+        )
         if slurm.gpus and placement.device != "cpu":
-            return Hardware("Slurm tasks (GPU)", math.inf, "gpu", workers, host, per_cell, has_gpus)
-        return Hardware("Slurm tasks (CPU)", host, "cpu", workers, host, per_cell, has_gpus)
+            return hardware("Slurm tasks (GPU)", memory=math.inf, platform="gpu")
+        return hardware("Slurm tasks (CPU)", memory=host, platform="cpu")
     # Workers need this process to leave the GPUs alone, so another one counts them.
     may_have_workers = placement.workers != 1 and (placement.workers or placement.device != "cpu")
-    look = partial(survey, placement.device, per_cell)
-    is_from_afar = has_gpus and may_have_workers
-    seen = in_new_process(NO_PREALLOCATION, look) if is_from_afar else look()
-    most = len(seen.memory) // per_cell if seen.platform == "gpu" else 1  # a TPU host has one
-    workers = placement.workers or most
-    if is_from_afar and workers == 1:
-        seen = look()  # measure again here: this process can reuse the memory that it holds
-    host, is_elsewhere = host_memory(workers), has_gpus and workers > 1
+    take_survey = partial(survey, placement.device, per_cell)
+    in_other_process = may_open_gpu and may_have_workers
+    seen = in_new_process(NO_PREALLOCATION, take_survey) if in_other_process else take_survey()
+    # Each worker needs GPUs of its own. A TPU host has one worker; a CPU has one by default.
+    most_workers = len(seen.memory) // per_cell if seen.platform == "gpu" else 1
+    workers = placement.workers or most_workers
+    if in_other_process and workers == 1:
+        seen = take_survey()  # measure again here: this process can reuse the memory that it holds
+    host, is_elsewhere = host_memory(workers), may_open_gpu and workers > 1
+    hardware = partial(
+        Hardware, workers=workers, host_memory=host, devices=per_cell, is_elsewhere=is_elsewhere
+    )
     if seen.platform == "cpu":
         description = f"CPU ({platform.machine()}, {usable_cores()} cores)"
-        return Hardware(description, host, "cpu", workers, host, per_cell, is_elsewhere)
-    if workers > most:
-        raise Refusal(f"workers is {workers}, but each needs its own device; set it to {most}")
+        return hardware(description, memory=host, platform="cpu")
+    if workers > most_workers:
+        raise Refusal(
+            f"workers is {workers}, but each needs its own device; set it to {most_workers}"
+        )
     description = f"{seen.platform.upper()} ({seen.kind})"
     memory = min(seen.memory[: workers * per_cell])  # any worker may get the widest cell
-    return Hardware(description, memory, seen.platform, workers, host, per_cell, is_elsewhere)
+    return hardware(description, memory=memory, platform=seen.platform)
 
 
 def environment(device: str) -> dict[str, str]:

@@ -61,14 +61,21 @@ def stopping_on_signals(*signals: int) -> Iterator[None]:
 def stop_if_signalled() -> None:
     """Raise `Terminated` if a signal has come."""
     if RECEIVED:
-        raise Terminated(128 + RECEIVED[0])
+        raise Terminated(128 + RECEIVED[0])  # the exit status by which a shell reports a signal
 
 
 @dataclass
 class FolderStateSaver:
     """Saves cells in mid-training: every `save_every` seconds, at a signal, and for `keep_state`.
 
-    It has the interface of `training.routine.StateSaver`, which describes the methods.
+    It has the interface of `training.routine.StateSaver`. `save_every`, and `keep_state`, which
+    keeps the state after the last step too, are the user's settings in `placement`.
+
+    Attributes:
+        saved: The state from which each of the `cells` goes on. Empty if they begin at step 0.
+        advance: Training calls it with each further share of its work that is done.
+        last: The time of the last save, or else of the start.
+        finished: Whether training has taken its last step.
     """
 
     folder: RunFolder
@@ -80,12 +87,14 @@ class FolderStateSaver:
     finished: bool = False
 
     def is_due(self, finished: bool) -> bool:
+        """Whether to `save` now. Asked after each segment of steps; `finished` marks the last."""
         self.finished = finished
         if finished:
             return self.placement.keep_state
         return bool(RECEIVED) or time.monotonic() - self.last >= self.placement.save_every
 
     def save(self, states: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Store each cell's state. In mid-training, then stop if a signal has come."""
         self.last = time.monotonic()
         for cell, state in zip(self.cells, states, strict=True):
             self.folder.write_state(cell, dict(state))
@@ -112,7 +121,7 @@ def compute_group(
     stop_if_signalled()
     device = find_devices(placement.device, placement.devices_per_cell)[0]
     device_record = {"_device": ((), np.array(device.device_kind))}
-    by_step = defaultdict(list)
+    by_step = defaultdict(list)  # the unfinished cells, by the step from which they go on
     for cell in (cell for cell in group.cells if folder.read_cell(cell) is None):
         state = folder.read_state(cell)
         by_step[int(state["step"]) if state else 0].append((cell, state))

@@ -39,7 +39,9 @@ class ProgressByParts:
     """Reports work to a `Progress` in consecutive parts, each of which may exceed its estimate."""
 
     def __init__(self, progress: Progress) -> None:
-        self.progress, self.waiting, self.left = progress, list[float](), list[float]()
+        self.progress = progress
+        self.waiting: list[float] = []  # the expected work of the parts to come, the next one last
+        self.left: list[float] = []  # the present part's unreported work; empty if none is begun
         self.said: set[str] = set()
 
     def say(self, message: str) -> None:
@@ -57,7 +59,7 @@ class ProgressByParts:
         """Report work in the present part: at most a quarter of what is left, so some remains."""
         work = min(work, self.left[0] / 4)
         self.left[0] -= work
-        self.progress.advance(0, work)
+        self.progress.advance(0, work)  # each part counts as a cell, and none is finished
 
     def next_part(self) -> None:
         """End any present part, and begin any next one."""

@@ -21,6 +21,7 @@ from ntklab.prediction.twin.forecaster import Forecast
 from ntklab.theory.descent import RESOLUTION
 
 PLATEAU = 1.01  # an error within this factor of the lowest is as good
+NEARLY_FEWEST = 1.25  # a number of examples within this factor of the fewest is as good
 
 
 class Requirement(NamedTuple):
@@ -42,7 +43,7 @@ def _first_step(steps: Int[np.ndarray, " t"], errors: np.ndarray, target: float)
     """The step at which a curve first reaches the `target`, or its own plateau if that is above."""
     steps, errors = steps[~np.isnan(errors)], errors[~np.isnan(errors)]
     at = int(np.argmax(errors <= (target := max(target, PLATEAU * errors.min()))))
-    if at < 2:
+    if at < 2:  # no earlier step but step 0, which has no logarithm to interpolate from
         return float(steps[at])
     return float(
         np.exp(np.interp(target, errors[[at, at - 1]], np.log(steps[[at, at - 1]]))).round()
@@ -60,10 +61,12 @@ def requirement(
     """The fewest examples with which the best of these `steps` has the `target` error.
 
     `forecast_at` gives the errors on a number of examples. The search begins at `first` of them,
-    and `most` and `closeness` are as for `fewest_examples`.
+    and halves that number, or doubles it up to `most`, until it has a size on each side of the
+    target. It bisects until the two are within the factor `closeness`, and then interpolates.
     """
     forecast_at = cache(forecast_at)
     # A forecast gives 0 for an error that it cannot resolve, and 0 would reach any target.
+    # RESOLUTION is that limit, as a share of the error at step 0.
     if target < (resolved := 100 * RESOLUTION * abs(forecast_at(first).test_error[0])):
         raise Refusal(
             f"target_error is {target:g}, and a prediction resolves errors only down to "
@@ -81,27 +84,31 @@ def requirement(
 
     search = fewest_examples(errors_at, target, [first], most, closeness)
     seen = Requirement(lowest=search.lowest, searched=max(search.answered, default=0))
-    if (high := search.enough) is None or not search.is_bounded_below:
+    # There is no answer if no size reaches the target, or if the error just below one is unknown.
+    if (enough := search.enough) is None or not search.is_bounded_below:
         failed = [size for size in sorted(search.errors) if size not in search.answered]
         reasons = [forecast_at(size).notes[-1] for size in failed if forecast_at(size).notes]
-        return seen._replace(
-            why_stopped=next(iter(reasons), None), searched=seen.searched * (not high)
-        )
-    above, below, share = forecast_at(search.before(high) or high), forecast_at(high), search.share
-    errors, count = below.test_error, search.samples or high
-    count_error = np.nan
+        searched = 0 if enough else seen.searched
+        return seen._replace(why_stopped=next(iter(reasons), None), searched=searched)
+    too_few = search.before(enough)  # 0 if no smaller size was tried
+    at_too_few, at_enough = forecast_at(too_few or enough), forecast_at(enough)
+    share = search.share  # of the way from `too_few` to `enough`, on a log scale, to the target
+    errors, samples, samples_se = at_enough.test_error, search.samples or enough, np.nan
     if share < 1:  # between the two sizes, the error at every step is taken to follow a power law
-        errors = above.test_error ** (1 - share) * below.test_error**share
-        errors = np.where(np.isnan(errors).all(), below.test_error, errors)
-        low = search.before(high)
-        slope = np.log(search.errors[low] / search.errors[high]) / np.log(high / low)
-        relative = [
-            f.scores.standard_error[TEST_ERROR, f.best] / f.test_error[f.best]
-            for f in (above, below)
+        errors = at_too_few.test_error ** (1 - share) * at_enough.test_error**share
+        errors = np.where(np.isnan(errors).all(), at_enough.test_error, errors)
+        slope = np.log(search.errors[too_few] / search.errors[enough]) / np.log(enough / too_few)
+        relative_se = [  # at each one's `best` step, that of its lowest error
+            each.scores.standard_error[TEST_ERROR, each.best] / each.test_error[each.best]
+            for each in (at_too_few, at_enough)
         ]
-        count_error = count * max(relative) / slope
-    needed = {"samples": count, "samples_se": count_error, "route": str(below.routes[below.best])}
-    return seen._replace(**needed, steps=_first_step(steps, errors, target))  # type: ignore[arg-type]
+        samples_se = samples * max(relative_se) / slope
+    return seen._replace(
+        samples=samples,
+        samples_se=samples_se,
+        route=str(at_enough.routes[at_enough.best]),
+        steps=_first_step(steps, errors, target),
+    )
 
 
 def variables_of(
@@ -110,7 +117,8 @@ def variables_of(
     """A prediction's variables by width, from what its networks and their twins need."""
     found = {"samples_needed_route": [each.route for each in networks.values()]}
     for prefix, by_width in ("", networks), ("linear_", twins):
-        columns = zip(*(each[:3] for each in by_width.values()), strict=True)
+        rows = ((each.samples, each.samples_se, each.steps) for each in by_width.values())
+        columns = zip(*rows, strict=True)
         names = f"{prefix}samples_needed", f"{prefix}samples_needed_se", f"{prefix}steps_needed"
         found |= dict(zip(names, map(list, columns), strict=True))
     return {name: ("width", values) for name, values in found.items()}
@@ -121,7 +129,7 @@ def _what_it_takes(by_width: Mapping[float, Requirement], has_width: bool) -> st
     if not (reached := {w: each for w, each in by_width.items() if np.isfinite(each.samples)}):
         return None
     fewest = min(each.samples for each in reached.values())
-    width = next(w for w, each in reached.items() if each.samples <= 1.25 * fewest)
+    width = next(w for w, each in reached.items() if each.samples <= NEARLY_FEWEST * fewest)
     where = (
         "" if not has_width else ", infinite width" if np.isinf(width) else f", width {width:,.0f}"
     )

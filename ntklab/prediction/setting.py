@@ -35,7 +35,8 @@ from ntklab.prediction.twin.registry import forecaster_for, why_no_forecast
 from ntklab.training.plan import MOST_SIMULATED, Plan
 from ntklab.training.setup import Setup
 
-STEPS_IN_A_DECADE = 7
+STEPS_IN_A_DECADE = 7  # steps to predict at, evenly spaced on a log scale
+LEAST_LOG_GAP = 0.3  # of those, one is dropped if its logarithm is so near to that of a fixed step
 CHEAP_WIDTH = 256  # a wider model is checked at the width of one of its pilots
 # The search for a target goes up to so many examples, or so many times the config's own if that is
 # more. The twin's stops at so many examples times outputs, but goes further if a formula serves it.
@@ -45,6 +46,7 @@ LONGER = 10  # for a target, pilots may train up to so many times training.steps
 # A search ends once its two sizes are within these factors. Pilots are costly, and compile for each
 # size, so theirs are only halved and doubled.
 CLOSE_FOR_TWIN, CLOSE_FOR_NETWORK = 1.25, 2.2
+WORK_OF_A_SEARCH = 6  # the progress expects so many times the work at the config's own size
 
 
 class Predicted(NamedTuple):
@@ -61,7 +63,7 @@ def _steps(own: Int[np.ndarray, " checkpoint"], last: int) -> Int[np.ndarray, " 
     powers = np.arange(STEPS_IN_A_DECADE * np.log10(last)) / STEPS_IN_A_DECADE
     fixed, others = np.r_[own, 10 ** powers[::STEPS_IN_A_DECADE], last], (10**powers).round()
     gaps = abs(np.log(np.divide.outer(others, fixed[1:]))).min(axis=1)
-    return np.unique(np.r_[fixed, others[gaps > 0.3]].round()).astype(int)
+    return np.unique(np.r_[fixed, others[gaps > LEAST_LOG_GAP]].round()).astype(int)
 
 
 class Prediction:
@@ -79,8 +81,11 @@ class Prediction:
     Attributes:
         plan: The config's run, at its first width.
         description: What the data is.
-        sizes: The numbers of examples to predict at.
+        sizes: The numbers of examples to predict at. The config's own is `plan.examples`.
+        is_fine_tuning: Whether the model is pretrained.
+        most_examples: The largest training set that the data allow.
         widths: The config's widths; and ∞, if the model is known to have a limit.
+        why_no_twin: Why the linear twin has no forecast, as the end of a sentence; or None.
         forecasters: What predicts the linear twin at each width. Empty if nothing does.
         steps: The steps to predict at. The twin's may go beyond the training's.
     """
@@ -131,18 +136,19 @@ class Prediction:
         population, plan = self.population, self.plan
         if population.is_sphere and not self.is_fine_tuning:
             most = max(MOST_SIMULATED, plan.training.batch_size or 0)
-            train, test = (min(count, most) for count in plan.sizes[:2])
+            train, test = (min(count, most) for count in (plan.sizes.train, plan.sizes.test))
             population = replace(population, data=replace(population.data, train=train, test=test))
         task = population.sweep_task()
         if plan.width > CHEAP_WIDTH and not self.is_fine_tuning:
-            pilots = Pilots(plan, population, 1, np.arange(2), self.hardware, self.progress)
+            samples, steps = 1, np.arange(2)  # these pilots only list widths, and are never trained
+            pilots = Pilots(plan, population, samples, steps, self.hardware, self.progress)
             plan = replace(plan, width=max(pilots.widths_below(CHEAP_WIDTH), default=plan.width))
         return Setup.from_plan(plan, task)
 
     def _has_limit(self, example: Setup) -> bool:
         """Whether the model is known to have a limit in its width, under this optimizer."""
         scaling = self.plan.model.scaling
-        if scaling.is_rescaled or scaling.learns_features:
+        if scaling.is_rescaled or scaling.learns_features:  # a user's model that ntklab scales; muP
             return True
         has_kernel = scaling.unit_weights and not example.why_no_common_limit()
         return has_kernel and self.plan.training.is_sgd
@@ -152,8 +158,14 @@ class Prediction:
             return memory.sweep_peak(plan, self.population.is_sphere).fits(self.hardware)
 
         plan = self.plan if math.isinf(width) else replace(self.plan, width=int(width))
-        kind, rate = forecaster_for(plan), plan.training.learning_rate
-        return kind(plan, self.population, math.isinf(width), rate, cache, can_build)
+        return forecaster_for(plan)(
+            plan,
+            self.population,
+            is_infinite=math.isinf(width),
+            learning_rate=plan.training.learning_rate,
+            cache=cache,
+            can_build=can_build,
+        )
 
     def pilots(self, samples: int, last_step: int) -> Pilots:
         """The pilots on so many examples that stop at this step. All widths share them."""
@@ -169,12 +181,17 @@ class Prediction:
         return self._pilots[samples, last_step]
 
     def _options(self, pilots: Pilots, width: float) -> costs.Options:
+        """Which pilots may be trained for an answer at this width, and at what cost."""
         if math.isinf(width):
-            return costs.options_for_limit(pilots, int(self.widths[-2]))
+            return costs.options_for_limit(pilots, widest=int(self.widths[-2]))
         return costs.options_for(pilots, int(width))
 
     def twin(self, width: float, samples: int, is_strict: bool = False) -> Forecast:
-        """The linear twin's forecast at all `steps`. `is_strict` is as for a `Forecaster`."""
+        """The linear twin's forecast at all `steps`.
+
+        A formula's value is used if it is within 10% of a simulation; or with `is_strict`, only if
+        it is within the simulation's noise.
+        """
         if width not in self.forecasters:
             return Forecast.nothing(self.steps)
         return self.forecasters[width].predict(samples, self.steps.astype(float), is_strict)
@@ -190,16 +207,21 @@ class Prediction:
         for samples in self.sizes:
             pilots, begun, work = self.pilots(samples, self.plan.training.steps), set(), []
             for options in (self._options(pilots, width) for width in self.widths):
+                # Widths whose first attempt takes the same pilots train them only once.
                 is_new = (first := options.candidates[:1]) not in begun
                 work.append(costs.SECOND + is_new * options.expected_work)
                 begun.add(first)
             by_size[samples] = work
         # A search tries a few sizes, which tend to be larger than the config's.
-        searches = [6 * work for work in by_size[self.plan.examples] if target]
+        searches = [WORK_OF_A_SEARCH * work for work in by_size[self.plan.examples] if target]
         return [work for each in by_size.values() for work in each] + searches
 
     @property
     def _most_searched(self) -> int:
+        """The largest training set that the search for a target usually tries.
+
+        The population's `most_to_try` is the largest that leaves it enough rows to test on.
+        """
         usual = max(MOST_SEARCHED, TIMES_SEARCHED * self.plan.examples)
         return int(max(min(usual, self.population.most_to_try, self.most_examples), *self.sizes))
 
@@ -227,21 +249,23 @@ class Prediction:
         first = int(np.clip(round(own * 2.0 ** round(math.log2(guess / own))), 1, most))
 
         def network(samples: int) -> Forecast:
-            return self.network(width, samples, last_step, self.twin(width, samples, True))
+            of_twin = self.twin(width, samples, is_strict=True)
+            return self.network(width, samples, last_step, of_twin)
 
         steps = self.steps[self.steps <= last_step]
         return needed.requirement(network, steps, target, first, most, CLOSE_FOR_NETWORK)
 
     def _for_target(self, target: float) -> tuple[dict[str, Any], str]:
         """The variables that say what the `target` error takes, and a sentence that says so."""
-        steps, twins = (
-            self.plan.training.steps,
-            {w: self._twin_needs(w, target) for w in self.widths},
-        )
+        steps = self.plan.training.steps
+        twins = {w: self._twin_needs(w, target) for w in self.widths}
+        # The networks get twice the steps of the slowest twin, between `steps` and LONGER times it.
         wanted = 2 * np.nanmax([0, *(each.steps for each in twins.values())])
         last = int(self.steps[self.steps <= np.clip(wanted, steps, LONGER * steps)][-1])
         networks = {w: self._network_needs(w, target, twins[w], last) for w in self.widths}
-        sentence = needed.statement(target, networks, twins, last, not self.is_fine_tuning)
+        sentence = needed.statement(
+            target, networks, twins, last, has_width=not self.is_fine_tuning
+        )
         return needed.variables_of(networks, twins), sentence
 
     def predicted(self, target: float | None) -> Predicted:
@@ -258,7 +282,8 @@ class Prediction:
             variables, answer = self._for_target(target)
             numbers = numbers.assign(variables)
         notes = found.notes(has_width=not self.is_fine_tuning)
-        notes += [f"The linear twin has no forecast: {why}." for why in [self.why_no_twin] if why]
+        if self.why_no_twin:
+            notes.append(f"The linear twin has no forecast: {self.why_no_twin}.")
         for pilots in self._pilots.values():
             pilots.forget()
         self.forecasters, self._pilots = {}, {}  # to free their kernels

@@ -3,6 +3,10 @@
 A *draw* is one independent repetition of an experiment, such as a network with its training set, or
 one split of a Gram matrix. Draws are numbered from 0, and each depends only on its number. Its
 *scores* lie along two axes: what is scored, with the test error first, and the steps or sizes.
+In the shapes, n counts those steps or sizes, and "set" the training sets of one draw.
+
+Two errors *agree* if they are within the share AGREEMENT, a tenth. A mean leaves out the training
+sets that diverge, and is given only if they are at most the share MOST_DIVERGED of all.
 """
 
 import threading
@@ -107,6 +111,7 @@ class MeanScores(NamedTuple):
         """The test error's standard deviation between training sets, each with `tests` points."""
         draws = self.draws.values()
         errors = np.concatenate([each.scores[:, TEST_ERROR] for each in draws])
+        # Replace the noise of each set's own test points, `d.tests[0]` of them, by that of `tests`.
         to_resize = [np.multiply(d.test_variance, 1 / tests - 1 / d.tests[0]) for d in draws]  # type: ignore[arg-type]
         variance = errors.var(axis=0, ddof=1) + np.concatenate(to_resize).mean(axis=0)
         return np.sqrt(np.maximum(variance, 0))
@@ -131,6 +136,7 @@ def mean_of(taken: ScoresByDraw) -> Estimate:
     """
     mean, error = mean_over(scores_of(taken))
     known = [d for d in taken.values() if d.test_variance is not None]
+    # `d.tests[1]` counts the test points of a whole draw.
     least = sum(np.mean(d.test_variance, axis=0) / d.tests[1] for d in known)  # type: ignore[arg-type]
     error[TEST_ERROR] = np.maximum(error[TEST_ERROR], np.sqrt(least) / len(taken))
     return Estimate(mean, error)
@@ -153,6 +159,7 @@ def mean_beside(reference: Experiment, known: Estimate, taken: ScoresByDraw) -> 
     alone, and leaves out that of E_ref. Where E_ref is NaN, the result is the plain mean.
     """
     own, sets = scores_of(taken), (reference[number].scores for number in taken)
+    # The r_i. A draw in which the reference diverged gets E_ref, and so corrects nothing.
     paired = np.array([each.mean(axis=0) if len(each) else known.mean for each in sets])
     slope = slope_between(own.mean(axis=0), paired.mean(axis=0))
     return mean_over(own + np.nan_to_num(slope * (known.mean - paired)))
@@ -168,22 +175,25 @@ def draw_until(
     """Take from `fewest` to `most` draws, until their test error `is_enough`.
 
     `estimate_of` gives the scores from the draws so far. `is_enough` gets their test error and
-    their number, and is asked whenever that has grown by a tenth.
+    their number, and is asked whenever that has grown by a tenth. If too many training sets
+    diverge, the result has no draws and empty scores.
     """
-    taken, tried, diverged, due = dict[int, DrawScores](), 0, 0, min(fewest, most)
-    for number in range(2 * most):
+    taken, next_check = dict[int, DrawScores](), min(fewest, most)
+    tried = diverged = 0  # these count training sets, and not draws
+    for number in range(2 * most):  # a draw in which all sets diverge is not taken
         draw = draws[number]
         tried, diverged = tried + len(draw.scores) + draw.diverged, diverged + draw.diverged
         if len(draw.scores):
             taken[number] = draw
         if diverged > max(2, 2 * MOST_DIVERGED * tried) or len(taken) >= most:
             break
-        if len(taken) >= due and diverged <= MOST_DIVERGED * tried:
+        if len(taken) >= next_check and diverged <= MOST_DIVERGED * tried:
             if is_enough(estimate_of(taken).of(TEST_ERROR), len(taken)):
                 break
-            due = int(1.1 * len(taken)) + 1
+            next_check = int(1.1 * len(taken)) + 1
     if diverged > MOST_DIVERGED * tried:
-        return MeanScores(Estimate(*np.empty((2, 3, 0))), {}, diverged / tried)
+        no_scores = Estimate(np.empty((3, 0)), np.empty((3, 0)))
+        return MeanScores(no_scores, draws={}, diverged=diverged / tried)
     return MeanScores(estimate_of(taken), taken, diverged / tried)
 
 
@@ -211,7 +221,10 @@ def simulate(
 def simulate_precisely(
     draws: Experiment, fewest: int, floor: float, formula: Float[np.ndarray, " n"] | float = np.nan
 ) -> MeanScores:
-    """`simulate` until the test error is PRECISE, or clearly confirms any values of a `formula`."""
+    """`simulate` until the test error is PRECISE, or clearly confirms any values of a `formula`.
+
+    Clearly: the two agree, and their gap plus two standard errors is at most 15% of the mean.
+    """
 
     def is_enough(estimate: Estimate) -> Bool[np.ndarray, " n"]:
         gap, (mean, error) = abs(formula - estimate.mean), estimate

@@ -54,13 +54,17 @@ def stacked(
 
     Args:
         axes: The coordinates of the cells.
-        cells: The variables of each cell, in the order of `cells_of`; None for a missing one.
+        cells: The variables of each cell, in the order of `itertools.product` over the axes; None
+            for a missing one.
         common: The variables that belong to no one cell.
     """
     shape, stored = tuple(map(len, axes.values())), [cell for cell in cells if cell]
-    inner = dict.fromkeys(n for cell in stored for n, (dims, _) in cell.items() if dims == (n,))
-    coords = {dim: _union([cell[dim][1] for cell in stored if dim in cell]) for dim in inner}
-    arrays: dict[str, Any] = {}
+    # A variable that is named after its one dimension, such as `step`, holds its coordinates.
+    inner_dims = dict.fromkeys(
+        name for cell in stored for name, (dims, _) in cell.items() if dims == (name,)
+    )
+    coords = {dim: _union([cell[dim][1] for cell in stored if dim in cell]) for dim in inner_dims}
+    arrays: dict[str, Any] = {}  # (dimensions, array) by name, over the whole run
     for index, cell in zip(np.ndindex(shape), cells, strict=True):
         if cell is None:
             continue
@@ -68,14 +72,18 @@ def stacked(
         for name, (dims, array) in cell.items():
             if name in coords or name in axes or name.startswith("_"):
                 continue
-            is_shared = name in VARIABLES and VARIABLES[name].shared  # no seed or trial axis then
-            kept, lengths = len(axes) - is_shared, dict(zip(dims, array.shape, strict=True))
+            # A `shared` variable is the same for all seeds or trials, and lacks that last axis.
+            is_shared = name in VARIABLES and VARIABLES[name].shared
+            axis_count = len(axes) - is_shared
+            lengths = dict(zip(dims, array.shape, strict=True))
             if name not in arrays:
                 sizes = [len(coords[d]) if d in coords else n for d, n in lengths.items()]
-                blank = np.full((*shape[:kept], *sizes), False if array.dtype == bool else np.nan)
-                arrays[name] = (*list(axes)[:kept], *dims), blank
+                fill = False if array.dtype == bool else np.nan
+                blank = np.full((*shape[:axis_count], *sizes), fill)
+                arrays[name] = (*list(axes)[:axis_count], *dims), blank
             within = (places.get(d, np.arange(n)) for d, n in lengths.items())
-            arrays[name][1][(*index[:kept], *np.ix_(*within))] = array
+            _, whole = arrays[name]
+            whole[(*index[:axis_count], *np.ix_(*within))] = array
     arrays["finished"] = tuple(axes), np.reshape([cell is not None for cell in cells], shape)
     run = xr.Dataset(arrays, axes | coords).merge(common, join="left", compat="override")
     devices = Counter(str(cell["_device"][1]) for cell in stored if "_device" in cell)

@@ -53,6 +53,7 @@ def _errors_in_order(
     # The noise is a few further outputs, whose test labels are 0.
     draws = NOISE_DRAWS if pool.modes.noise else 0
     noise = (pool.modes.noise / NOISE_DRAWS) ** 0.5 * rng.standard_normal((most, draws))
+    # `rows` is the kernel from the first `most` points in the order to all points, unordered.
     rows, y, y_test = points.in_order(order, most, rng)
     y, y_test = np.c_[y, noise], np.pad(y_test, ((0, 0), (0, draws)))
     is_trained = np.arange(most)[:, None] < sizes
@@ -65,8 +66,9 @@ def _errors_in_order(
         kernel[np.diag_indices(most)] += ridge
         upper = linalg.cholesky(kernel.T, overwrite_a=True, check_finite=False)
         z = linalg.solve_triangular(upper, y, trans="T", check_finite=False)
-        parts = (is_trained[:, :, None] * z[:, None, :]).reshape(most, -1)
-        weights = linalg.solve_triangular(upper, parts, check_finite=False)  # (K + ridge)⁻¹ y
+        # With z = U⁻ᵀ y set to 0 beyond its first P rows, U⁻¹ z solves the leading P × P system.
+        z_by_size = (is_trained[:, :, None] * z[:, None, :]).reshape(most, -1)
+        weights = linalg.solve_triangular(upper, z_by_size, check_finite=False)  # (K + ridge)⁻¹ y
         fits = (rows.T @ weights)[order].reshape(len(order), len(sizes), -1)
         squares = ((fits - y_test[:, None, :]) ** 2).sum(axis=2)
         errors.append((squares * is_tested).sum(axis=0) / is_tested.sum(axis=0))
@@ -79,10 +81,15 @@ def _in_band(
     ridges: list[float],
     advance: Callable[[float], None],
 ) -> HeldOutErrors:
-    """Simulate sizes that share their orders. `advance` is told each share of that work."""
+    """Simulate sizes that share their orders. `advance` is told each share of that work.
+
+    The errors are those at the first of `ridges`. A second, larger one only shows where rounding
+    matters: there the first has an error that is over a tenth higher.
+    """
     pool = points.pool
     (count, outputs), most = pool.y.shape, int(sizes.max())
     columns = len(sizes) * (outputs + NOISE_DRAWS * bool(pool.modes.noise))
+    # A rough count of one order's operations: an overhead, the factorization, and the predictions.
     work = len(ridges) * (2e7 + most**3 / 3 + 2 * count * (most + 100) * (columns + 100))
     floor = FLOOR * np.mean(np.sum(pool.y_test**2, axis=1))
 
@@ -96,15 +103,23 @@ def _in_band(
 
     draws = Experiment(compute, work)
     orders = draws.affordable(BUDGET, FEWEST_ORDERS, MOST_ORDERS)
-    (means, (error, *_)), taken, _ = draw_until(draws, ENOUGH_ORDERS, orders, is_enough)
+    (means, standard_errors), taken, _ = draw_until(draws, ENOUGH_ORDERS, orders, is_enough)
+    mean, standard_error, at_largest_ridge = means[0], standard_errors[0], means[-1]
     advance(1 - len(taken) / orders)
-    is_zero = means[0] < floor
-    is_rounding = means[0] > 1.1 * means[-1] + 1e4 * floor
-    return HeldOutErrors(np.where(is_zero, 0, means[0]), np.where(is_zero, 0, error), is_rounding)
+    is_zero = mean < floor
+    return HeldOutErrors(
+        mean=np.where(is_zero, 0, mean),
+        standard_error=np.where(is_zero, 0, standard_error),
+        is_rounding=mean > 1.1 * at_largest_ridge + 1e4 * floor,
+    )
 
 
 def least_ridge(modes: GramSpectrum) -> float:
-    """The ridge at the level of a matrix's rounding, which stands for no ridge at all."""
+    """The ridge at the level of a matrix's rounding, which stands for no ridge at all.
+
+    The `eigenvalues`, largest first, are those of the M × M matrix `gram` divided by M, and
+    one up to `rounding` is only rounding error. A matrix of zeros gets the ridge 1.
+    """
     return len(modes.gram) * max(LEAST_RIDGE * modes.eigenvalues[0], modes.rounding) or 1.0
 
 
@@ -135,4 +150,5 @@ def simulate_regression(
         for band in np.unique(bands):
             sizes = samples[bands == band]
             found[:, bands == band] = _in_band(points, sizes, ridges, lambda s: advance(s / count))
-    return HeldOutErrors(found[0], found[1], found[2] > 0)
+    mean, standard_error, is_rounding = found
+    return HeldOutErrors(mean, standard_error, is_rounding > 0)

@@ -40,21 +40,28 @@ FEWEST_CHEAP = 6  # draws, if they are cheap
 def _ratio_of(taken: ScoresByDraw) -> Estimate:
     """The networks' mean scores over their twins'. Scores too small to resolve count as equal."""
     scores = scores_of(taken)
-    size = abs(scores[:, OF_TWIN].mean(axis=0))
-    size += np.array([[RESOLUTION], [LOSS_FLOOR], [RESOLUTION]]) * size[:, :1] + 1e-300
-    excess, error = mean_over((scores[:, NETWORK_SCORES] - scores[:, OF_TWIN]) / size)
+    of_twins = abs(scores[:, OF_TWIN].mean(axis=0))
+    # Add the least that can be resolved of each score, which is a share of its value at step 0.
+    of_twins += np.array([[RESOLUTION], [LOSS_FLOOR], [RESOLUTION]]) * of_twins[:, :1] + 1e-300
+    excess, error = mean_over((scores[:, NETWORK_SCORES] - scores[:, OF_TWIN]) / of_twins)
     return Estimate(1 + excess, widened_for_few(error, len(taken)))
 
 
 class Comparison(NamedTuple):
-    """Compared pilots, of one width or of three."""
+    """Pilots that were trained beside their twins: the `draws` at each of one or three `widths`.
+
+    In the shapes, n counts those widths, and t the steps at which the pilots are scored.
+    """
 
     widths: Float[np.ndarray, " n"]
     draws: list[ScoresByDraw]
 
     @property
     def _ratios(self) -> tuple[Float[np.ndarray, "n score t"], Float[np.ndarray, "n n score t"]]:
-        """The ratio at each width, and its noise as `fit_width_law` takes it."""
+        """The ratio at each width, and its noise: a diagonal matrix of the standard errors.
+
+        That tells `fit_width_law` to take the widths' noises as independent.
+        """
         means, errors = np.array(list(map(_ratio_of, self.draws))).swapaxes(0, 1)
         return means, np.eye(len(means))[..., None, None] * errors[:, None]
 
@@ -66,9 +73,9 @@ class Comparison(NamedTuple):
         (ratios, noise), scores = self._ratios, list(map(scores_of, self.draws))
         drifts = np.stack([mean_over(each[:, DRIFT, -1]) for each in scores], axis=1)
         losses = [each[:, OF_TWIN][:, TRAIN_LOSS] for each in scores]
-        progress = np.stack([mean_over(1 - each / each[:, :1]) for each in losses], axis=1)
+        loss_fallen = np.stack([mean_over(1 - each / each[:, :1]) for each in losses], axis=1)
         of_error = ratios[:, TEST_ERROR], noise[:, :, TEST_ERROR]
-        return change_of_regime(self.widths, *of_error, drifts, progress)
+        return change_of_regime(self.widths, *of_error, drifts, loss_fallen)
 
     def ratio_at(self, width: float) -> Estimate:
         """The ratio of the network's scores to its twin's. It is NaN where its law does not hold.
@@ -77,9 +84,10 @@ class Comparison(NamedTuple):
         """
         if len(self.draws) == 1:
             return _ratio_of(self.draws[0])
-        ratio, error, passes, _ = fit_width_law(self.widths, *self._ratios, width)
-        holds = passes[TEST_ERROR] & np.isfinite(self.change_of_regime())
-        return Estimate(np.where(holds, ratio, np.nan), error)
+        law = fit_width_law(self.widths, *self._ratios, width)
+        # The law `passes` at the steps at which the two narrower widths predict the third.
+        holds = law.passes[TEST_ERROR] & np.isfinite(self.change_of_regime())
+        return Estimate(np.where(holds, law.mean, np.nan), law.standard_error)
 
     @np.errstate(all="ignore")
     def miss_of_twin(self, width: float, network: Estimate, twin: Forecast) -> np.ndarray:
@@ -89,14 +97,18 @@ class Comparison(NamedTuple):
         law's value for the twin.
         """
         ratio, known = fit_width_law(self.widths, *self._ratios, width), twin.scores.of(TEST_ERROR)
-        parts = network, Estimate(*ratio[:2]).of(TEST_ERROR), known
-        variance = sum((part.standard_error / part.mean) ** 2 for part in parts)
+        parts = network, Estimate(ratio.mean, ratio.standard_error).of(TEST_ERROR), known
+        relative_variance = sum((part.standard_error / part.mean) ** 2 for part in parts)
         miss = network.mean / ratio.mean[TEST_ERROR] / known.mean - 1
-        return np.nan_to_num(np.sqrt(np.maximum(miss**2 - 2 * variance, 0)))
+        return np.nan_to_num(np.sqrt(np.maximum(miss**2 - 2 * relative_variance, 0)))
 
 
 def compared(pilots: Pilots, widths: Widths) -> Comparison | None:
-    """Train pilots of these widths beside their twins; None if they do not fit, or diverge."""
+    """Train pilots of these widths beside their twins; None if they do not fit, or diverge.
+
+    Draws are taken, within a budget, until the ratio r of the test errors has a standard error of
+    at most PRECISE, or of the share SHARE_OF_EXCESS of |r - 1| if that is more.
+    """
 
     def is_enough(ratio: Estimate, _: int) -> bool:
         wanted = np.maximum(PRECISE, SHARE_OF_EXCESS * abs(ratio.mean - 1))
@@ -107,8 +119,8 @@ def compared(pilots: Pilots, widths: Widths) -> Comparison | None:
         if not pilots.can_train(width, is_compared=True):
             return None
         draws = pilots.draws(width, is_compared=True)
-        fewest = draws.affordable(SECOND, FEWEST_DRAWS, FEWEST_CHEAP)
-        most = draws.affordable(10 * SECOND, FEWEST_DRAWS, 2 * USUAL_DRAWS)
+        fewest = draws.affordable(SECOND, least=FEWEST_DRAWS, most=FEWEST_CHEAP)
+        most = draws.affordable(10 * SECOND, least=FEWEST_DRAWS, most=2 * USUAL_DRAWS)
         if not (taken := draw_until(draws, fewest, most, is_enough, _ratio_of).draws):
             return None
         found.append(taken)

@@ -7,6 +7,8 @@ asked about. The linear twin is a network's linearization, trained by itself.
 
 A *draw* is one pilot with its training set. The *law* is a + b / m in the width m: fitted to three
 narrower widths, it gives the error at a wider one, or in the *limit* of infinite width.
+`pilots.work(m)` estimates the operations of one draw at the width m, and `pilots.can_train(m)` says
+whether it can be built and fits in memory.
 """
 
 import math
@@ -26,6 +28,7 @@ MINUTE = 60 * SECOND
 MOST_WORK = 100 * MINUTE  # no pilots are begun whose widest alone would take more
 FEWEST_DRAWS, USUAL_DRAWS = 4, 16
 USUAL_NARROWEST = 32  # narrower networks are too far from the law, and are used only for want of it
+CHEAP_PILOTS_BELOW = 512  # the limit's cheap pilots are among those that this width would have
 
 
 @dataclass(frozen=True)
@@ -68,29 +71,40 @@ def options_for(pilots: Pilots, width: int) -> Options:
     """What may be trained for an answer at this width.
 
     The narrowest three widths always may. Wider ones may as long as they take no more than a
-    minute's work, or than one network of the width itself up to ten minutes'.
+    minute's work, or than one network of the width itself up to ten minutes'. The width itself
+    comes last, if FEWEST_DRAWS networks of it take at most a minute; it replaces any three widths
+    that cost as much. A pretrained model has no narrower version, so only it can be trained.
     """
-    network, own = pilots.plan.network, pilots.work(width)
+    network, one_network = pilots.plan.network, pilots.work(width)
     if network.is_pretrained:
-        work = min(own * (1 if pilots.is_repeatable else FEWEST_DRAWS), MINUTE)
-        return Options(((width,),) * pilots.can_train(width), expected_work=work)
+        draws = 1 if pilots.is_repeatable else FEWEST_DRAWS  # repeatable: every draw is the same
+        work = min(one_network * draws, MINUTE)
+        candidates = ((width,),) if pilots.can_train(width) else ()
+        return Options(candidates, expected_work=work)
     work_of = partial(usual_work, pilots)
     triples = _triples(pilots, width)
     for_twin = triples[0] if triples and triples[0][0] >= USUAL_NARROWEST else ()
-    most = np.clip(own, MINUTE, 10 * MINUTE)
-    chosen = triples[:1] + [each for each in triples[1:] if work_of(each) <= most]
+    most_work = np.clip(one_network, MINUTE, 10 * MINUTE)
+    chosen = triples[:1] + [each for each in triples[1:] if work_of(each) <= most_work]
     if len(chosen) > 1 and work_of(chosen[1]) <= 5 * SECOND:
         del chosen[0]  # the next ones are nearer the law, and cost little more
-    if FEWEST_DRAWS * own <= MINUTE and pilots.can_train(width):
+    if FEWEST_DRAWS * one_network <= MINUTE and pilots.can_train(width):
         chosen = [*(each for each in chosen if work_of(each) < work_of((width,))), (width,)]
     if not chosen:
-        return Options(())
+        return Options(candidates=())
     budget = float(np.clip(work_of((width,)), 10 * SECOND, MINUTE))
-    fewest = FEWEST_DRAWS * sum(map(pilots.work, chosen[0]))
-    expected = max(min(work_of(chosen[0]), MINUTE), fewest)
+    least_work = FEWEST_DRAWS * sum(map(pilots.work, chosen[0]))
+    expected = max(min(work_of(chosen[0]), MINUTE), least_work)
     is_small = work_of((width,)) <= MINUTE
-    for_all_steps = math.inf if is_small else max(own / 4, 5 * SECOND)
-    return Options(tuple(chosen), for_twin, budget, for_all_steps, is_small, expected)
+    for_all_steps = math.inf if is_small else max(one_network / 4, 5 * SECOND)
+    return Options(
+        candidates=tuple(chosen),
+        for_twin=for_twin,
+        budget=budget,
+        for_all_steps=for_all_steps,
+        is_small=is_small,
+        expected_work=expected,
+    )
 
 
 def options_for_limit(pilots: Pilots, widest: int) -> Options:
@@ -98,7 +112,8 @@ def options_for_limit(pilots: Pilots, widest: int) -> Options:
     shared = options_for(pilots, widest)
     if chosen := tuple(each for each in shared.candidates if len(each) > 1):
         return replace(shared, candidates=chosen, is_small=False)
-    cheap = [each for each in _triples(pilots, 512) if usual_work(pilots, each) <= 10 * SECOND]
+    triples = _triples(pilots, CHEAP_PILOTS_BELOW)
+    cheap = [each for each in triples if usual_work(pilots, each) <= 10 * SECOND]
     for_twin = shared.for_twin or (cheap[0] if cheap else ())
     work = sum(usual_work(pilots, each) for each in cheap[-1:])
-    return Options(tuple(cheap[-1:]), for_twin, 10 * SECOND, expected_work=work)
+    return Options(tuple(cheap[-1:]), for_twin, budget=10 * SECOND, expected_work=work)

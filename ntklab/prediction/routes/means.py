@@ -69,34 +69,41 @@ def mean_of_pilots(
 ) -> MeanScores:
     """Train pilots until their mean is precise, or a `budget` of operations is spent.
 
-    The standard errors that are aimed at are `tightness` times the usual ones. Once the operations
-    `for_all_steps` are spent, only the last step needs them.
+    Args:
+        draws: The pilots of one width. `draws.work` is the operations of each.
+        budget: It may be exceeded, to train the `fewest`.
+        tightness: The standard errors that are aimed at are this times ENOUGH or FINE.
+        estimate_of: Gives the mean scores, with their standard errors, from the draws so far.
+        fewest: The fewest pilots to train. 1 means that all are the same, and only one is trained.
+        for_all_steps: Once so many operations are spent, only the last step has to be precise.
     """
 
-    def honest(taken: ScoresByDraw) -> Estimate:
+    def widened_estimate(taken: ScoresByDraw) -> Estimate:
+        """The estimate, with its standard errors raised by Student's t for so few draws."""
         mean, error = estimate_of(taken)
         return Estimate(mean, widened_for_few(error, len(taken)))
 
-    def is_enough(error: Estimate, count: int) -> bool:
-        if count >= usual:  # only the last step is worth more, and only to have a number at all
-            return not error.standard_error[-1] > MOST_UNCERTAIN * abs(error.mean[-1])
+    def is_enough(test_error: Estimate, count: int) -> bool:
+        if count >= usual_most:  # only the last step is worth more, and only to have any number
+            return not test_error.standard_error[-1] > MOST_UNCERTAIN * abs(test_error.mean[-1])
         share = tightness * (FINE if count * draws.work < 2 * tightness * SECOND else ENOUGH)
         # It is no use to go on for a step that all the draws of the budget would leave too rough.
-        roughest = 1.25 * MOST_UNCERTAIN * (usual / count) ** 0.5
-        is_hopeless = ~error.is_precise(roughest, error_floor(error)) & (count >= USUAL_DRAWS)
-        is_blank = np.isnan(error.mean)
-        is_done = error.is_precise(share, error_floor(error)) | is_hopeless | is_blank
+        roughest = 1.25 * MOST_UNCERTAIN * (usual_most / count) ** 0.5
+        floor = error_floor(test_error)
+        is_hopeless = ~test_error.is_precise(roughest, floor) & (count >= USUAL_DRAWS)
+        is_blank = np.isnan(test_error.mean)
+        is_done = test_error.is_precise(share, floor) | is_hopeless | is_blank
         return bool(is_done[-1] if count * draws.work >= for_all_steps else is_done.all())
 
     # A few networks can miss a rare bad one, so more are trained where that is cheap.
-    least = draws.affordable(SECOND / 4, fewest, USUAL_DRAWS) if fewest > 1 else 1
-    most = draws.affordable(budget, least, MOST_PILOTS) if fewest > 1 else 1
-    usual = min(most, MOST_DRAWS)
-    return draw_until(draws, least, most, is_enough, honest)
+    least = draws.affordable(SECOND / 4, least=fewest, most=USUAL_DRAWS) if fewest > 1 else 1
+    most = draws.affordable(budget, least, most=MOST_PILOTS) if fewest > 1 else 1
+    usual_most = min(most, MOST_DRAWS)
+    return draw_until(draws, least, most, is_enough, widened_estimate)
 
 
 def error_floor(error: Estimate) -> float:
-    """Test errors below this count as zero."""
+    """Test errors below this count as zero. It is a tiny share of the error at step 0."""
     return RESOLUTION * abs(np.nan_to_num(error.mean[0]))
 
 
@@ -106,7 +113,7 @@ def forecast_of(
     """The network's forecast, with NaN at steps that are too uncertain or where `passes` fails."""
     error = scores.of(TEST_ERROR)
     is_given = error.is_precise(MOST_UNCERTAIN, error_floor(error)) & passes
-    scores = reportable(scores.of(NETWORK_SCORES), is_given, abs(error.mean[0]))
+    scores = reportable(scores.of(NETWORK_SCORES), is_given, size=abs(error.mean[0]))
     return Forecast(scores, route, widest_pilot=widths[-1])
 
 

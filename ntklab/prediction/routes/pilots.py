@@ -40,9 +40,11 @@ from ntklab.training.snapshot import Checkpoint
 # also has its linear twin's, and its kernel's drift at the last step.
 SCORES = ("test_error", "train_loss", "test_accuracy", "output_change")
 COMPARED_SCORES = (*SCORES, *(f"linear_{name}" for name in SCORES[:3]), "kernel_drift")
+# Their places in COMPARED_SCORES, which begins with SCORES.
 NETWORK_SCORES, OUTPUT_CHANGE, OF_TWIN, DRIFT = slice(3), 3, slice(4, 7), 7
 FEWEST_TESTS, MOST_TESTS = 256, 2048  # a pilot has so many test examples, if there are that many
-NARROWEST = 8
+NARROWEST = 8  # no pilot is narrower
+LARGEST_ODD_FACTOR = 32  # a larger odd factor of the user's width is not kept in the pilots' widths
 
 # Work is counted in operations, of which two cores do about 1.2e11 in a second. Whatever else takes
 # time is counted as so many of them:
@@ -83,6 +85,7 @@ class Pilots:
         self._known.clear()
 
     def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
+        """The result of `make`, which is called only the first time that this `key` is asked."""
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
@@ -100,6 +103,8 @@ class Pilots:
         return replace(plan, training=training, sizes=sizes)
 
     def plan_at(self, width: int, is_compared: bool = False) -> Plan:
+        """The plan of a pilot of this width, with its linear twin if it `is_compared`."""
+
         def make() -> Plan:
             training = replace(self._plan.training, compare=is_compared)
             return replace(self._plan, width=width, training=training)
@@ -121,9 +126,10 @@ class Pilots:
         the user has named, since it may not take others.
         """
         model = self.plan.model
+        # Without a `base_width`, a model whose limit at infinite width is known gets powers of two.
         named = model.scaling.base_width or (1 if model.traits.has_known_limit else self.plan.width)
-        odd_part = named // (named & -named)
-        doublings = ((odd_part if odd_part <= 32 else 1) * 2**k for k in count())
+        odd_part = named // (named & -named)  # n & -n is the largest power of two that divides n
+        doublings = ((odd_part if odd_part <= LARGEST_ODD_FACTOR else 1) * 2**k for k in count())
         narrower = takewhile(lambda n: n <= width / 2, doublings)
         return (n for n in narrower if n >= NARROWEST and self.can_train(n))
 
@@ -136,7 +142,11 @@ class Pilots:
         return 150.0 * limit.numbers_per_entry(inputs) * min(self.samples, 4096) ** 2
 
     def work(self, width: int) -> float:
-        """Estimate the operations of one pilot of this width."""
+        """Estimate the operations of one pilot of this width.
+
+        `layout.flops` and `layout.activations` are for one example's forward pass, and
+        `layout.count` counts the weights. An optimizer other than sgd moves them three times over.
+        """
         plan = self.plan_at(width)
         layout, training = plan.network.layout, plan.training
         weights = layout.count(trained_only=True) * (1 if training.is_sgd else 3)
@@ -158,12 +168,13 @@ class Pilots:
 
     def _last_drift(self, checkpoint: Checkpoint, seed: int) -> dict[str, float]:
         """A probe of the kernel's drift, which measures it only at the last step."""
-        first = checkpoint.descent.first_kernel
-        if first is None or checkpoint.descent.step < self.steps[-1]:
+        initial = checkpoint.descent.first_kernel  # the NTK at step 0, if it was measured
+        if initial is None or checkpoint.descent.step < self.steps[-1]:
             return {"kernel_drift": np.nan}
-        return {"kernel_drift": relative_distance(checkpoint.compared_kernel[seed], first[seed])}
+        return {"kernel_drift": relative_distance(checkpoint.compared_kernel[seed], initial[seed])}
 
     def _train(self, width: int, is_compared: bool, draw: int) -> DrawScores:
+        """Train one pilot. Return its scores, of shape (1, score, step), or none if it diverges."""
         setup = Setup.from_plan(self.plan_at(width, is_compared), self.task(draw))
         seeds, last = [(self.population.base_seed, 0, 0, draw)], self.steps[-1]
         probes = [scores, self._last_drift]

@@ -11,6 +11,9 @@ The *limit* is the twin at infinite width, under the analytic kernel. *On the sp
 random points of a sphere, where the spectrum can be known exactly. Otherwise the formula takes it
 from a *pool*: the Gram matrix and labels of a sample of points. A *draw* is one random repetition
 of the simulation. `plan.sizes.form` is set if the examples are used as they are (`as_is`).
+
+The `learner` computes the kernel on random training sets, and `descent` trains under it. P is the
+number of training examples, m the width, α the output scale, η the rate and γ the weight decay.
 """
 
 from dataclasses import replace
@@ -97,12 +100,16 @@ class DescentForecaster(Forecaster):
 
     @staticmethod
     def why_not(plan: Plan) -> str | None:
+        """Why this cannot predict the plan's twin, as the end of a sentence; None if it can."""
         as_is = "it takes examples as they are (as_is) only for a pretrained model"
         return why_not_by_sgd(plan) or (as_is if plan.sizes.form else None)
 
     @staticmethod
     def deciding_training(training: Training) -> Training:
-        """A centred linear model is the same at any output scale."""
+        """The training with any keys reset that make no difference to the forecast.
+
+        A centred linear model is the same at any output scale.
+        """
         return replace(training, output_scale=1) if training.center else training
 
     @cached_property
@@ -143,13 +150,15 @@ class DescentForecaster(Forecaster):
 
     @property
     def most_examples(self) -> float:
+        """The largest training set that can be simulated, or for which a formula is trusted."""
         trusted = formulas.gaussian_range(self.population.data.dim) if self.spectra else 0
         return max(self.descent.most_examples, trusted)
 
     @property
     def last_step(self) -> int:
+        """The last step that can be predicted. A closed form can look beyond the training."""
         training = self.plan.training
-        is_closed = not training.batch_size and learning_rates.has_closed_form(self.plan, 1)
+        is_closed = not training.batch_size and learning_rates.has_closed_form(self.plan, samples=1)
         return max(LONGEST if is_closed else 0, training.steps)
 
     @cached_property
@@ -182,9 +191,9 @@ class DescentForecaster(Forecaster):
 
     def _formula(self, samples: int, steps: np.ndarray) -> TrainingCurve | None:
         """The formula's curve; None if no formula applies, or if it does not converge."""
-        data, has_pool = self.population.data, 2 * samples <= len(self.points().x)
+        data, is_pool_large_enough = self.population.data, 2 * samples <= len(self.points().x)
         is_squared = self.plan.training.loss_function.is_squared_error
-        if not (is_squared and (self.spectra or (self.is_infinite and has_pool))):
+        if not (is_squared and (self.spectra or (self.is_infinite and is_pool_large_enough))):
             return None
         dynamics = self.descent.dynamics(
             samples, steps, self.descent.typical_learning_rate(samples)
@@ -224,28 +233,36 @@ class DescentForecaster(Forecaster):
         plan, (curve, of_limit) = self.plan, limit._simulated(samples, steps)
         if not of_limit.draws:
             return None
+        # The limit's test errors become those that are reported for it, which may be the formula's.
         known = answer(plan, self.points(), samples, steps, of_limit, curve, is_strict=True).scores
         of_limit.scores.mean[TEST_ERROR] = known.mean[TEST_ERROR]
         of_limit.scores.standard_error[TEST_ERROR] = known.standard_error[TEST_ERROR]
-        limit_draws = limit._sources(samples, steps)[1]
+        _, limit_draws = limit._sources(samples, steps)
 
-        def at(width: int) -> MeanScores:
+        def simulated_at(width: int) -> MeanScores:
+            """The scores at this width, by their ratio to the limit's on the same examples."""
             other = replace(self, plan=replace(plan, width=width))
             finest = min(FINE * plan.width / width, PRECISE)  # widening shrinks the error too
-            draws = (self if width == plan.width else other)._sources(samples, steps)[1]
+            _, draws = (self if width == plan.width else other)._sources(samples, steps)
             return simulate_beside(draws, limit_draws, of_limit.scores, self.floor, finest)
 
         takes_any_width = plan.model.traits.is_cheap_to_size and plan.model.scaling.unit_weights
         narrow = (n for n in NARROW_WIDTHS if takes_any_width and n < plan.width)
-        wide = (widened(at(n), of_limit, n / plan.width, self.floor) for n in narrow)
+        # `widened` takes the scores at the width n to this width; it is None if n is not near the
+        # limit. The first n that serves is used, and wider ones are not simulated.
+        wide = (widened(simulated_at(n), of_limit, n / plan.width, self.floor) for n in narrow)
         if not (simulated := next(filter(None, wide), None)) and not self.can_build(plan):
             return Forecast.nothing(steps, note("too_wide", TOO_WIDE))
-        return answer(plan, self.points(), samples, steps, simulated or at(plan.width))
+        return answer(plan, self.points(), samples, steps, simulated or simulated_at(plan.width))
 
     def _checked(
         self, samples: int, steps: np.ndarray, is_strict: bool = False, by_step: bool = False
     ) -> Forecast:
-        """Simulate the twin, and check the formula against that. Arguments as for `answer`."""
+        """Simulate the twin, and give the formula's values if that confirms them.
+
+        With `by_step` that is decided at each step, and not once for all. `is_strict` is as for
+        `predict`. Neither applies to a width that is simulated beside its limit.
+        """
         # An analytic kernel can cost far more than a network's, as it does for convolutions.
         limit = self._limit if self._limit and self._limit.learner.work(samples) <= BUDGET else None
         if limit and (paired := self._beside(limit, samples, steps)):
@@ -253,8 +270,16 @@ class DescentForecaster(Forecaster):
         if not (self.is_infinite or self.can_build(self.plan)):
             return Forecast.nothing(steps, note("too_wide", TOO_WIDE))
         curve, simulated = self._simulated(samples, steps)
-        how = {"is_strict": is_strict, "by_step": by_step}
-        return answer(self.plan, self.points(), samples, steps, simulated, curve, **how)
+        return answer(
+            self.plan,
+            self.points(),
+            samples,
+            steps,
+            simulated,
+            curve,
+            is_strict=is_strict,
+            by_step=by_step,
+        )
 
     def _by_formula(
         self, samples: int, steps: np.ndarray, anchor: Forecast, where: str
@@ -265,7 +290,7 @@ class DescentForecaster(Forecaster):
         that case in the note, as in "at width 8192". The errors at the other steps are NaN.
         """
         if anchor.has_note("diverges") or (curve := self._formula(samples, steps)) is None:
-            why = divergence_note("diverges", TWIN, self.plan.training, samples, "")
+            why = divergence_note("diverges", TWIN, self.plan.training, samples, tails="")
             return Forecast.nothing(steps, why)
         values = np.where(anchor.routes == "formula", formula_scores(curve), np.nan)
         error = values * anchor.scores.standard_error / (anchor.scores.mean + 1e-300)
@@ -273,18 +298,26 @@ class DescentForecaster(Forecaster):
         return Forecast(Estimate(values, error), "formula", notes)
 
     def predict(self, samples: int, steps: np.ndarray, is_strict: bool = False) -> Forecast:
+        """The twin's mean scores after each of `steps`, on training sets of `samples` examples.
+
+        A simulation confirms a formula's value within 10%; or with `is_strict`, only within its own
+        noise. If the twin is too wide or has too many examples to simulate, the formula is checked
+        on a smaller case, the anchor.
+        """
         if samples > self.most_examples:
             return Forecast.nothing(steps, note("too_large", TOO_LARGE, most=self.most_examples))
-        anchor, where = self._narrower or self, [f"at width {WIDEST_BUILT}"] * bool(self._narrower)
-        if samples <= (fewer := anchor.descent.most_examples):
+        anchor = self._narrower or self
+        where = [f"at width {WIDEST_BUILT}"] if self._narrower else []
+        if samples <= (most_simulated := anchor.descent.most_examples):
             if anchor is self:
                 return self._checked(samples, steps, is_strict)
-            fewer = samples
+            anchor_samples = samples
         else:
-            fewer = min(ANCHOR, fewer)
-            where.append(f"on {fewer} examples")
-            spectra, rate = anchor.spectra, anchor.descent.rate_with_equal_stability(samples, fewer)
+            anchor_samples = min(ANCHOR, most_simulated)
+            where.append(f"on {anchor_samples} examples")
+            spectra = anchor.spectra
+            rate = anchor.descent.rate_with_equal_stability(samples, anchor_samples)
             anchor = replace(anchor, learning_rate=rate)
             vars(anchor)["spectra"] = spectra  # they need not be computed again
-        checked = anchor._checked(fewer, steps, by_step=True)
+        checked = anchor._checked(anchor_samples, steps, by_step=True)
         return self._by_formula(samples, steps, checked, " ".join(where))

@@ -6,6 +6,10 @@ Draws are numbered from 0. Each is cut into one or more *trials*: a training set
 A `Setup` is one network's model, width and training settings, with its data. A `Plan` is the same
 with only the data's sizes. The `Population` supplies random examples: points on a sphere, or rows
 of a data set. The linear twin is a network's linearization, trained by itself.
+
+In the shapes, N counts points and C outputs. K is C if the kernel couples the outputs, and else 1.
+A trial is a `KernelProblem`: the kernel's training and test blocks, the labels, and the initial
+function.
 """
 
 from collections.abc import Callable
@@ -35,6 +39,8 @@ BLOCK = 128
 MOST_KEPT = 24  # this many draws are cached, to be shared between training-set sizes
 TEST_SETS = 3  # a draw's test points form up to this many sets, which its trials use in turn
 WIDE = 2**25  # with more parameters than this, a network has nearly the same kernel from any seed
+MOST_SETS = 12  # training sets in one draw
+FEW_COLUMNS = 32  # an analytic kernel with fewer columns is padded to so many, and not to BLOCK
 
 
 class DrawSizes(NamedTuple):
@@ -65,7 +71,7 @@ def gaussian_function(
 
 
 def example_setup(plan: Plan, population: Population) -> Setup:
-    """The plan on at most COMPARED examples, for uses in which their number does not matter."""
+    """The plan on a few examples, at most COMPARED, where their number does not matter."""
     return Setup.from_plan(plan, population.draw(min(plan.examples, COMPARED), 1).task)
 
 
@@ -138,6 +144,8 @@ class KernelLearner:
         setup, network, count = self.setup, self.setup.network, len(x)
         x, dtype = setup.network_inputs(x), np.float64 if exact else setup.training.dtype
         with numerics(setup.training):
+            # The NTK is built from "factors" of the gradients. Every result has a leading axis of
+            # seeds, of which there is one here.
             tangent = tangent_kernel(network, start, None, full, BLOCK)
             tangent = replace(tangent, dtype=dtype)
             if count <= tangent.most_rows:  # one block, whose rows hold the columns' factors too
@@ -149,8 +157,9 @@ class KernelLearner:
                 (kernel,) = tangent.matrix(x, others, 4 * BLOCK, dtype)
             if setup.training.center:
                 return kernel, np.zeros((count, setup.sizes.outputs))
-            (first,) = in_chunks(partial(products.outputs, network, start, None), BLOCK, x)
-        return kernel, setup.scale * first.astype(float)
+            outputs_at = partial(products.outputs, network, start, None)
+            (initial_outputs,) = in_chunks(outputs_at, BLOCK, x)
+        return kernel, setup.scale * initial_outputs.astype(float)
 
     def analytic(
         self, x: Float[np.ndarray, "N dim"], columns: int, kind: str = "ntk"
@@ -158,7 +167,7 @@ class KernelLearner:
         """The analytic "ntk" or "nngp" kernel, from all of x to its first `columns` points."""
         # Both sides are padded to a few sizes, so that two compiled programs serve all.
         rows = self.setup.shaped(np.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0))))
-        padded_columns = 32 if columns <= 32 else max(columns, BLOCK)
+        padded_columns = FEW_COLUMNS if columns <= FEW_COLUMNS else max(columns, BLOCK)
         others = rows if columns == len(x) else inputs.first(rows, padded_columns)
         return self.limit.matrix(rows, others, kind, BLOCK)[: len(x), :columns]
 
@@ -170,27 +179,37 @@ class KernelLearner:
         """
         if not self.population.is_sphere:
             # Small sets differ far more from each other than test sets do, and fill one block.
-            return DrawSizes(1, samples, BLOCK - samples if samples <= BLOCK // 2 else 2 * BLOCK)
+            tests = BLOCK - samples if samples <= BLOCK // 2 else 2 * BLOCK
+            return DrawSizes(sets=1, points=samples, tests=tests)
         points = max(samples, BLOCK, self.shared_points if draw < MOST_KEPT else 0)
-        sets = min(points // samples, max(2 * BLOCK // samples, 1), 12)
-        return DrawSizes(sets, points, min(2 * points, 6 * BLOCK))
+        sets = min(points // samples, max(2 * BLOCK // samples, 1), MOST_SETS)
+        return DrawSizes(sets, points, tests=min(2 * points, 6 * BLOCK))
 
     def _whole(self, size: int, tests: int, draw: int) -> KernelProblem:
         """Draw number `draw` as a single trial, with `size` training and `tests` test points."""
-        task, unit = self.population.draw_in_turn(size, tests, draw)
+        task, unit = self.population.draw_in_turn(size, tests, draw)  # y was divided by `unit`
         points, outputs = task.points, task.y.shape[1]
         if self.is_infinite:
-            kernel, first = self.analytic(points, size), np.zeros((len(points), outputs))
+            kernel, initial_outputs = self.analytic(points, size), np.zeros((len(points), outputs))
             if scale := initial_scale(self.plan):
                 rng = random_stream(self.population.base_seed, INITIAL_FUNCTION, 0, size, draw)
                 covariance = self.analytic(points, len(points), "nngp")
-                first = scale * gaussian_function(covariance, outputs, rng)
+                initial_outputs = scale * gaussian_function(covariance, outputs, rng)
         else:
             exact = self.is_exact and self.coupled == 1
-            kernel, first = self.measured(self.start(draw), points, size, True, exact)
+            kernel, initial_outputs = self.measured(
+                self.start(draw), points, size, full=True, exact=exact
+            )
         train, test = np.split(kernel.reshape(-1, size * self.coupled), [size * self.coupled])
         return KernelProblem(
-            train, test, task.y, task.y_test, first, self.setup.has_classes, task.x, unit
+            train=train,
+            test=test,
+            y=task.y,
+            y_test=task.y_test,
+            first=initial_outputs,
+            has_classes=self.setup.has_classes,
+            x=task.x,
+            unit=unit,
         )
 
     def trials(self, samples: int, draw: int) -> list[KernelProblem]:
@@ -202,6 +221,7 @@ class KernelLearner:
             whole = self._whole(size, tests, draw)
         if size == samples:
             return [whole]
+        # Trial i takes the i-th `samples` of the training points, and the test sets in turn.
         tested = tests // min(sets, TEST_SETS)
         return [
             whole.part(i * samples + np.arange(samples), i % TEST_SETS * tested + np.arange(tested))
@@ -227,18 +247,24 @@ class KernelLearner:
 
         def compute(draw: int) -> DrawScores:
             tests = len((trials := self.trials(samples, draw))[0].y_test)
-            return fits.drawn_of(fit(trials, draw), (tests, tests * min(len(trials), TEST_SETS)))
+            tests_in_draw = tests * min(len(trials), TEST_SETS)
+            return fits.drawn_of(fit(trials, draw), tests=(tests, tests_in_draw))
 
         return Experiment(compute, self.work(samples) + work)
 
     def work(self, samples: int) -> float:
-        """Estimate the operations in one draw and its fits, for sets of `samples` examples."""
+        """Estimate the operations in one draw and its fits, for sets of `samples` examples.
+
+        It is the fits' work, plus the kernel's entries; and for a network, its weights and its
+        passes over the points. The constants are rough costs, in operations.
+        """
         (sets, columns, tests), network = self.sizes(samples), self.plan.network
         rows = samples * self.coupled
         fitting = 2e8 + sets * (2e7 + 10 * min(rows, 200) * rows**2)
         if self.is_infinite:
-            each = 150 * self.limit.numbers_per_entry(self.setup.points)
-            return fitting + (columns + tests) * max(columns, BLOCK) * each
-        each = sum(shape.pair_flops(True) for shape in network.factor_shapes(True))
+            per_entry = 150 * self.limit.numbers_per_entry(self.setup.points)
+            return fitting + (columns + tests) * max(columns, BLOCK) * per_entry
+        per_entry = sum(shape.pair_flops(True) for shape in network.factor_shapes(True))
         passes = (1 + self.coupled) * network.layout.flops * (2 * columns + tests)
-        return fitting + 500 * network.layout.count() + passes + (columns + tests) * columns * each
+        of_weights = 500 * network.layout.count()
+        return fitting + of_weights + passes + (columns + tests) * columns * per_entry

@@ -6,6 +6,7 @@ A sweep trains real networks at several widths. The *learner* stands in for one,
 kernel; `limit` is the analytic kernel at infinite width, if the model has one. A *trial* is one
 training set with its test set, and a *draw* is a random network with one or more trials. A
 `Curvature` is a kernel's top eigenvalue and largest diagonal entry, which bound the stable rate.
+`learner.coupled` is the number of rows that the kernel has for each example.
 """
 
 from bisect import bisect_right
@@ -69,10 +70,13 @@ class KernelDescent:
         """The analytic kernel's curvature on a typical training set of this size."""
         if (spectrum := self.spectrum) is None:
             return self._analytic_curvature(self.points().x[:samples])
+        # A degree has N_k modes of eigenvalue λ_k, and its `mass` is λ_k N_k. On P examples their
+        # eigenvalues spread into a band (Marchenko-Pastur), whose upper edge is about
+        # (√(P λ_k) + √(λ_k (N_k - 1)))². The rest of the trace, K(x, x), shifts it as a ridge does.
         rest = np.maximum(spectrum.mass - spectrum.eigenvalues, 0)
         root = np.sqrt(samples * spectrum.eigenvalues) + np.sqrt(rest)
         band_edges = root**2 - spectrum.mass + spectrum.trace  # the upper one, for each degree
-        return Curvature(float(band_edges.max()), spectrum.trace)
+        return Curvature(top=float(band_edges.max()), diagonal=spectrum.trace)
 
     def typical_learning_rate(self, samples: int) -> float:
         """The rate η that a formula uses: the sweep's own, or that of a typical training set."""
@@ -83,10 +87,10 @@ class KernelDescent:
     def rate_with_equal_stability(self, samples: int, others: int) -> float:
         """The rate on `others` examples that is as near to divergence as that on `samples`."""
         setup = self.learner.setup
-        stable = [
+        stable_on_samples, stable_on_others = [
             setup.default_learning_rate(self._typical_curvature(p), p) for p in (samples, others)
         ]
-        return self.typical_learning_rate(samples) * stable[1] / stable[0]
+        return self.typical_learning_rate(samples) * stable_on_others / stable_on_samples
 
     def step_on(self, trial: KernelProblem) -> float:
         """The learning rate η that a sweep would take on this trial."""
@@ -99,14 +103,16 @@ class KernelDescent:
 
     @cached_property
     def _factors(self) -> Float[np.ndarray, " step"] | None:
+        """The schedule's factor on the learning rate at each step; None without a schedule."""
         training = self.learner.plan.training
         return step_factors(training, 0, training.steps) if training.is_scheduled else None
 
     def dynamics(self, samples: int, steps: np.ndarray, rate: float = 1.0) -> Dynamics:
         """The descent on `samples` examples with η = `rate`, up to each of `steps`."""
         training = self.learner.plan.training
-        share = Fraction(training.batch(samples), samples)
-        return Dynamics(steps * 1.0, rate, training.momentum, training.decay, share, self._factors)
+        batch_share = Fraction(training.batch(samples), samples)
+        momentum, decay = training.momentum, training.decay
+        return Dynamics(steps * 1.0, rate, momentum, decay, batch_share, self._factors)
 
     def fit(
         self,
@@ -132,7 +138,7 @@ class KernelDescent:
 
     def draws(self, samples: int, steps: np.ndarray) -> Experiment:
         """The learner's results after each of `steps`, on training sets of `samples` examples."""
-        seed = self.learner.population.base_seed, ORDER, samples
+        seed = self.learner.population.base_seed, ORDER, samples  # for the order of the batches
 
         def fit(trials: list[KernelProblem], draw: int) -> list[KernelFit | None]:
             return self.fit(trials, steps, [(*seed, draw, index) for index in range(len(trials))])

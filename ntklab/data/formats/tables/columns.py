@@ -29,6 +29,9 @@ TARGET_NAME = r"labels?|targets?|y|class|digit|outcome|response"
 PERHAPS_ID = r"(?i:sample|subject|patient|participant|case|record|obs(?:ervation)?|trial|item)s?"
 TOTAL = r"(?i:(?:grand |sub)?totals?|sums?|all|overall|mean|average|avg|median|std|count):?"
 
+SHORT_TABLE = 20  # with no more rows than this, fewer signs of an ID column are heeded
+MOST_GUESSED_CLASSES = 30  # a first column of up to so many whole values may hold the labels
+
 
 class Sheet(NamedTuple):
     """A table: its source's name, its cells by row and column number, and any column names."""
@@ -128,7 +131,8 @@ def _check_last_is_target(sheet: Sheet, frame: pd.DataFrame, data: Data) -> None
         likely.append(others[0])
     if not sheet.names and are_numbers(frame[last]).all():  # do a few classes come first?
         first = pd.to_numeric(frame[others[0]], errors="coerce")
-        if (first % 1 == 0).all() and 1 < first.nunique() <= min(30, frame[last].nunique() / 2):
+        most_classes = min(MOST_GUESSED_CLASSES, frame[last].nunique() / 2)
+        if (first % 1 == 0).all() and 1 < first.nunique() <= most_classes:
             likely.append(others[0])
     if likely:
         raise Refusal(
@@ -147,6 +151,7 @@ def _check_no_totals(sheet: Sheet, frame: pd.DataFrame, left_out: Collection[str
     if len(numbers) > FEWEST_ROWS:
         values = numbers.to_numpy(float)
         for row in 0, -1:
+            # If the first or last row is the sum of the others, it is half the sum of all.
             is_sum = np.isclose(2 * values[row], values.sum(axis=0), rtol=1e-3, atol=0)
             is_telling = (np.count_nonzero(values, axis=0) > FEWEST_ROWS) & (values[row] != 0)
             if is_telling.sum() > 1 and is_sum[is_telling].all():
@@ -176,12 +181,13 @@ def _check_no_ids(sheet: Sheet, features: pd.DataFrame, data: Data) -> None:
     for name, column in features.items():
         if name in (*data.keep, *data.categorical):
             continue
-        is_long, is_first = len(column) > 20, name == "1" and not sheet.names
+        is_long = len(column) > SHORT_TABLE
+        is_first = name == "1" and not sheet.names  # without a header, columns are numbered from 1
         if (
             (is_first and features.shape[1] > 1 and counts_rows(column))
-            or (is_first and is_long and _could_be_ids(column, 0.9))
+            or (is_first and is_long and _could_be_ids(column, share=0.9))
             or (is_long and _is_consecutive(column))
-            or (is_long and re.fullmatch(IDENTIFIER, name) and _could_be_ids(column, 0))
+            or (is_long and re.fullmatch(IDENTIFIER, name) and _could_be_ids(column, share=0))
             or (re.fullmatch(PERHAPS_ID, name) and _could_be_ids(column))
         ):
             raise Refusal(
@@ -212,13 +218,13 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
     stimulus = stimulus_column(sheet, data)
     if stimulus is not None and data.stimulus != data.target_column:
         frames = [frame.drop(columns=data.stimulus, errors="ignore") for frame in frames]
-    keys = {
+    named_by_key = {
         "target_column": set(filter(None, [data.target_column])),
         "drop": set(data.drop),
         "keep": set(data.keep),
         "categorical": set(data.categorical) - {"*"},
     }
-    for key, wanted in keys.items():
+    for key, wanted in named_by_key.items():
         if unknown := wanted - set(frames[0]):
             raise Refusal(
                 f"{sheet.source} has no column {min(unknown)!r}; set data.{key} to one of "
@@ -233,21 +239,21 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
             f"{sheet.source} needs a feature and a target; check data.separator and data.drop"
             + (f", for these are left out: {listed(left_out)}" if left_out else "")
         )
-    for other, each in zip(sheets[1:], frames[1:], strict=True):
-        by_place = not (sheet.names and other.names)
-        if set(frame) - set(each) or (by_place and list(each) != list(frames[0])):
+    for test_sheet, test_frame in zip(sheets[1:], frames[1:], strict=True):
+        by_place = not (sheet.names and test_sheet.names)  # one of them has no header
+        if set(frame) - set(test_frame) or (by_place and list(test_frame) != list(frames[0])):
             raise Refusal(
-                f"{other.source} has the columns {listed(each)}, but {sheet.source} has "
+                f"{test_sheet.source} has the columns {listed(test_frame)}, but {sheet.source} has "
                 f"{listed(frames[0])}; save both the same way"
             )
 
-    def cells(name: str) -> list[Column]:
+    def in_each_file(name: str) -> list[Column]:
         pairs = zip(sheets, frames, strict=True)
-        return [Column(each.source, cells[name], data.decimal) for each, cells in pairs]
+        return [Column(each.source, table[name], data.decimal) for each, table in pairs]
 
     as_classes = target in sheet.categories
     data = replace(data, categorical=(*data.categorical, *set(sheet.categories) - {target}))
-    features = [features_in(cells(name), data) for name in inputs]
+    features = [features_in(in_each_file(name), data) for name in inputs]
     x = np.concatenate([block.T for block, _ in features]).T  # by columns, which is faster
     _check_no_ids(sheet, inputs, data)
     takes_last = has_target and data.target_column is None
@@ -262,7 +268,7 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
                 "the one that holds the labels"
             )
     zeros = [np.zeros(len(each)) for each in frames]
-    y = labels_in(cells(target), data.classes or as_classes) if has_target else zeros
+    y = labels_in(in_each_file(target), data.classes or as_classes) if has_target else zeros
     for each_sheet, each_frame in zip(sheets, frames, strict=True):
         _check_no_totals(each_sheet, each_frame, left_out)
     text = "".join(
@@ -276,10 +282,12 @@ def rows_of(sheets: Sequence[Sheet], data: Data, has_target: bool = True) -> Raw
         text += f" Left out by data.skip_rows{of}: rows {listed(data.skip_rows)}."
 
     def where(index: int) -> str:
+        """The file, row and column of a label, in words. Test rows follow the training rows."""
         part, index = (0, index) if index < len(frame) else (1, index - len(frame))
-        return cells(target)[part].place(frames[part].index[index])
+        return in_each_file(target)[part].place(frames[part].index[index])
 
-    return joined(sheet.source, *zip(np.split(x, [len(frame)]), y, strict=False))._replace(
+    train_and_test = zip(np.split(x, [len(frame)]), y, strict=False)  # a pair (x, y) for each file
+    return joined(sheet.source, *train_and_test)._replace(
         names=[name for _, names in features for name in names],
         target=target,
         left_out=text + ("" if sheet.names else " It has no header, so its columns are numbered."),
