@@ -72,21 +72,36 @@ class BatchSizes(LectureFigure):
         A batch of B takes the learning rate η = 1 / (B λ₀ + K(x, x)). That stays below both limits
         on the learning rate: that of the top eigenvalue λ₀, and that of the batches' noise.
         """
-        size, noise, spectrum = self.examples, self.noise_var, sphere_spectrum(NET, self.dim)
-        fine, parts = np.unique(np.geomspace(1, self.steps, 90).round()), []
+        examples, noise, spectrum = self.examples, self.noise_var, sphere_spectrum(NET, self.dim)
+        theory_steps, parts = np.unique(np.geomspace(1, self.steps, 90).round()), []
         data = Data(
-            dim=self.dim, train=size, test=500, powers=POWERS, noise_var=noise, resample=True
+            dim=self.dim, train=examples, test=500, powers=POWERS, noise_var=noise, resample=True
         )
         config = SweepConfig(widths=(self.width,), seeds=self.seeds, model=NET, data=data)
         for batch in self.batch_sizes:
             rate = 1 / (batch * spectrum.eigenvalues[0] + spectrum.trace)
-            training = Training(self.steps, batch, rate, output_scale=OUTPUT_SCALE, checkpoints=12)
+            training = Training(
+                self.steps,
+                batch_size=batch,
+                learning_rate=rate,
+                output_scale=OUTPUT_SCALE,
+                checkpoints=12,
+            )
             run = run_once(replace(config, training=training))
             draws = run[list(MEASURED)].rename(MEASURED).isel(step=slice(1, None))
             by_step = draws.to_dataframe().groupby("step")
             measured = by_step.mean().join(by_step.sem().add_suffix("_sem")).reset_index()
-            curve = training_curve(spectrum, POWERS, size, fine, rate, 0, noise, batch_size=batch)
-            theory = pd.DataFrame({"step": fine, "theory_error": curve.error})
+            curve = training_curve(
+                spectrum,
+                POWERS,
+                examples,
+                theory_steps,
+                rate,
+                momentum=0,
+                noise_var=noise,
+                batch_size=batch,
+            )
+            theory = pd.DataFrame({"step": theory_steps, "theory_error": curve.error})
             parts += [t.assign(batch_size=batch, learning_rate=rate) for t in (measured, theory)]
         return pd.concat(parts).assign(width=self.width, seeds=self.seeds)
 
@@ -94,11 +109,12 @@ class BatchSizes(LectureFigure):
         (axes,), width, seeds = panels, table.width.iloc[0], table.seeds.iloc[0]
         groups, ring = table.groupby("batch_size"), {"fillstyle": "none", "size": 1.7}
         for colour, (batch, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
-            theory, at = part.dropna(subset="theory_error"), part.dropna(subset="network")
+            theory, measured = part.dropna(subset="theory_error"), part.dropna(subset="network")
             style.line(axes, theory.step, theory.theory_error, color=colour, label=f"B = {batch}")
-            style.points(axes, at.step, at.kernel_descent, color=colour, **ring)
-            style.points(axes, at.step, at.network, at.network_sem, color=colour, size=0.8)
-        ink = style.text_colour()
+            style.points(axes, measured.step, measured.kernel_descent, color=colour, **ring)
+            mean, standard_error = measured.network, measured.network_sem
+            style.points(axes, measured.step, mean, standard_error, color=colour, size=0.8)
+        ink = style.text_colour()  # what follows has no data, and only adds keys to the legend
         style.line(axes, [], [], color=ink, label="Theory")
         style.points(axes, [], [], color=ink, label="Kernel descent", **ring)
         style.points(axes, [], [], color=ink, size=0.8, label=f"Networks,\nm = {width}")

@@ -87,13 +87,14 @@ class LazyToRich(LectureFigure):
         table, crossovers = xr.Dataset(columns).to_dataframe().reset_index().dropna(), {}
         for width, part in table.groupby("width"):
             # Between the scales, the drift and the gap are taken to follow power laws.
-            logs = np.log(
-                part[["output_scale", "kernel_drift", "relative_gap"]].to_numpy().T + 1e-30
-            )
-            fine = np.linspace(logs[0, 0], logs[0, -1], 1000)
-            is_rich = ~is_lazy(*(np.exp(np.interp(fine, logs[0], each)) for each in logs[1:]))
-            ends = is_rich.any() and not is_rich[-1]
-            crossovers[width] = np.exp(fine[is_rich][-1]) if ends else np.nan
+            measured = part[["output_scale", "kernel_drift", "relative_gap"]].to_numpy().T
+            log_scale, log_drift, log_gap = np.log(measured + 1e-30)
+            fine_log_scale = np.linspace(log_scale[0], log_scale[-1], 1000)
+            drift = np.exp(np.interp(fine_log_scale, log_scale, log_drift))
+            gap = np.exp(np.interp(fine_log_scale, log_scale, log_gap))
+            is_rich = ~is_lazy(drift, gap)
+            turns_lazy = is_rich.any() and not is_rich[-1]
+            crossovers[width] = np.exp(fine_log_scale[is_rich][-1]) if turns_lazy else np.nan
         return table.assign(crossover=table.width.map(crossovers))
 
     def draw(self, table: pd.DataFrame, panels: list[Axes]) -> Caption:
@@ -101,12 +102,12 @@ class LazyToRich(LectureFigure):
             raise Refusal("its table is an earlier release's; delete lazy_to_rich.csv, and repeat")
         (left, right), groups, slope = panels, table.groupby("width"), np.nan
         for colour, (width, part) in zip(style.ordered_colours(len(groups)), groups, strict=True):
-            is_flat, label = part.feature_change >= SATURATED, f"m = {width}"
+            is_saturated, label = part.feature_change >= SATURATED, f"m = {width}"
             points = part[["output_scale", "kernel_drift"]].to_numpy()
-            left.plot(*points[~is_flat].T, "o:", color=colour, fillstyle="none")
+            left.plot(*points[~is_saturated].T, "o:", color=colour, fillstyle="none")
             lazy = points[is_lazy(part.kernel_drift, part.relative_gap)]
             style.points(left, *lazy.T, color=colour, label=label)
-            style.points(left, *points[is_flat].T, color=colour, marker="X", size=1.5)
+            style.points(left, *points[is_saturated].T, color=colour, marker="X", size=1.5)
         left.axhline(MOST_DRIFT, color=style.GREY, linewidth=1.5)
         right.set(title="The crossover", xlabel="Width m", ylabel="α from which it is lazy")
         if len(crossover := groups.crossover.first().dropna()) > 1:
@@ -130,10 +131,9 @@ class LazyToRich(LectureFigure):
             note += (
                 " Cross: rich too, but its units have saturated, which shrinks the kernel again."
             )
-        is_root = abs(slope + 0.5) < 0.1
-        title = (
-            "Laziness ends at a fixed α √m" if is_root else "The drift by output scale and width"
-        )
+        title = "The drift by output scale and width"
+        if abs(slope + 0.5) < 0.1:  # the crossover goes as 1 / √m
+            title = "Laziness ends at a fixed α √m"
         return Caption(title, note)
 
 
@@ -151,7 +151,11 @@ class Catapult(LectureFigure):
         return PanelGrid(1, 2, (16, 6.5))
 
     def compute(self) -> pd.DataFrame:
-        """The loss at every step, and the kernel's top eigenvalue, last over first."""
+        """The loss at every step, and the kernel's top eigenvalue, last over first.
+
+        The column `every_step` counts the steps from 0. `regime` is a word, such as "diverged", or
+        "catapult" for a network that converges where its linear twin diverges.
+        """
         grid = {RELATIVE_RATE: self.relative_rates}
         run = _run(CATAPULT, self.steps, widths=[self.width], grid=grid)
         regime, run = regimes(run).isel(width=0), run.isel(width=0, seed=0)
@@ -170,7 +174,7 @@ class Catapult(LectureFigure):
             label = f"{rate:g}: {regime}"
             left.plot(part.every_step + 1, part.loss, line, color=series["color"], label=label)
             style.points(right, rate, part.top_over_first.iloc[0], size=1.5, **series)
-        right.axvline(2, color=style.GREY, linewidth=1.5)
+        right.axvline(2, color=style.GREY, linewidth=1.5)  # the stability limit of a fixed kernel
         right.set(xlabel="η λ_max, at the start", ylabel="λ_max, last over first")
         style.log_log(left, xlabel="Step", ylabel="Training loss", ylim=(1e-5, 1e5))
         rates, network = groups.first(), f"network of width {table.width.iloc[0]}"
@@ -198,9 +202,8 @@ class EdgeOfStability(LectureFigure):
     def compute(self) -> pd.DataFrame:
         """The sharpness and the loss by step, at several rates."""
         grid = {RELATIVE_RATE: self.relative_rates}
-        run = _run(EDGE, self.steps, widths=[self.width], grid=grid).isel(
-            width=0, seed=0, drop=True
-        )
+        run = _run(EDGE, self.steps, widths=[self.width], grid=grid)
+        run = run.isel(width=0, seed=0, drop=True)
         return run[["sharpness", "train_loss", "learning_rate"]].to_dataframe().reset_index()
 
     def draw(self, table: pd.DataFrame, panels: list[Axes]) -> Caption:
@@ -213,10 +216,11 @@ class EdgeOfStability(LectureFigure):
             left.axhline(2 / rate, color=series["color"], linewidth=1.5)
         style.log_log(left, xlabel="Step", ylabel="Sharpness")
         style.log_log(right, xlabel="Step", ylabel="Training loss")
-        share = (table.sharpness * table.learning_rate / 2).groupby(table.learning_rate)
-        overshoots = ((share.first() < 1) & (share.max() > 1.05)).all()
+        # The sharpness, which is the Hessian's top eigenvalue, in units of its limit 2 / η.
+        of_limit = (table.sharpness * table.learning_rate / 2).groupby(table.learning_rate)
+        overshoots = ((of_limit.first() < 1) & (of_limit.max() > 1.05)).all()
         title = "Sharpness beside 2 / η"
-        if overshoots and np.allclose(share.nth(-1), 1, rtol=0.05):
+        if overshoots and np.allclose(of_limit.nth(-1), 1, rtol=0.05):
             title = "Sharpness overshoots 2 / η, and settles there"
         return Caption(title, f"One seed of width {self.width}, under muP. Lines: 2 / η.")
 
@@ -242,11 +246,11 @@ class RateTransfer(LectureFigure):
         """
         run = _run(TRANSFER, self.steps, widths=self.widths, seeds=self.seeds)
         losses = comparable_finals(run, "train_loss").transpose(..., "learning_rate", "seed")
-        place = losses.isel(seed=0, drop=True)
+        template = losses.isel(seed=0, drop=True)  # it has the coordinates of each column
         may_be_best = np.vectorize(contenders, signature="(r,s)->(r)")(losses.values)
         parts = (*median_interval(losses.values), may_be_best)
         names = "train_loss", "train_loss_low", "train_loss_high", "may_be_best"
-        columns = {name: place.copy(data=part) for name, part in zip(names, parts, strict=True)}
+        columns = {name: template.copy(data=part) for name, part in zip(names, parts, strict=True)}
         table = xr.Dataset(columns).to_dataframe().reset_index()
         words = {True: "yes", False: "no", None: "unknown"}
         transfers = {each.at["parameterization"]: words[each.transfers] for each in best_rates(run)}
@@ -265,7 +269,7 @@ class RateTransfer(LectureFigure):
             style.log_log(axes)
         panels[0].set_ylabel(f"Training loss after {self.steps:,} steps")
         title = "Adam's rate across widths"
-        if by_name.transfers.first().tolist() == ["yes", "no"]:
+        if by_name.transfers.first().tolist() == ["yes", "no"]:  # for mup, and for standard
             title = "Adam's best rate transfers across widths only under muP"
         note = "Medians over seeds, unless one diverged. Rings: rates whose bars reach the best's."
         return Caption(title, note if has_seeds else "One seed.")

@@ -40,13 +40,15 @@ from ntklab.store.outputs import replacing
 
 def _laid_out_alike(frames: Iterable[Figure]) -> Iterator[Figure]:
     """Yield the frames, each with the layout of the first, so the animation does not jitter."""
-    yield (first := next(frames := iter(frames)))
-    for figure in frames:
+    remaining = iter(frames)
+    first = next(remaining)
+    yield first
+    for figure in remaining:
         figure.set_layout_engine(None)
-        for axes, model in zip(figure.axes, first.axes, strict=True):
-            axes.set_position(model.get_position(original=True))
-        for text, like in zip(figure.texts, first.texts, strict=True):
-            text.set_position(like.get_position())
+        for axes, first_axes in zip(figure.axes, first.axes, strict=True):
+            axes.set_position(first_axes.get_position(original=True))
+        for text, first_text in zip(figure.texts, first.texts, strict=True):
+            text.set_position(first_text.get_position())
         yield figure
 
 
@@ -54,13 +56,13 @@ def _save_gif(frames: Iterable[Figure], path: Path) -> None:
     images = []
     for figure in _laid_out_alike(frames):
         buffer = io.BytesIO()
-        dpi = 1000 / figure.get_figwidth()
+        dpi = 1000 / figure.get_figwidth()  # so a frame is 1000 pixels wide
         figure.savefig(buffer, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
         images.append(Image.open(buffer).convert("RGB"))
     # One palette that spans all the colours, or a colour bar would have bands that flicker.
     palette = images[-1].quantize(method=Image.Quantize.MAXCOVERAGE)
     images = [image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images]
-    durations = [800, *[350] * (len(images) - 2), 2000]
+    durations = [800, *[350] * (len(images) - 2), 2000]  # of each frame, in milliseconds
     options = {"save_all": True, "append_images": images[1:], "duration": durations, "loop": 0}
     images[0].save(path, **options)  # type: ignore[arg-type]
 
@@ -77,7 +79,7 @@ def _compute(figure: LectureFigure, progress: Progress, stop: threading.Event) -
 
 
 @contextmanager
-def _ahead() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
+def _background_pool() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
     """Yield a pool of two threads that compute while this one draws, and an event to stop them."""
     pool, stop = ThreadPoolExecutor(2), threading.Event()
     with sharing_blas():
@@ -118,7 +120,8 @@ def _store(
     """Draw a figure from its CSV file, and replace its files together.
 
     `numbers` are a new table and how it was made; the table None stands for the standard one.
-    Without them the figure is drawn from the file that its folder has.
+    Without them the figure is drawn from the file that its folder has. The files are written into
+    `new.path`, and take their places when the block ends.
     """
     file, (table, options) = record.folder / f"{name}.csv", numbers or (None, {})
     with replacing(record.folder, overwrite=True) as new:  # the user's files were refused before
@@ -139,13 +142,13 @@ def _store(
         entries = record.with_figure(name, list(new.path.iterdir()), options)
         text = json.dumps(entries, indent=2, sort_keys=True) + "\n"
         (new.path / ledger.FIGURES).write_text(text, "utf-8")
-        grid = GRIDS / f"{name}.toml"
+        grid = GRIDS / f"{name}.toml"  # the sweep's config, for the few figures that have one
         if grid.exists() and not (figure.changes or (record.folder / grid.name).exists()):
             shutil.copy(grid, new.path)
     record.entries = entries
 
 
-def _asked(
+def _figure_asked_for(
     name: str, quick: bool, widths: Sequence[int] | None, seeds: int | None, settings: Mapping
 ) -> LectureFigure:
     """A figure with these `settings`, and with the `widths` and `seeds` if it has such settings."""
@@ -163,7 +166,7 @@ def _options(figure: LectureFigure) -> dict[str, Any]:
     return {"quick": figure.quick, "settings": figure.changes}
 
 
-def _raise(failures: dict[str, Exception]) -> None:
+def _raise_failures(failures: dict[str, Exception]) -> None:
     """Raise the errors of the figures that failed, as one."""
     errors = list(failures.values())
     if all(isinstance(error, Refusal) for error in errors):
@@ -222,8 +225,9 @@ def make_figures(
     if settings and not names:
         raise Refusal("each figure has settings of its own, so name the figures to change")
     quick = checks.flag("quick", quick) and not redraw
-    asked = {name: _asked(name, quick, widths, seeds, settings) for name in chosen}
+    asked = {name: _figure_asked_for(name, quick, widths, seeds, settings) for name in chosen}
     record = FigureRecord(folder, overwrite)
+    # A figure is stale if the folder lacks the numbers that are wanted for it.
     if redraw:
         stale = [name for name in chosen if not (folder / f"{name}.csv").exists()]
     else:
@@ -238,24 +242,26 @@ def make_figures(
         folder.mkdir(parents=True, exist_ok=True)
         progress, failures = progress or Progress(), dict[str, Exception]()
         work = 0 if redraw else sum(FIGURES[name].seconds for name in stale)
+        # Progress counts (figures made, seconds of work). Drawing a figure counts as one second.
         progress.begin(len(chosen), len(chosen) + work)
 
         def compute(name: str) -> tuple[pd.DataFrame | None, dict[str, Any]]:
-            return None if redraw else _compute(asked[name], progress, stop), _options(asked[name])
+            table = None if redraw else _compute(asked[name], progress, stop)
+            return table, _options(asked[name])
 
         def origin(name: str) -> str:
+            """Where a figure's numbers come from, and any changed settings, to end a sentence."""
             if name in stale:
-                source, changes = (
-                    " from the standard numbers" if redraw else "",
-                    asked[name].changes,
-                )
+                source = " from the standard numbers" if redraw else ""
+                changes = asked[name].changes
             else:
                 source, changes = " from its stored numbers", record.settings(name)
             return source + (f", with {' '.join(settings_words(changes))}" if changes else "")
 
-        with _ahead() as (pool, stop):
-            longest = sorted(stale, key=lambda name: FIGURES[name].seconds)[-1:]
-            computed = {name: pool.submit(compute, name) for name in dict.fromkeys(longest + stale)}
+        with _background_pool() as (pool, stop):
+            # The slowest figure starts first, and the others follow in their order.
+            slowest = sorted(stale, key=lambda name: FIGURES[name].seconds)[-1:]
+            computed = {name: pool.submit(compute, name) for name in dict.fromkeys(slowest + stale)}
             for name in chosen:
                 progress.say(f"Making {folder / name}{origin(name)}")
                 try:
@@ -265,5 +271,5 @@ def make_figures(
                     failures[name] = error
                 progress.advance(1, 1)
     if failures:
-        _raise(failures)
+        _raise_failures(failures)
     return [path for name in chosen for path in pictures[name]]

@@ -35,7 +35,7 @@ from ntklab.lecture.figure import (
     width_setting,
     widths_setting,
 )
-from ntklab.lecture.linearization import X
+from ntklab.lecture.linearization import X  # six training inputs, between -2 and 2
 from ntklab.lecture.tools import (
     quartile_note,
     quartile_points,
@@ -58,7 +58,8 @@ examples_setting = partial(
 )
 
 
-def _by_draw(run: xr.Dataset, names: list[str], by: list[str]) -> pd.DataFrame:
+def _quartiles_of(run: xr.Dataset, names: list[str], by: list[str]) -> pd.DataFrame:
+    """The median and the quartiles of these variables after step 0, for each value of `by`."""
     draws = run[names].isel(step=slice(1, None)).to_dataframe().reset_index()
     return quartiles(draws[[*by, *names]], by)
 
@@ -86,21 +87,23 @@ class EarlyStopping(LectureFigure):
 
     def compute(self) -> pd.DataFrame:
         """The test error by step and noise. Each seed has its own target, data and weights."""
-        size, rate = self.examples, 0.8 / self.examples
+        examples, rate = self.examples, 0.8 / self.examples
         config = SweepConfig(
             widths=(self.width,),
             seeds=1,
             model=NET,
-            data=Data(dim=self.dim, train=size, test=500, powers=POWERS),
+            data=Data(dim=self.dim, train=examples, test=500, powers=POWERS),
             training=Training(self.steps, learning_rate=rate, output_scale=30.0, checkpoints=16),
             grid={"data.noise_var": self.noise_vars, "base_seed": range(self.seeds)},
         )
-        parts = [_by_draw(run_once(config), ["test_error"], ["noise_var", "step"])]
+        parts = [_quartiles_of(run_once(config), ["test_error"], ["noise_var", "step"])]
         spectrum = sphere_spectrum(NET, self.dim, finite_width=self.width)
-        fine = np.unique(np.geomspace(1, self.steps, 90).round())
+        theory_steps = np.unique(np.geomspace(1, self.steps, 90).round())
         for noise in self.noise_vars:
-            curve = training_curve(spectrum, POWERS, size, fine, rate, noise_var=noise)
-            line = pd.DataFrame({"noise_var": noise, "step": fine, "theory_error": curve.error})
+            curve = training_curve(spectrum, POWERS, examples, theory_steps, rate, noise_var=noise)
+            line = pd.DataFrame(
+                {"noise_var": noise, "step": theory_steps, "theory_error": curve.error}
+            )
             parts.append(line.assign(best_step=curve.best_step, best_error=curve.best_error))
         return pd.concat(parts).assign(width=self.width)
 
@@ -116,8 +119,9 @@ class EarlyStopping(LectureFigure):
             style.points(axes, best.best_step, best.best_error, label="Best step", zorder=4, **star)
         style.log_log(axes, xlabel="Step", ylabel="Test error")
         noisy = table[table.noise_var > 0].groupby("noise_var").test_error
-        pays = len(noisy) and (noisy.last() > 1.1 * noisy.min()).all()
-        title = "With noisy labels it pays to stop early" if pays else "The test error in training"
+        title = "The test error in training"
+        if len(noisy) and (noisy.last() > 1.1 * noisy.min()).all():
+            title = "With noisy labels it pays to stop early"
         title += f" (d = {self.dim}, P = {self.examples}, m = {table.width.iloc[0]})"
         note = quartile_note(table, "trained network", "Lines: theory.")
         return Caption(title, note + range_note(self.dim))
@@ -148,11 +152,11 @@ class CurvesByWidth(LectureFigure):
             training=Training(steps=10_000, momentum=0.95, output_scale=30.0),
         )
         parts = [summarize(run_once(config))]
-        fine = np.geomspace(config.samples[0], config.samples[-1], 30)
+        sizes = np.geomspace(config.samples[0], config.samples[-1], 30)
         for width in (*config.widths, None):
             spectrum = sphere_spectrum(NET, self.dim, finite_width=width)
-            error = learning_curve(spectrum, POWERS, fine, config.ridge).error
-            parts.append(pd.DataFrame({"width": width or np.inf, "samples": fine, "line": error}))
+            error = learning_curve(spectrum, POWERS, sizes, config.ridge).error
+            parts.append(pd.DataFrame({"width": width or np.inf, "samples": sizes, "line": error}))
         return pd.concat(parts)
 
     def draw(self, table: pd.DataFrame, panels: list[Axes]) -> Caption:
@@ -164,9 +168,9 @@ class CurvesByWidth(LectureFigure):
             errors = part.test_error, part.test_error_sem
             style.points(axes, part.samples, *errors, color=colour, label=label)
         style.log_log(axes, xlabel=SAMPLES, ylabel="Test error")
-        last = groups.test_error.last()
-        costs = last.iloc[0] > 1.2 * last.iloc[-1]
-        title = "What a finite width costs" if costs else "Learning curves by width"
+        last_by_width = groups.test_error.last()
+        narrowest_is_worse = last_by_width.iloc[0] > 1.2 * last_by_width.iloc[-1]
+        title = "What a finite width costs" if narrowest_is_worse else "Learning curves by width"
         bars = ERROR_BARS if table.trials.max() > 1 else "One trial."
         return Caption(
             f"{title} (d = {self.dim}, ridge {self.ridge:g}, no noise)",
@@ -201,7 +205,7 @@ class Overfitting(LectureFigure):
             ),
         )
         names = ["train_loss", "test_error", "test_accuracy", "theory_test_error"]
-        return _by_draw(run_once(config), names, ["width", "step"])
+        return _quartiles_of(run_once(config), names, ["width", "step"])
 
     def _title(self, table: pd.DataFrame) -> str:
         """State the finding only if every width fits its labels, and the narrowest suffers most.
@@ -219,7 +223,8 @@ class Overfitting(LectureFigure):
     def draw(self, table: pd.DataFrame, panels: list[Axes]) -> Caption:
         names = "train_loss", "test_error", "test_accuracy"
         for index, (width, part) in enumerate(table.groupby("width")):
-            series = style.series(index - (index <= 3) if index else 3)  # the narrowest is red
+            # The narrowest is red, which is series 3. The others take 0, 1, 2, 4, 5, … in turn.
+            series = style.series(index - (index <= 3) if index else 3)
             for axes, name in zip(panels, names, strict=True):
                 quartile_points(axes, part, "step", name, label=f"m = {width}", **series)
             theory = part.step, part.theory_test_error
@@ -278,9 +283,9 @@ class EnsembleBand(LectureFigure):
         axes.set(xlabel="x", ylabel="f(x)")
         both = networks[["x", "network"]].merge(band[["x", "mean", "deviation"]])
         distance = abs(both.network - both["mean"])
-        ratio = np.sqrt(np.mean(distance**2) / np.mean(both.deviation**2))
-        inside = np.mean(distance < 2 * both.deviation + 0.01)
+        spread_over_predicted = np.sqrt(np.mean(distance**2) / np.mean(both.deviation**2))
+        share_in_band = np.mean(distance < 2 * both.deviation + 0.01)
         title = "Trained networks beside the infinitely wide ensemble"
-        if count >= 8 and 0.7 < ratio < 1.3 and inside > 0.9:
+        if count >= 8 and 0.7 < spread_over_predicted < 1.3 and share_in_band > 0.9:
             title = "The initial weights leave an uncertainty that the limit predicts"
         return Caption(title, f"Depth {self.depth}, {self.activation}, after {self.steps:,} steps.")

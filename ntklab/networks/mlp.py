@@ -1,4 +1,8 @@
-"""The finite MLP: its initial weights, its forward pass and its backward pass."""
+"""The finite MLP: its initial weights, its forward pass and its backward pass.
+
+`MLP` describes the network at any width, and `MLPNetwork` is it at one width. Its `Layout` has a
+`Leaf` for each of the arrays W₁, b₁, W₂, b₂, …. In shapes, P counts examples, and C outputs.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -120,17 +124,17 @@ class MLPNetwork(Network):
     @classmethod
     def of(cls, net: MLP, spec: NetworkSpec) -> "MLPNetwork":
         """The network that `net` describes. Its layers are numbered from 1."""
-        (dim,), numbers = spec.input_shape, tuple(range(1, net.depth + 2))
+        (dim,), layer_numbers = spec.input_shape, tuple(range(1, net.depth + 2))
         layers = layer_scales(replace(net, outputs=spec.outputs), dim, spec.width)
-        trained = chosen_layers(numbers, numbers[-1:], spec.trainable)
+        trained = chosen_layers(layer_numbers, layer_numbers[-1:], spec.trainable)
         leaves = []
         for index, layer in enumerate(layers):
-            is_square = 0 < index < net.depth
+            is_square = 0 < index < net.depth  # hidden-to-hidden
             leaves.append(Leaf((layer.fan_in, layer.fan_out), index, trained[index], is_square))
             leaves.append(Leaf((layer.fan_out,), index, trained[index]))
         flops = sum(2 * layer.size for layer in layers)
         units = sum(layer.fan_out for layer in layers)
-        layout = Layout(spec.outputs, numbers, tuple(leaves), flops, units)
+        layout = Layout(spec.outputs, layer_numbers, tuple(leaves), flops=flops, activations=units)
         gains = np.array([(layer.a, layer.c) for layer in layers])
         spreads = np.array([(layer.w_start, layer.b_start) for layer in layers])
         return cls(gains, spreads, MLPLimit.of(net, spec.width, trained), net.activation, layout)
@@ -141,19 +145,24 @@ class MLPNetwork(Network):
         return as_layers([jax.ShapeDtypeStruct(leaf.shape, dtype) for leaf in self.layout.leaves])
 
     def row_drawers(self, key: Array, xp: Any) -> list[Callable[[slice], Any]]:
-        """For each array of initial weights, a function from a slice of its rows to those rows."""
+        """For each array of initial weights, a function from a slice of its rows to those rows.
+
+        The arrays lie one after another in the key's stream of normal numbers, each from its own
+        offset. `xp` is numpy, or jax.numpy under a trace.
+        """
         stream, dtype = _normal_stream(key, self.layout.count(), xp), jnp.result_type(float)
 
-        def rows(first: int, shape: tuple[int, ...], spread: float, which: slice) -> Any:
-            (top, bottom, _), length = which.indices(shape[0]), math.prod(shape[1:])
-            values = stream(first + top * length, first + bottom * length).astype(dtype, copy=False)
+        def rows(offset: int, shape: tuple[int, ...], spread: float, which: slice) -> Any:
+            (first_row, end_row, _), row_size = which.indices(shape[0]), math.prod(shape[1:])
+            values = stream(offset + first_row * row_size, offset + end_row * row_size)
+            values = values.astype(dtype, copy=False)
             values *= spread
             return values.reshape(-1, *shape[1:])
 
         shapes = [leaf.shape for leaf in self.layout.leaves]
-        firsts = np.cumsum([0, *map(math.prod, shapes[:-1])]).tolist()
+        offsets = np.cumsum([0, *map(math.prod, shapes[:-1])]).tolist()
         spreads = np.ravel(self.spreads).tolist()
-        return [partial(rows, *each) for each in zip(firsts, shapes, spreads, strict=True)]
+        return [partial(rows, *each) for each in zip(offsets, shapes, spreads, strict=True)]
 
     def start(self, keys: Sequence[Array], x: Float[Any, "P dim"], mesh: Mesh | None) -> Layers:
         """The w₀ of each key, stacked along a leading axis, and spread over `mesh`.
@@ -161,13 +170,13 @@ class MLPNetwork(Network):
         Each shard is put together on the host, so nothing is compiled for this width.
         """
         by_seed, arrays = [self.row_drawers(key, np) for key in keys], []
-        for leaf, *draws in zip(self.layout.leaves, *by_seed, strict=True):
+        for leaf, *drawers in zip(self.layout.leaves, *by_seed, strict=True):
             shape, parts = (len(keys), *leaf.shape), []
             whole: dict[Any, Any] = {None: (slice(None),) * len(shape)}
             sharding = sharding_of(leaf.shape, mesh) if mesh else None
             shards = sharding.devices_indices_map(shape) if sharding else whole
-            for device, index in shards.items():
-                rows = [draw(index[1])[:, *index[2:]] for draw in draws]
+            for device, index in shards.items():  # `index` slices seeds, rows and any columns
+                rows = [draw(index[1])[:, *index[2:]] for draw in drawers]
                 part = np.stack(rows) if len(rows) > 1 else rows[0][None]
                 parts.append(jax.device_put(part, device).block_until_ready())
             join = jax.make_array_from_single_device_arrays
@@ -234,4 +243,7 @@ class MLPNetwork(Network):
 
     def factor_shapes(self, full: bool) -> list[FactorShape]:
         shapes = [leaf.shape for leaf in self.layout.leaves[::2] if leaf.trained]
-        return [FactorShape(1, rows + 1, self.layout.outputs, columns) for rows, columns in shapes]
+        return [  # the bias counts as one more input
+            FactorShape(places=1, fan_in=rows + 1, outputs=self.layout.outputs, fan_out=columns)
+            for rows, columns in shapes
+        ]

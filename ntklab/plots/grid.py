@@ -42,12 +42,12 @@ from ntklab.plots.layout import Ax, figure_of, panels
 from ntklab.plots.words import title_of
 from ntklab.theory.rules import MOST_DRIFT, MOST_GAP
 
-MOST_PANELS = 12
+MOST_PANELS, MOST_TICKS = 12, 12
 MOST_NAMED = 8  # a regime map with more columns than this names each regime by a letter
 LETTERS = "L: lazy, R: rich, C: catapult, D: diverged, M: missing."
 
 
-def _a_grid(run: Run) -> xr.Dataset:
+def _opened_grid(run: Run) -> xr.Dataset:
     """Open a run, and refuse it unless it has a grid."""
     if not grid_dims(run := opened(run)):
         raise Refusal("this run has no grid; draw it with ntklab.plots.scaling")
@@ -79,41 +79,43 @@ def _ticks(axes: Axes, which: str, run: xr.Dataset, dim: str) -> None:
     labels = style.labels_of(short if are_distinct else list(map(value_words, values)), 18)
     is_crowded = which == "x" and len(labels) * max(map(len, labels)) > 22
     turned = {"rotation": 45, "ha": "right"} if is_crowded else {}
-    every, axis = math.ceil(len(labels) / 12), getattr(axes, f"{which}axis")
-    axis.set_ticks(range(0, len(labels), every), labels[::every], parse_math=False, **turned)
+    stride, axis = math.ceil(len(labels) / MOST_TICKS), getattr(axes, f"{which}axis")
+    axis.set_ticks(range(0, len(labels), stride), labels[::stride], parse_math=False, **turned)
     axis.set_label_text(sweep.AXIS_LABELS.get(dim, dim))
 
 
 def regime_map(run: Run, ax: Ax = None) -> Figure:
     """Kernel drift over two axes of a grid, with the lazy, rich, catapult and diverged regions."""
-    up, axis = _main_dim(run := _a_grid(run)), axis_of(run)
+    y_dim, size_dim = _main_dim(run := _opened_grid(run)), axis_of(run)
     sweep.check_is_compared(run)
-    rest = [dim for dim in grid_dims(run) if dim != up]
-    along = axis if run.sizes[axis] > 1 or not rest else max(rest, key=run.sizes.__getitem__)
-    settings, note = _panel_settings(run, [dim for dim in (*rest, axis) if dim != along])
+    rest = [dim for dim in grid_dims(run) if dim != y_dim]
+    has_several_sizes = run.sizes[size_dim] > 1  # several widths, or several output scales
+    x_dim = size_dim if has_several_sizes or not rest else max(rest, key=run.sizes.__getitem__)
+    settings, note = _panel_settings(run, [dim for dim in (*rest, size_dim) if dim != x_dim])
     drift, regime = typical_final(run, "kernel_drift"), regimes(run)
-    has_letters = run.sizes[along] > (MOST_NAMED if len(settings) == 1 else 3)
+    has_letters = run.sizes[x_dim] > (MOST_NAMED if len(settings) == 1 else 3)
     note = (
         f"Rich: the kernel moves by over {MOST_DRIFT:.0%}, or the linear twin misses over "
         f"{MOST_GAP:.0%} of the function's change. Catapult: the network converges, and its linear "
         f"twin diverges. {LETTERS if has_letters else ''}{note}"
     )
     shades = mpl.colormaps["coolwarm"].with_extremes(bad="#555555")
-    scale = LogNorm(MOST_DRIFT / 30, MOST_DRIFT * 30)
+    norm = LogNorm(MOST_DRIFT / 30, MOST_DRIFT * 30)  # the palest shade is the largest lazy drift
     with panels(ax, len(settings), title_of(run), note) as drawn:
         for axes, setting in zip(drawn, settings, strict=False):
-            values, names = (a.sel(setting).transpose(up, along).values for a in (drift, regime))
+            values, names = (a.sel(setting).transpose(y_dim, x_dim).values for a in (drift, regime))
             values = np.where(names == "diverged", np.nan, np.maximum(values, 1e-30))
-            image = axes.imshow(values, shades, scale, aspect="auto", origin="lower")
-            size = mpl.rcParams["font.size"] * min(0.8, 11 / max(names.shape))
-            write = partial(axes.text, ha="center", va="center", fontsize=size)
+            image = axes.imshow(values, shades, norm, aspect="auto", origin="lower")
+            font_size = mpl.rcParams["font.size"] * min(0.8, 11 / max(names.shape))
+            write = partial(axes.text, ha="center", va="center", fontsize=font_size)
             for (row, column), name in np.ndenumerate(names):
-                colour = "black" if 1 / 12 < values[row, column] / MOST_DRIFT < 12 else "white"
+                is_pale = 1 / 12 < values[row, column] / MOST_DRIFT < 12
+                colour = "black" if is_pale else "white"
                 weight = "bold" if name == "catapult" else None
                 text = name[0].upper() if has_letters else name
                 write(column, row, text, c=colour, weight=weight)
-            _ticks(axes, "x", run, along)
-            _ticks(axes, "y", run, up)
+            _ticks(axes, "x", run, x_dim)
+            _ticks(axes, "y", run, y_dim)
             axes.set_title(_heading(setting))
         bar = figure_of(drawn).colorbar(image, ax=drawn, label="Kernel drift", extend="both")
         ticks = [0.01, 0.05, MOST_DRIFT, 1, 5]
@@ -127,6 +129,7 @@ def with_intervals(
 ) -> None:
     """Draw `medians`, a triple (median, low, high), as points with bars. Circle those `ringed`."""
     median, low, high = medians
+    # A logarithmic axis has no 0. Such a median is left out, and such a bar ends 3 decades down.
     median = np.where(median != 0, median, np.nan)
     bars = [median - np.where(low != 0, low, median / 1e3), high - median]
     style.points(axes, x, median, bars, joined="-", color=colour, label=label)
@@ -136,10 +139,10 @@ def with_intervals(
 
 def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
     """A variable's final value along a grid's main axis, such as the learning rate, by width."""
-    along, axis = _main_dim(run := _a_grid(run)), axis_of(run)
-    settings, note = _panel_settings(run, [dim for dim in grid_dims(run) if dim != along])
+    x_dim, size_dim = _main_dim(run := _opened_grid(run)), axis_of(run)
+    settings, note = _panel_settings(run, [dim for dim in grid_dims(run) if dim != x_dim])
     values = comparable_finals(run, checks.choice("name", name, list(map(str, run.data_vars))))
-    x, seeds = run[along].values, run.sizes["seed"]
+    x, seeds = run[x_dim].values, run.sizes["seed"]
     is_log = x.dtype.kind in "if" and x.min() > 0
     spread = "Bars: their range." if seeds < 9 else "Bars: its 95% interval."
     key = f"Median over seeds. {spread} Ring: the lowest, if its bar is clear of the others."
@@ -147,21 +150,22 @@ def across_grid(run: Run, ax: Ax = None, name: str = "test_error") -> Figure:
     note = f"{key if seeds > 1 else 'One seed.'} No point: a seed diverged{rounded}.{note}"
     with panels(ax, len(settings), title_of(run), note, sharey=True) as drawn:
         for axes, setting in zip(drawn, settings, strict=False):
-            table = values.sel(setting).transpose(axis, along, "seed").values
+            table = values.sel(setting).transpose(size_dim, x_dim, "seed").values
             places, colours = x if is_log else np.arange(len(x)), style.ordered_colours(len(table))
-            for size, row, colour in zip(run[axis].values, table, colours, strict=True):
-                lowest = contenders(row)
-                ring = lowest & (lowest.sum() == 1 and seeds > 1)
-                with_intervals(axes, places, median_interval(row), ring, colour, f"{axis} {size:g}")
+            for size, row, colour in zip(run[size_dim].values, table, colours, strict=True):
+                may_be_lowest = contenders(row)
+                ringed = may_be_lowest & (may_be_lowest.sum() == 1 and seeds > 1)
+                label = f"{size_dim} {size:g}"
+                with_intervals(axes, places, median_interval(row), ringed, colour, label)
             title = f"{label_of(name)}\n{_heading(setting)}".strip()
-            axes.set(title=title, xlabel=along, ylabel=sweep.axis_label(run, name))
+            axes.set(title=title, xlabel=x_dim, ylabel=sweep.axis_label(run, name))
             if not (abs(np.median(table, axis=2)) > 0).any():
                 axes.text(0.5, 0.5, "Nothing to show", ha="center", transform=axes.transAxes)
             elif is_log:
                 axes.update_datalim([(place, 1) for place in x], updatey=False)
                 style.log_scale(axes, "x")
             else:
-                _ticks(axes, "x", run, along)
+                _ticks(axes, "x", run, x_dim)
         for axes in () if sweep.is_signed(run, name) else drawn:
             style.log_scale(axes, "y")
     return figure_of(drawn)

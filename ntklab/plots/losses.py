@@ -3,6 +3,7 @@
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
 descends under the infinite-width NTK. A sweep is a dataset of such runs by seed, step, and width m
 or output scale α. "The theory" (`theory_*`) is the linear twin's predicted mean over training sets.
+Under muP, `mup_*` is the networks' own mean, extrapolated to infinite width.
 """
 
 from functools import partial
@@ -50,8 +51,10 @@ def _mean(part: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
 def _theory(axes: Axes, part: xr.Dataset, name: str, dim: str) -> None:
     """Draw the theory along `dim`, with any band of its spread."""
     x, values = part[dim].values, part[f"theory_{name}"].where(lambda v: v > 0).values
-    for line, key in theory_parts(values, twin_holds(part).values):
-        axes.plot(x, line, color=style.GREEN, **key)
+    # The line is solid where the linear twins' error is like the networks', and dotted elsewhere.
+    for line, look in theory_parts(values, twin_holds(part).values):
+        axes.plot(x, line, color=style.GREEN, **look)
+    # With `resample`, each seed has its own training set, and so there is no band for a single one.
     if f"theory_{name}_std" in part and not config_of(part).data.resample:
         spread = part[f"theory_{name}_std"].values
         low, high = np.maximum(values - spread, values / 10), values + spread
@@ -90,7 +93,8 @@ def _by_step(axes: Axes, run: xr.Dataset, name: str, index: int) -> None:
     part = run.isel({axis: index, "step": slice(1, None)})
     _compare(axes, part, name, "step")
     if name == "train_loss" and part.diverged.any():
-        losses = part.step_loss.values[part.diverged.values.argmax(), 1:]
+        first_diverged_seed = part.diverged.values.argmax()
+        losses = part.step_loss.values[first_diverged_seed, 1:]
         steps, label = np.arange(len(losses)) + 1, "A diverged seed"
         style.line(axes, steps, losses, "x:", color=style.RED, markevery=0.1, label=label)
     axes.set(title=f"{label_of(name)}, {SYMBOLS[axis]} = {part[axis].item():g}", xlabel="Step")
@@ -144,16 +148,17 @@ def loss(run: Run | TrainingCurve, ax: Ax = None, *, label: str | None = None) -
     """
     if isinstance(run, TrainingCurve):
         return theory.training_curve(run, ax, label)
-    is_one = (run := one_sweep(run)).sizes[axis_of(run)] == 1
+    has_one_size = (run := one_sweep(run)).sizes[axis_of(run)] == 1
     if (limit := mup_limit(run)) is not None:
         run = run.assign({f"mup_{name}": limit[name].isel(width=0, drop=True) for name in NAMES})
-    kinds = [partial(_by_step, index=-1), partial(_by_step, index=0), partial(_at_the_end)]
-    every = [partial(draw, name=name) for draw in kinds[: 1 if is_one else 3] for name in NAMES]
-    with sweep_panels(run, ax, len(every), _on_the_theory(run), POINTS) as drawn:
-        in_order = drawn if is_one or ax is not None else [drawn[place] for place in PLACES]
-        for axes, draw in zip(in_order, every, strict=False):
+    at_largest, at_smallest = partial(_by_step, index=-1), partial(_by_step, index=0)
+    columns = [at_largest] if has_one_size else [at_largest, at_smallest, partial(_at_the_end)]
+    drawers = [partial(draw, name=name) for draw in columns for name in NAMES]
+    with sweep_panels(run, ax, len(drawers), _on_the_theory(run), POINTS) as drawn:
+        in_order = drawn if has_one_size or ax is not None else [drawn[place] for place in PLACES]
+        for axes, draw in zip(in_order, drawers, strict=False):
             draw(axes, run)
         if len(drawn) == len(PLACES):
-            for pair in zip(in_order[:2], in_order[2:4], strict=True):
+            for pair in zip(in_order[:2], in_order[2:4], strict=True):  # largest and smallest
                 _share_range(pair)
     return figure_of(drawn)

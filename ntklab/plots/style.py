@@ -24,11 +24,13 @@ from ntklab.analysis.datasets import moments
 
 Style = str | os.PathLike[str] | None
 STYLES, FOLDER = ("paper", "slides", "dark"), Path(__file__).with_name("styles")
+# Places in matplotlib's colour cycle, named for the colours that base.mplstyle puts there.
 COLOURS = BLUE, ORANGE, GREEN, RED, PINK, SKY, _ = tuple(f"C{index}" for index in range(7))
 GREY = "#888888"  # which shows on white and on black
 MARKERS = "osD^vPX<>h"
 # The ticks within each decade, for an axis that spans up to so many decades.
 MARKS_IN_A_DECADE = {0.9: (1, 2, 3, 5, 7), 1.5: (1, 2, 5), 2.6: (1, 3), np.inf: (1,)}
+LETTERS_PER_INCH = 118  # roughly, in type of one point
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -67,7 +69,7 @@ def text_colour() -> Any:
 
 def wrapped(text: str, inches: float, size: float = 1.0) -> str:
     """Break text into lines of at most so many `inches`, in type of `size` times the usual."""
-    letters = max(int(118 * inches / (size * mpl.rcParams["font.size"])), 10)
+    letters = max(int(LETTERS_PER_INCH * inches / (size * mpl.rcParams["font.size"])), 10)
     unbroken = "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"
     return textwrap.fill(text.replace(" = ", unbroken), letters).replace(unbroken, " = ")
 
@@ -83,10 +85,10 @@ def new_figure(
 
     `size` is in inches, for type of 16 to 19 points. For other type it is scaled to match.
     """
-    font, chosen = mpl.rcParams["font.size"], mpl.rcParams["figure.figsize"]
-    width, height = np.multiply(size, min(font / 16, max(font / 19, 1)))
-    if chosen != mpl.rcParamsDefault["figure.figsize"]:
-        width, height = chosen
+    font_size, users_size = mpl.rcParams["font.size"], mpl.rcParams["figure.figsize"]
+    width, height = np.multiply(size, min(font_size / 16, max(font_size / 19, 1)))
+    if users_size != mpl.rcParamsDefault["figure.figsize"]:
+        width, height = users_size
     figure = Figure((width, height), layout="constrained")
     if title:
         figure.suptitle(wrapped(title, width, 1.2), parse_math=False)
@@ -127,9 +129,13 @@ def legend(figure: Figure, columns: int = 0, title: str | None = None) -> None:
     place: Any = "outside lower center" if columns else "outside right center"
     if entries:
         lines = sum(1 + label.count("\n") for label in entries)
+        # How many lines of the usual type fit in the figure's height, at 72 points to the inch and
+        # 1.3 times the type's size to the line, with 7 lines to spare.
         room = 72 * figure.get_figheight() / mpl.rcParams["font.size"] / 1.3 - 7
-        size = mpl.rcParams["font.size"] * np.clip(1 if columns else room / lines, 0.55, 0.9)
-        count = columns or int(np.ceil(0.55 * lines / room))
+        # A long legend gets smaller type, down to this share of the usual, and then more columns.
+        smallest = 0.55
+        size = mpl.rcParams["font.size"] * np.clip(1 if columns else room / lines, smallest, 0.9)
+        count = columns or int(np.ceil(smallest * lines / room))
         options = {"ncols": count, "fontsize": size, "title": title, "title_fontsize": "small"}
         figure.legend(list(entries.values()), list(entries), loc=place, **options)
 
@@ -176,6 +182,7 @@ def points(
     line(axes, x, y, thickness=0.4, linestyle=joined, **markers | keywords)
     if error is not None and np.nansum(error) > 0:
         below, above = np.broadcast_to(error, (2, np.size(y)))
+        # All the bars are one line, which a NaN breaks after each.
         gap, x, y = np.full(np.size(y), np.nan), np.asarray(x, float), np.asarray(y, float)
         bars = np.c_[x, x, gap].ravel(), np.c_[y - below, y + above, gap].ravel()
         line(axes, *bars, color=axes.lines[-1].get_color(), zorder=2.5)
@@ -193,6 +200,7 @@ def geometric_mean(values: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _label(value: float, plain: bool) -> str:
+    """A tick's label: a `plain` number such as 0.02, or else one such as 2×10⁻⁵."""
     if plain:
         return f"{value:g}"
     mantissa, exponent = f"{value:.1e}".split("e")

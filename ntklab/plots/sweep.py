@@ -134,7 +134,8 @@ def _stability_limit(axes: Axes, run: xr.Dataset) -> None:
     over B examples, and the Hessian over all P. There is no line if η changes with the step, or
     differs from network to network.
     """
-    training, share, rates = config_of(run).training, batch_share(run), run.learning_rate
+    training, rates = config_of(run).training, run.learning_rate
+    share = batch_share(run)  # B / P
     rate = float(rates.max())
     if training.is_sgd and not training.is_scheduled and share > 0 and rates.min() > 0.99 * rate:
         label = "Stability limit" if share == 1 else "Stability limit of\nthe mean update"
@@ -151,38 +152,42 @@ def _line_with_key(axes: Axes, x: Any, y: Any, colour: Any, label: str, **keywor
 
 def _against_step(axes: Axes, run: xr.Dataset, name: str) -> None:
     """Draw a variable against the step: the networks as points, their twins and theory as lines."""
-    first = 0 if name in probed(run) else 1  # other variables are 0, or all alike, at step 0
-    axis, steps = axis_of(run), run.step.values[first:]
+    # Only a probe is shown at step 0, where other variables are 0 or all alike.
+    skipped = 0 if name in probed(run) else 1
+    axis, steps = axis_of(run), run.step.values[skipped:]
     is_log = name in VARIABLES and not name.endswith(("accuracy", "alignment"))
     is_log = is_log and not is_signed(run, name)
 
     def mean_and_bars(variable: str) -> tuple[np.ndarray, np.ndarray]:
-        values = run[variable].where(~run.diverged)[..., first:]
+        values = run[variable].where(~run.diverged)[..., skipped:]
         if is_log:
             return style.geometric_mean(values)
-        mean, deviation = moments(values.values, 1)
+        mean, deviation = moments(values.values, 1)  # over the seeds
         return mean, np.stack([deviation] * 2)
 
     mean, bars = mean_and_bars(name)
     twin = mean_and_bars(f"linear_{name}")[0] if f"linear_{name}" in run else mean * np.nan
-    theory = run[f"theory_{name}"].values[:, first:] if f"theory_{name}" in run else mean * np.nan
-    holds, colours = twin_holds(run).values[:, first:], style.ordered_colours(run.sizes[axis])
+    theory = run[f"theory_{name}"].values[:, skipped:] if f"theory_{name}" in run else mean * np.nan
+    holds = twin_holds(run).values[:, skipped:]  # where the twins' error is like the networks'
+    colours = style.ordered_colours(run.sizes[axis])
     for i, (size, colour) in enumerate(zip(run[axis].values, colours, strict=True)):
         label = f"{SYMBOLS[axis]} = {size:g}"
         style.points(axes, steps, mean[i], bars[:, i], color=colour, label=label)
         _line_with_key(axes, steps, twin[i], colour, "Linear twins", linestyle="--")
         for part, key in theory_parts(theory[i], holds[i]):
             _line_with_key(axes, steps, part, colour, thickness=2.2, alpha=0.3, **key)
-    if f"limit_{name}" in run and np.isfinite(limit := mean_and_bars(f"limit_{name}")[0][-1]).any():
-        colour = style.text_colour()
-        style.line(axes, steps, limit, thickness=0.8, color=colour, label=limit_label(run))
+    if f"limit_{name}" in run:
+        limit_by_size, _ = mean_and_bars(f"limit_{name}")
+        if np.isfinite(limit := limit_by_size[-1]).any():  # one line, from the largest size
+            colour = style.text_colour()
+            style.line(axes, steps, limit, thickness=0.8, color=colour, label=limit_label(run))
     if name == "sharpness":
         _stability_limit(axes, run)
     axes.set(title=label_of(name), xlabel="Step", ylabel=axis_label(run, name))
     if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
         style.say_why_empty(axes, why_empty(run, name))
         return
-    if first:
+    if skipped:
         style.log_scale(axes, "x")
     else:
         axes.set_xscale("symlog", linthresh=1, linscale=0.5)
@@ -222,7 +227,7 @@ def with_fit(axes: Axes, run: xr.Dataset, name: str, layer: int | None = None) -
     if fit := fit_variable(run, name, layer):
         style.line(axes, fit.sizes, fit(fit.sizes), color=style.BLUE, label="Fit")
         heading += f"\nslope {fit.exponent:z.2f}"
-        if lazy and not lazy.caveat:
+        if lazy and not lazy.caveat:  # a caveat says why the exponent means nothing in this run
             law = fit(fit.sizes)[0] * (fit.sizes / fit.sizes[0]) ** lazy.expected
             style.line(axes, fit.sizes, law, "--", color=style.text_colour(), label="Lazy training")
             heading += f"; lazy: {'≤ ' if lazy.is_bound else ''}{lazy.expected:g}"
@@ -245,9 +250,10 @@ def by_layer(axes: Axes, run: xr.Dataset, name: str, last: str) -> None:
     if len(places) < len(layers):  # those that rise and fall most must be among them
         means, _ = style.geometric_mean(final(run, name).transpose("layer", ...))
         rises = np.nan_to_num(np.log(means[:, -1] / means[:, 0]))
-        places = np.unique([*np.delete(places, [3, -4]), rises.argmin(), rises.argmax()])
+        with_room_for_two = np.delete(places, [3, -4])
+        places = np.unique([*with_room_for_two, rises.argmin(), rises.argmax()])
     shown = [layers[place] for place in places]
-    labels = style.labels_of(list(map(str, shown)), 28)
+    labels = style.labels_of(list(map(str, shown)), most=28)
     for index, (layer, label) in enumerate(zip(shown, labels, strict=True)):
         if label.isdigit():
             label = last if layer == layers[-1] else f"Layer {layer}"
@@ -269,6 +275,7 @@ def _chosen(run: xr.Dataset, names: Any, usual: Sequence[str], needs_steps: bool
     """The variables to draw: the user's `names`, checked; or else the `usual` ones that exist."""
     if names is None:
         return [name for name in usual if name in run]
+    # The dimensions that a variable may have after its first, which is the size.
     allowed = [("seed", "step")] if needs_steps else [("seed", "step"), ("seed",)]
     known = [str(n) for n, v in run.data_vars.items() if v.dims[1:] in allowed and v.dtype != bool]
     return [checks.choice("names", name, known) for name in checks.names("names", names)]

@@ -41,6 +41,7 @@ from ntklab.store.files import UNREADABLE
 from ntklab.store.folder import RunFolder
 from ntklab.store.outputs import NewOutputs, replacing
 
+PLOT_PIXELS, CLAIM_PIXELS = 1300, 560  # the widths of a plot, and of a claim's small picture
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("ntklab.report", "."),
     autoescape=True,
@@ -56,7 +57,7 @@ def _embedded(figure: Figure, pixels: int) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def _public(run: xr.Dataset, text: str) -> str:
+def _without_folders(run: xr.Dataset, text: str) -> str:
     """`text` with each of the run's files by its base name alone, since others read a report."""
     return with_base_names(text, json.loads(run.attrs["config"]))
 
@@ -65,25 +66,30 @@ def _keys(run: xr.Dataset) -> dict[str, str]:
     """The keys of the config that play a part in this run."""
     config = config_of(run)
     keys, used = flatten(config.record()), [f"data.{key}" for key in keys_of(config.data.source)]
+    # Idle are the keys that the grid overrides, and those that this data or training ignores.
     idle = {*config.grid, *(key for key in keys if key.startswith("data.") and key not in used)}
     idle |= {"training.drop_factor"} if config.training.schedule != "steps" else set()
     idle |= {"training.decay_toward"} if not config.training.decay else set()
     idle |= {"widths", "training.center"} if kind_of(run).is_judged_by_sizes else set()
     shown = [key for key in keys if key not in idle and keys[key] not in (None, [], {})]
-    return {key: _public(run, json.dumps(keys[key], ensure_ascii=False)) for key in shown}
+    return {key: _without_folders(run, json.dumps(keys[key], ensure_ascii=False)) for key in shown}
 
 
 def _commands(run: xr.Dataset, tolerance: float | None) -> list[str]:
     """The commands that make the run in a folder of the same name, and then this page."""
-    words = shlex.split(run.attrs["command"])
+    words = shlex.split(run.attrs["command"])  # it ends in `--out FOLDER` or `--out=FOLDER`
     out = words.pop().removeprefix("--out=")
+    # The folder "." stands for the one that holds the run's file, whose path is `source`.
     out = Path(run.encoding.get("source", "run/")).parent.name if out == "." else Path(out).name
-    words = [_public(run, word) for word in words[: -1 if words[-1] == "--out" else None]]
+    if words[-1] == "--out":
+        words.pop()
+    words = [_without_folders(run, word) for word in words]
     command = shlex.join([*words, *flag_of("out", out or "run")])
     if not kind_of(run).has_verdict:
         return [command + (f" --target-error {tolerance}" if tolerance else "")]
-    judge = ["ntklab", "verify", f"./{out}" if out.startswith("-") else out]
-    return [command, shlex.join(judge + (["--tolerance", str(tolerance)] if tolerance else []))]
+    verify_words = ["ntklab", "verify", f"./{out}" if out.startswith("-") else out]
+    verify_words += ["--tolerance", str(tolerance)] if tolerance else []
+    return [command, shlex.join(verify_words)]
 
 
 def _given_from_python(run: xr.Dataset) -> list[str]:
@@ -110,7 +116,10 @@ def _how_it_was_made(run: xr.Dataset, tolerance: float | None) -> dict[str, Any]
 
 
 def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None) -> str:
-    """The report's HTML, with its pictures embedded. `tolerance` is as in `write_report`."""
+    """The report's HTML, with its pictures embedded. `tolerance` is as in `write_report`.
+
+    The keys of `page`, and the keywords at the end, are the variables of the template page.html.
+    """
     kind, plots = kind_of(run), plots_of(run)
     verdict = (
         verify(run, tolerance if kind.is_judged_by_sizes else None) if kind.has_verdict else None
@@ -122,18 +131,19 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
     with styled(style):
         page["plots"], page["plot_words"] = {}, {}
         for name, draw in plots.items():
-            page["plots"][name] = _embedded(figure := draw(run), 1300)
+            page["plots"][name] = _embedded(figure := draw(run), PLOT_PIXELS)
             page["plot_words"][name] = " ".join(text.get_text() for text in texts_in(figure))
-        page["claims"] = [
-            (c, tables.fitted(c), tables.allowed(c), _embedded(claim_plot(run, c), 560))
-            for c in (verdict.claims if verdict else ())
-        ]
+        page["claims"] = []
+        for claim in verdict.claims if verdict else ():
+            exponent, tolerated_range = tables.fitted(claim), tables.allowed(claim)
+            picture = _embedded(claim_plot(run, claim), CLAIM_PIXELS)
+            page["claims"].append((claim, exponent, tolerated_range, picture))
     if verdict:
         page["judged"] = tables.verdict_table({"fitted": verdict})
         page["slices"] = [(setting_words(part.at), part) for part in verdict.slices]
     warnings, left_out = (json.loads(run.attrs[key]) for key in ("notes", "left_out"))
     notes = [*warnings, *notes_on(run), *left_out]
-    results, said = tables_of(run), verdict.reasons if verdict else ()
+    results, said_by_verdict = tables_of(run), verdict.reasons if verdict else ()
     page |= _how_it_was_made(run, tolerance)
     has_trend = bool(verdict) and not kind.is_judged_by_sizes
     return TEMPLATES.get_template("page.html").render(
@@ -143,10 +153,12 @@ def render(run: xr.Dataset, tolerance: float | None = None, style: Style = None)
         verdict=verdict,
         by_sizes=kind.is_judged_by_sizes,
         answer=answer_to(run, tolerance),
-        data=_public(run, run.attrs["data"]),
+        data=_without_folders(run, run.attrs["data"]),
         name=title_of(run),
         trained=what_was_trained(run),
-        notes=[_public(run, text) for text in map(str, notes) if text not in said],
+        notes=[
+            _without_folders(run, text) for text in map(str, notes) if text not in said_by_verdict
+        ],
         results=results,
     )
 

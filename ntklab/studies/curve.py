@@ -4,6 +4,7 @@ A cell, the unit that is computed and stored, is one width trained on one random
 trial). Width ∞ is kernel regression with the network's `limit`, its analytic infinite-width kernel.
 A `Plan` is one network's model, width, training settings and data sizes; a `Setup` adds the data.
 A forecaster predicts the test error of the linearized network, without training a network.
+`samples` is a number of training examples.
 """
 
 import math
@@ -105,28 +106,28 @@ class Curve(Study):
         _check_suits_a_curve(config)
         self.loader = references.Loader()
         self.config = config = config.loaded(self.loader)
-        self.hardware, most = hardware, config.samples[-1]
-        whole = population_of(config.data, config.base_seed, given, CurveConfig().data.dim)
-        self.population = whole.for_curve(most)
-        _check_is_plain(self._plan(most, math.inf))
+        self.hardware, most_samples = hardware, config.samples[-1]
+        all_data = population_of(config.data, config.base_seed, given, CurveConfig().data.dim)
+        self.population = all_data.for_curve(most_samples)
+        _check_is_plain(self._plan(most_samples, math.inf))
         for width in (math.inf, *reversed(config.widths)):
-            plan = self._plan(most, width)
-            memory.check_fits(plan, self._peak_of(width), whole.is_sphere, hardware, "samples")
+            plan = self._plan(most_samples, width)
+            memory.check_fits(plan, self._peak_of(width), all_data.is_sphere, hardware, "samples")
 
-        self.facts, first = self.population.curve_facts(), self._any_setup(config.samples[0])
+        self.facts, setup = self.population.curve_facts(), self._any_setup(config.samples[0])
         self.description, self.notes = self.facts.description, list(self.facts.notes)
         if config.widths:
-            first.check(config.widths[-1])
-            self.notes += setup_notes(first)
+            setup.check(config.widths[-1])
+            self.notes += setup_notes(setup)
         else:
-            first.check_images()
-        widths = config.widths or [first.width]
-        self.inputs = RunInputs(
-            data_hashes={"": whole.fingerprint()},
-            data_forms={"": data_form(first.task)},
-            code=CodeRecord.of(("", replace(first, width=width)) for width in widths),
+            setup.check_images()
+        widths = config.widths or [setup.width]
+        self.inputs = RunInputs(  # by a grid's setting; a curve has no grid, so the key is ""
+            data_hashes={"": all_data.fingerprint()},
+            data_forms={"": data_form(setup.task)},
+            code=CodeRecord.of(("", replace(setup, width=width)) for width in widths),
         )
-        self.why_no_limit = first.why_no_common_limit()
+        self.why_no_limit = setup.why_no_common_limit()
         if self.why_no_limit and not config.widths:
             raise Refusal(f"with no widths only kernel regression runs, but {self.why_no_limit}")
         cells = product(self.axes()["width"], config.samples)
@@ -163,6 +164,7 @@ class Curve(Study):
         """Estimate one cell's (operations, peak bytes). Width ∞ is kernel regression."""
         plan = self._plan(samples, width)
         peak = self._peak_of(width)(plan, self.population.is_sphere)
+        # Rough counts: an overhead, a solve, and the kernel's entries; then a network's steps.
         work = 1e9 + samples**3 / 3 + 1e4 * samples * (samples + plan.sizes.test)
         if math.isinf(width):
             return work, peak.host
@@ -173,7 +175,8 @@ class Curve(Study):
     def draw(self, samples: int, trial: int) -> DrawnTask:
         """The examples of a trial. Every width gets the same ones."""
         tests = self.population.curve_sizes(samples).test
-        return self.population.draw(samples, tests, samples, trial)
+        coordinates = samples, trial  # these select the random stream
+        return self.population.draw(samples, tests, *coordinates)
 
     def axes(self) -> CellAxes:
         config = self.config
@@ -184,11 +187,11 @@ class Curve(Study):
     def groups(self, cells: list[Cell]) -> list[Group]:
         groups = []
         for (width, samples), row in groupby(cells, lambda cell: (cell["width"], cell["samples"])):
-            trials, (work, size) = list(row), self.costs[width, samples]
+            trials, (work, peak_bytes) = list(row), self.costs[width, samples]
             together = max(int(GROUP_WORK // work), 1)
             for first in range(0, len(trials), together):
                 part = trials[first : first + together]
-                groups.append(Group(part, len(part) * work, size, on_host=math.isinf(width)))
+                groups.append(Group(part, len(part) * work, peak_bytes, on_host=math.isinf(width)))
         return groups
 
     def common(self) -> Common:
@@ -240,10 +243,18 @@ class Curve(Study):
             f0 = scale * gaussian_function(limit.matrix(points, kind="nngp"), f0.shape[1], rng)
         fit = regress(rows[:samples], task.y - f0[:samples], rows, setup.ridge)
         f = f0 + fit.prediction
-        ending = ConvergedFit(f[samples:], squared_error(f[:samples], task.y), 0, True, False)
-        return ending, fit.condition > ILL_CONDITIONED
+        as_trained = ConvergedFit(
+            prediction=f[samples:],
+            train_loss=squared_error(f[:samples], task.y),
+            steps=0,
+            converged=True,
+            diverged=False,
+        )
+        return as_trained, fit.condition > ILL_CONDITIONED
 
     def _cell(self, width: float, samples: int, trial: int, saver: StateSaver) -> NamedArrays:
+        """Train or regress on one trial's examples, and return the variables to store."""
+        # `unit` is what this trial's labels were divided by, to standardize them.
         config, (task, unit) = self.config, self.draw(samples, trial)
         setup, values = Setup.from_plan(self._plan(samples, width), task), dict[str, Any]()
         if math.isinf(width):
@@ -269,15 +280,15 @@ class Curve(Study):
             values["test_accuracy"] = np.nan if end.diverged else accuracy(f, task.y_test)
         arrays: NamedArrays = {name: ((), np.array(value)) for name, value in values.items()}
         if self.population.is_sphere:
-            top = last_measured_degree(config)
-            power = sphere.power_by_degree(task.x_test, (f - task.y_test)[:, 0], top)
+            last_degree = last_measured_degree(config)
+            power = sphere.power_by_degree(task.x_test, (f - task.y_test)[:, 0], last_degree)
             arrays["error_in_degree"] = ("degree",), power
-            arrays["degree"] = ("degree",), np.arange(top + 1)
+            arrays["degree"] = ("degree",), np.arange(last_degree + 1)
         return arrays
 
     def compute(self, cells: list[Cell], saver: StateSaver) -> list[NamedArrays]:
         self.loader.check_unchanged()
         results = [self._cell(c["width"], int(c["samples"]), int(c["trial"]), saver) for c in cells]
         if math.isinf(cells[0]["width"]):
-            saver.advance(1.0)
+            saver.advance(1.0)  # regression has reported no progress on its way
         return results

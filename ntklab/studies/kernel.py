@@ -65,6 +65,7 @@ class KernelStudy(NamedTuple):
     notes: list[str]
     curve: LearningCurve | None = None
     needed: SampleSize | None = None
+    """How many examples reach the `target_error`, if one was asked for."""
     mean_square: float = np.nan
     """The mean square of the target."""
 
@@ -73,9 +74,8 @@ class KernelStudy(NamedTuple):
         modes = self.modes
         columns = {"mode": range(1, len(modes.gram) + 1), "eigenvalue": modes.eigenvalues}
         if self.signal:  # it has no modes for stimuli that were shown only once
-            columns["signal_eigenvalue"] = pd.Series(self.signal.eigenvalues).reindex(
-                range(len(modes.gram))
-            )
+            eigenvalues = pd.Series(self.signal.eigenvalues)
+            columns["signal_eigenvalue"] = eigenvalues.reindex(range(len(modes.gram)))
         power = {"target_power": modes.power, "cumulative_power": modes.cumulative_power}
         return pd.DataFrame(columns | ({} if modes.power is None else power))
 
@@ -95,7 +95,7 @@ def _sizes_to_show(points: Points, asked: Sequence[int]) -> np.ndarray:
             f"samples goes up to {max(asked)}, which could leave none of the {len(points.groups)} "
             f"stimuli to test on; keep it up to {most}"
         )
-    searched = on_gram.searched_sizes(points)
+    searched = on_gram.searched_sizes(points)  # every size up to 100, and then steps of 1%
     if not searched[-1]:
         raise Refusal("all stimuli evoke the same responses, so none can be held out to test on")
     ladder = searched[np.searchsorted(searched, np.geomspace(1, searched[-1], SIZES_SHOWN) - 0.5)]
@@ -110,15 +110,15 @@ def _part_of(curve: LearningCurve, kept: np.ndarray, floor: float) -> LearningCu
 
 
 def _check_fits(recording: Recording, is_by_trials: bool) -> None:
-    trials = recording.trials
-    count, matrices = len(trials.counts), MATRICES + FOR_SIGNAL * trials.has_repeats
-    needed = 8 * (matrices * count**2 + 2 * is_by_trials * len(trials.x) ** 2)
+    """Refuse a recording whose float64 matrices would not fit in the host's memory."""
+    trials = recording.trials  # `counts` has an entry for each stimulus, and `x` for each trial
+    stimuli, matrices = len(trials.counts), MATRICES + FOR_SIGNAL * trials.has_repeats
+    needed = 8 * (matrices * stimuli**2 + 2 * is_by_trials * len(trials.x) ** 2)
     if needed > host_memory():
+        other_remedy = ", or use --readout means" if is_by_trials else ""
         raise Refusal(
-            f"the spectrum of {count:,} stimuli takes about {gigabytes(needed)}, and there are "
-            f"{gigabytes(host_memory())}; save a random part of the stimuli"
-            + ", or use --readout means"
-            * is_by_trials
+            f"the spectrum of {stimuli:,} stimuli takes about {gigabytes(needed)}, and there are "
+            f"{gigabytes(host_memory())}; save a random part of the stimuli{other_remedy}"
         )
 
 
@@ -139,6 +139,8 @@ def study_kernel(recording: Recording, questions: Questions, progress: Progress)
             "an NPZ file, or set data.target_column for a table"
         )
     _check_fits(recording, is_by_trials)
+    # Progress counts (stages done, work done). The spectrum and the signal are one unit of work
+    # each, and the curve is two.
     progress.begin(3, 4)
     progress.advance(0, 0)
     mean_y = None if y is None else means_by_stimulus(y, trials.stimulus)
@@ -168,18 +170,19 @@ def study_kernel(recording: Recording, questions: Questions, progress: Progress)
     ridge = max(questions.ridge, least_ridge(points.pool.kernel))  # the formula needs it too
     sizes = np.union1d(shown, on_gram.searched_sizes(points)) if target_error else shown
     curve, simulation = on_gram.simulated_curve(
-        points, sizes, ridge, lambda part: progress.advance(0, 2 * part)
+        points, sizes, ridge, lambda share: progress.advance(0, 2 * share)
     )
     progress.advance(1, 0)
     needed = None
     if target_error:
         needed = on_gram.surely_needed(points, curve, simulation, target_error, ridge)
     kept = np.isin(sizes, shown)
-    curve = _part_of(curve, kept, FLOOR * points.pool.modes.power.sum())
+    mean_square = points.pool.modes.power.sum()  # of the target
+    curve = _part_of(curve, kept, FLOOR * mean_square)
     notes += on_gram.doubts(points, curve, HeldOutErrors(*(values[kept] for values in simulation)))
-    if repeats := len(mean_y) - 1 - points.groups.max():
+    if duplicates := len(mean_y) - 1 - points.groups.max():  # the groups are numbered from 0
         notes.append(
-            f"{repeats} stimuli evoke the same responses as another, and are never tested on when "
-            "that one is trained on."
+            f"{duplicates} stimuli evoke the same responses as another, and are never tested on "
+            "when that one is trained on."
         )
-    return KernelStudy(modes, signal, notes, curve, needed, points.pool.modes.power.sum())
+    return KernelStudy(modes, signal, notes, curve, needed, mean_square)

@@ -47,6 +47,7 @@ CELL_OVERHEAD = 2e10  # compiling and probing a cell take as long as so many ope
 # On an accelerator, seeds train together while their joint step stays under so many operations. A
 # smaller step than that cannot keep it busy.
 JOINT_STEP_FLOPS = 2e10
+MOST_TOGETHER = 64  # the most seeds that train together
 
 
 @dataclass
@@ -57,7 +58,7 @@ class SweepData:
         population: What the task was drawn from.
         task: The examples that the cells train and test on; under `data.resample`, those of seed 0.
         theory: Predicts the cells' errors.
-        limits: The analytic kernel on the task; see `Setup.limits`.
+        limits: A cache of the infinite-width kernel on the task, which the cells' setups share.
     """
 
     population: Population
@@ -88,6 +89,7 @@ class PlainSweep(NamedTuple):
 
     def what_checks_see(self) -> Any:
         """A key that is equal only for settings that pass or fail `Setup.check` alike."""
+        # Of these three, the key keeps only whether each is set, and not its value.
         training, rates = self.config.training, ("learning_rate", "relative_rate", "weight_decay")
         are_set: dict[str, Any] = {key: getattr(training, key) and 1.0 for key in rates}
         training = replace(training, momentum=0, output_scale=1, **are_set)
@@ -102,7 +104,8 @@ class Sweep(Study):
         grid: The grid's axes.
         data: Each task, keyed by the text of the grid coordinates that affect the data.
         plains: The sweep at each single setting of the grid, by the setting's coordinates.
-        costs: The result of `_cost`, by those coordinates followed by the width.
+        costs: A cell's operations, and the peak bytes of 1, 2, … seeds that train together; by
+            those coordinates followed by the width.
     """
 
     def __init__(self, config: SweepConfig, given: GivenData | None, hardware: Hardware) -> None:
@@ -113,12 +116,14 @@ class Sweep(Study):
         self.costs: dict[tuple, tuple[float, list[float]]] = {}
         self.data: dict[str, SweepData] = {}
         self.inputs = RunInputs(data_hashes={}, data_forms={}, code=CodeRecord())
-        checked, setups, opened = set(), [], dict[Data, Population]()
-        for setting, each in [(at, c.loaded(self.loader)) for at, c in grid.settings(config)]:
+        checked, setups, populations = set(), [], dict[Data, Population]()
+        configs = [(setting, each.loaded(self.loader)) for setting, each in grid.settings(config)]
+        for setting, its_config in configs:
             with grid.refusals_at(setting):
-                if each.data not in opened:
-                    opened[each.data] = population_of(each.data, 0, given)
-                plain = self._add(setting, each, opened[each.data])
+                data = its_config.data
+                if data not in populations:  # `_add` puts in each setting's own base seed
+                    populations[data] = population_of(data, 0, given)
+                plain = self._add(setting, its_config, populations[data])
                 by_width = list(map(plain.setup, plain.config.widths))
                 if plain.what_checks_see() not in checked:
                     checked.add(plain.what_checks_see())
@@ -128,8 +133,8 @@ class Sweep(Study):
                     self.costs[*setting.values(), setup.width] = self._cost(setup, plain)
                     setups.append((setting_words(setting), setup))
         self.inputs = self.inputs._replace(code=CodeRecord.of(setups))
-        where, first = next(iter(self.data.items()))
-        self.description = first.task.description
+        where, first_data = next(iter(self.data.items()))
+        self.description = first_data.task.description
         if len(self.data) > 1:
             self.description += f" That is at {where}; the grid varies it."
 
@@ -184,7 +189,7 @@ class Sweep(Study):
         flops = plan.network.layout.step_flops(plan.batch)
         can_join = hardware.accelerated and not plain.config.data.resample  # they share one task
         together = int(JOINT_STEP_FLOPS // (flops + 1)) if can_join else 1
-        counts = range(1, max(min(together, self.config.seeds, 64), 1) + 1)
+        counts = range(1, max(min(together, self.config.seeds, MOST_TOGETHER), 1) + 1)
         alone, *more = (memory.sweep_peak(plan, is_sphere, seeds) for seeds in counts)
         # Seeds share a device only within half its memory, or 4 GB if that is not known in advance.
         room = replace(hardware, memory=hardware.memory / 2 if hardware.memory < math.inf else 4e9)
@@ -214,7 +219,11 @@ class Sweep(Study):
         return replace(each, text=f"At {places_words(settings, self.axes())}: {each.text}")
 
     def common(self) -> Common:
-        places, sizes, behind = defaultdict[Note, list[Setting]](list), [], []
+        """The run's notes, and for each setting the sizes of its data and any bottlenecks.
+
+        `behind_bottlenecks` names the layers at or after a fixed-size one between wide ones.
+        """
+        settings_by_note, sizes, behind = defaultdict[Note, list[Setting]](list), [], []
         for coordinates, plain in self.plains.items():
             config, population = plain.config, plain.data.population
             setup = plain.setup(config.widths[-1], max(config.scales, default=None))
@@ -222,10 +231,10 @@ class Sweep(Study):
             if self._has_theory(setup) and (reason := plain.data.theory.why_none(setup)):
                 notes.append(note("no_theory", "There is no theory line: {reason}.", reason=reason))
             for each in dict.fromkeys(notes):
-                places[each].append(dict(zip(self.grid, coordinates, strict=True)))
+                settings_by_note[each].append(dict(zip(self.grid, coordinates, strict=True)))
             behind.append("\n".join(setup.network.evaluation.behind_bottlenecks))
             sizes.append((setup.sizes.dim, setup.outputs, setup.examples))
-        notes = [self._with_settings(each, settings) for each, settings in places.items()]
+        notes = [self._with_settings(each, settings) for each, settings in settings_by_note.items()]
         shape = [len(axis.values) for axis in self.grid.values()]
         arrays = [*zip(("input_dim", "outputs", "examples"), np.transpose(sizes), strict=True)]
         arrays += [("behind_bottlenecks", np.array(behind))] if any(behind) else []
@@ -233,12 +242,13 @@ class Sweep(Study):
 
     def groups(self, cells: list[Cell]) -> list[Group]:
         groups = []
+        # The cells of a row differ only in their seed.
         for ((setting, width), _), row in groupby(cells, lambda c: (self._place(c), c[self.axis])):
-            seeds, (work, memories) = list(row), self.costs[*setting, width]
-            together = even_block(len(seeds), len(memories))
+            seeds, (work, peak_bytes) = list(row), self.costs[*setting, width]
+            together = even_block(len(seeds), most=len(peak_bytes))
             for first in range(0, len(seeds), together):
                 group = seeds[first : first + together]
-                groups.append(Group(group, len(group) * work, memories[len(group) - 1]))
+                groups.append(Group(group, len(group) * work, peak_bytes[len(group) - 1]))
         return groups
 
     def compute(self, cells: list[Cell], saver: StateSaver) -> list[NamedArrays]:
@@ -247,7 +257,7 @@ class Sweep(Study):
         config, data = plain = self.plains[setting]
         setup = plain.setup(width, cells[0].get("scale"), int(cells[0]["seed"]))
         if saver.saved and not _is_on_the_way(saver.saved[0], setup.training):
-            saver.saved = ()
+            saver.saved = ()  # so training begins again at step 0
         seeds = [(config.base_seed, width, int(cell["seed"])) for cell in cells]
         outcome = train_seeds(setup, seeds, probes_of(setup.training.probes, self.grid), saver)
         results = [history(setup, record) for record in outcome.records]

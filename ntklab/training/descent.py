@@ -66,6 +66,7 @@ class Descent:
 
     Attributes:
         step: How many steps have been taken.
+        offset: What is subtracted from f at every point: `setup.subtracted` times f(x; w₀).
         first: The measurement at step 0.
         first_values: The model's values at every point, at step 0.
         first_kernel: The empirical NTK on the compared examples at step 0, if it is followed.
@@ -91,12 +92,12 @@ class Descent:
         self.first = self.first._replace(factors=[])  # they are large, and are needed no more
 
         scale = jax.device_put(self.dtype.type(setup.scale))
-        parts = Start(self.start, jax.device_put(self.offset)), setup.network, self.points, scale
-        self.autodiff = Autodiff(*parts)
+        per_seed = Start(self.start, jax.device_put(self.offset))
+        self.autodiff = Autodiff(per_seed, setup.network, self.points, scale)
         self.curvatures = [self._curvature(seed, tangent, zero) for seed in range(len(seeds))]
         self.learning_rates = np.array(list(map(setup.learning_rate_for, self.curvatures)))
 
-        engine = engine_of(setup, *parts)
+        engine = engine_of(setup, per_seed, setup.network, self.points, scale)
         self.runners = {"network": self._in_weight_space(engine, zero, setup.held_steps)}
         if setup.linear_twin:
             self.runners["linear"] = self._linear_twin(tangent)
@@ -120,8 +121,8 @@ class Descent:
     def measure(self, change: Change) -> NetworkMeasurement:
         """Measure the networks at w₀ + change. The result stays on the device."""
         network = self.setup.network
-        rows = self.setup.measured_rows(len(self.seeds))
-        result = measure.measure(network, self.start, change, self.points, *rows)
+        rows, factor_rows = self.setup.measured_rows(len(self.seeds))
+        result = measure.measure(network, self.start, change, self.points, rows, factor_rows)
         return jax.block_until_ready(result)  # before the training loop takes its memory
 
     def kernel(self, change: Change, count: int) -> Float[np.ndarray, "seeds count count"]:
@@ -131,7 +132,10 @@ class Descent:
     def compared_kernel(
         self, now: NetworkMeasurement, change: Change
     ) -> Float[np.ndarray, "seeds n n"]:
-        """The kernel on which the drift is measured: from the factors in `now`, if it has any."""
+        """The kernel on which the drift ‖K - K₀‖ / ‖K₀‖ is measured.
+
+        It is built from `now.factors`, the gradients in factored form, if those were measured.
+        """
         count = self.setup.compared_count
         if now.factors:
             return measure.kernel_from(now.factors, count, count, self.setup.outputs)
@@ -146,16 +150,18 @@ class Descent:
     def _tangent_kernel(self, zero: Change) -> Float[np.ndarray, "seeds N K P K"]:
         """The linear twin's kernel: the full initial NTK, from every point to the training set."""
         setup, sizes = self.setup, (self.setup.point_count, self.setup.examples)
-        if setup.measured_rows(len(self.seeds))[1] == setup.point_count:
-            return measure.kernel_from(self.first.factors, *sizes, 1)[:, :, None, :, None]
+        _, factor_rows = setup.measured_rows(len(self.seeds))
+        if factor_rows == setup.point_count:  # the first measurement has every point's gradients
+            return measure.kernel_from(self.first.factors, *sizes, outputs=1)[:, :, None, :, None]
         tangent = tangent_kernel(setup.network, self.start, zero, full=True)
         return tangent.matrix(*map(setup.first_points, sizes))
 
     def _curvature(self, seed: int, tangent: np.ndarray | None, zero: Change) -> Curvature | None:
         """The curvature of the analytic kernel, or else of this seed's own initial kernel.
 
-        It is None for optimizers other than sgd, and if the user gave the learning rate and the
-        curvature would be costly to compute.
+        A curvature is a kernel's top eigenvalue and its largest diagonal entry. It is None for
+        optimizers other than sgd, and if the user gave the learning rate and the curvature would
+        be costly to compute. `tangent` is the linear twin's kernel, if that has been formed.
         """
         setup, training, limit = self.setup, self.setup.training, self.setup.limit
         is_cheap = setup.stores_limit and training.compare if limit else tangent is not None
@@ -169,9 +175,8 @@ class Descent:
             if tangent is not None:
                 return np.ravel(tangent[seed, : setup.examples].reshape(-1, v.size) @ v)
             v = v.reshape(setup.y.shape).astype(self.dtype)
-            return np.ravel(products.kernel_times(setup.network, self.start, seed, x, v)).astype(
-                float
-            )
+            product = products.kernel_times(setup.network, self.start, seed, x, v)
+            return np.ravel(product).astype(float)
 
         x = setup.first_points(setup.examples)
         if (compared := self.first_kernel) is None:
@@ -183,12 +188,17 @@ class Descent:
         return Curvature(top, compared[seed].diagonal().max() * np.prod(setup.objective.positions))
 
     def _runner(
-        self, learner: Learner, change: Change, gradient: float, dtype: Any, mesh: Mesh | None
+        self, learner: Learner, change: Change, cost_factor: float, dtype: Any, mesh: Mesh | None
     ) -> Runner:
-        """A runner at step 0. `gradient` is the factor on its cost."""
+        """A learner with its optimizer's state at step 0. `cost_factor` multiplies its cost."""
         setup, rule = self.setup, self.setup.update_rule
-        numbers = self.learning_rates, [setup.training.momentum], [setup.decay], [gradient]
-        hyper = jax.device_put(Hyperparameters(*(np.asarray(each, dtype) for each in numbers)))
+        hyper = Hyperparameters(
+            learning_rate=np.asarray(self.learning_rates, dtype),
+            momentum=np.asarray([setup.training.momentum], dtype),
+            decay=np.asarray([setup.decay], dtype),
+            gradient=np.asarray([cost_factor], dtype),
+        )
+        hyper = jax.device_put(hyper)
         state = jax.eval_shape(partial(loop.initial_optimizer_state, rule), learner, hyper, change)
         if jax.tree.leaves(state):  # plain SGD has no state, and need not compile a program for it
             shardings = mesh and jax.tree.map(lambda a: sharding_of(a.shape[1:], mesh), state)
@@ -199,6 +209,7 @@ class Descent:
         return Runner(learner, rule, hyper, y, State(change, state), self.first_values)
 
     def _in_weight_space(self, learner: Autodiff, change: Change, held_steps: int = 0) -> Runner:
+        """The runner of a network or a linear twin whose `change` is w - w₀."""
         setup, layout, mesh = self.setup, self.setup.network.layout, mesh_of(self.setup.devices)
         runner = self._runner(learner, change, setup.gradient_factor, self.dtype, mesh)
         if setup.network.has_modes:
@@ -209,9 +220,10 @@ class Descent:
         return replace(runner, is_long=written > LONG_RUN)
 
     def _in_function_space(self, learner: Learner, change: Change, is_long: bool = False) -> Runner:
+        """The runner of a twin under a given kernel, in float64 and on one device."""
         with float64():
             learner, change = jax.device_put((learner, change), current_device())
-            runner = self._runner(learner, change, 1.0, np.float64, None)
+            runner = self._runner(learner, change, cost_factor=1.0, dtype=np.float64, mesh=None)
         return replace(runner, precision=float64, is_long=is_long)
 
     def _matrix_twin(self, kernel: Float[np.ndarray, "#seeds N K P K"]) -> Runner:
@@ -221,6 +233,7 @@ class Descent:
     def _linear_twin(self, tangent: Float[np.ndarray, "seeds N K P K"] | None) -> Runner:
         if tangent is not None:
             return self._matrix_twin(tangent)
+        # This learner computes only ∇f · (w - w₀), so f(x; w₀) goes into its offset.
         start = Start(self.start, jax.device_put(self.offset - np.asarray(self.first.output)))
         learner = twin_of(self.setup, start, self.setup.network, self.points, self.autodiff.scale)
         return self._in_weight_space(learner, measure.zero_change(self.setup.network, self.start))
@@ -232,11 +245,13 @@ class Descent:
         if setup.limit_twin == "streamed":
             learner = twins.StreamedTwin(self.first_values, limit.streamed)  # type: ignore[arg-type]
             return self._in_function_space(learner, np.zeros(self.first_values.shape), is_long=True)
+        # A shrinking twin needs the model's values at c w₀, which is a change of (c - 1) w₀.
         moving = trained_part(setup.network.layout, self.start)
         shifts = [float(factor - 1) for factor in SHRINK_FACTORS]
         changes = (jax.tree.map(partial(operator.mul, shift), moving) for shift in shifts)
         values = np.stack([self.model(self.measure(change).output) for change in changes], axis=2)
-        zero = np.zeros((seeds, len(SHRINK_FACTORS), *setup.y.shape)), np.zeros(seeds)
+        coefficients = np.zeros((seeds, len(SHRINK_FACTORS), *setup.y.shape))
+        zero = coefficients, np.zeros(seeds)  # the second part is c - 1
         return self._in_function_space(twins.ShrinkingTwin(values, limit.shrinking), zero)  # type: ignore[arg-type]
 
     def _longest_segment(self) -> int:
@@ -244,7 +259,7 @@ class Descent:
         setup, unit = self.setup, self.setup.held_steps or 1
         networks = 2 if setup.linear_twin == "weight" else 1
         flops = networks * setup.network.layout.step_flops(setup.batch)
-        if setup.limit_twin == "streamed":
+        if setup.limit_twin == "streamed":  # each step computes the kernel's columns for its batch
             flops += setup.batch * (4 * setup.points.size + 1000 * setup.point_count)
         is_cpu = current_device().platform == "cpu"
         budget = CPU_SEGMENT_FLOPS if is_cpu else ACCELERATOR_SEGMENT_FLOPS

@@ -3,7 +3,8 @@
 It is the loop that trains a network's twins, so it runs on the device and takes any loss.
 
 A network's twins are trained beside it: the linear twin is its linearization, and the limit twin
-uses the infinite-width NTK.
+uses the infinite-width NTK. In shapes, P counts the training points, N all points, and C the
+outputs.
 """
 
 from collections.abc import Sequence
@@ -51,27 +52,36 @@ def descend_on(
     steps, order = np.unique(dynamics.steps.astype(int), return_inverse=True)
     decay = "in the gradient" if dynamics.decay else None
     rule = UpdateRule(objective, has_momentum=dynamics.momentum > 0, decay=decay)  # type: ignore[arg-type]
-    numbers = rates, [dynamics.momentum], [dynamics.decay], [1]
-    hyper = Hyperparameters(*(np.asarray(each, float) for each in numbers))
+    hyper = Hyperparameters(
+        learning_rate=np.asarray(rates, float),
+        momentum=np.asarray([dynamics.momentum], float),
+        decay=np.asarray([dynamics.decay], float),
+        gradient=np.asarray([1], float),  # the factor on the cost
+    )
     schedule = None if factors is None else lambda start, end: factors[start:end]
-    batch, kept = round(dynamics.share * examples), []
+    batch, by_step = round(dynamics.share * examples), []
     with float64():
-        twin, change = MatrixTwin.of(kernels.astype(float, copy=False), first), np.zeros(y.shape)
-        shapes = jax.eval_shape(partial(loop.initial_optimizer_state, rule), twin, hyper, change)
-        state = State(change, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))
+        twin, a = MatrixTwin.of(kernels.astype(float, copy=False), first), np.zeros(y.shape)
+        shapes = jax.eval_shape(partial(loop.initial_optimizer_state, rule), twin, hyper, a)
+        optimizer_state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        state = State(change=a, optimizer=optimizer_state)
         twin, hyper, labels, state = jax.device_put((twin, hyper, y, state), current_device())
         now, values = 0, first
+        # A segment is the steps of one call of the compiled loop. Each of `steps` ends one.
         segments = segments_until(steps, examples, batch, seeds, schedule)
         for step in steps:
             while now < step:
                 segment = next(segments)
                 state, _, values = loop.advance(rule, twin, labels, hyper, state, segment)
                 now += segment.steps
-            kept.append(values)
-    return np.array(jax.device_get(kept))[order]
+            by_step.append(values)
+    return np.array(jax.device_get(by_step))[order]
 
 
 def work_of(dynamics: Dynamics, sets: int, rows: int, columns: int = 1) -> float:
-    """Estimate the operations of `descend_on`, for `sets` kernels of so many `rows`."""
+    """Estimate the operations of `descend_on`, for `sets` kernels of so many `rows`.
+
+    `columns` is the number of columns of the coefficients that each kernel multiplies.
+    """
     reading = 40 * float(dynamics.share) * rows**2  # the speed of memory sets the pace
     return dynamics.steps.max() * (STEP_OVERHEAD + sets * (reading + 100 * rows * columns))

@@ -1,7 +1,8 @@
 """The analytic kernel on a task's points: as a matrix if that fits, or else block by block.
 
 "Limit" means infinite width: a `Limit` computes a network's analytic NTK between any inputs. A
-task's N points are its P training inputs, and then any test inputs.
+task's N points are its P training inputs, and then any test inputs. In shapes, B counts the
+examples of a batch, and C the outputs.
 """
 
 import math
@@ -42,7 +43,7 @@ class Curvature(NamedTuple):
 def curvature_of(kernel: Float[np.ndarray, "P*K P*K"], coupled: int = 1) -> Curvature:
     """The curvature of a kernel's matrix, which has K = `coupled` rows for each example."""
     diagonal = kernel.diagonal().reshape(-1, coupled).mean(axis=1)
-    return Curvature(top_eigenvalue(kernel.dot, len(kernel), 1e-6), diagonal.max())
+    return Curvature(top_eigenvalue(kernel.dot, len(kernel), tolerance=1e-6), diagonal.max())
 
 
 @jit_argument
@@ -57,15 +58,16 @@ class StreamedKernel:
     def matmul(self, columns: BatchRows, r: Float[Array, "B C"]) -> Float[Array, "padded C"]:
         """K[:, columns] r, with a row for each of the `points`, the repeats included."""
         index = jnp.arange(columns.stop) if isinstance(columns, slice) else columns
-        tall = self.points.shape[1]
-        wide = even_block(len(index), tall)
-        spare = -len(index) % wide
-        index = jnp.pad(index, (0, spare)).reshape(-1, wide)
-        r = jnp.pad(r, ((0, spare), (0, 0))).reshape(len(index), wide, -1)
+        block_rows = self.points.shape[1]
+        block_columns = even_block(len(index), block_rows)
+        spare = -len(index) % block_columns  # r is padded with zeros, so spare columns add nothing
+        index = jnp.pad(index, (0, spare)).reshape(-1, block_columns)
+        r = jnp.pad(r, ((0, spare), (0, 0))).reshape(len(index), block_columns, -1)
 
-        def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
-            x = self.points[part[0] // tall, part[0] % tall]
-            product = lax.map(lambda rows: self.limit.between(rows, x) @ part[1], self.points)
+        def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            block_index, block_r = block
+            x = self.points[block_index // block_rows, block_index % block_rows]
+            product = lax.map(lambda rows: self.limit.between(rows, x) @ block_r, self.points)
             return total + product, None
 
         total, _ = lax.scan(add, jnp.zeros((*self.points.shape[:2], r.shape[2])), (index, r))
@@ -108,10 +110,11 @@ class TaskLimit:
     def streamed(self) -> StreamedKernel:
         """The kernel as an operator, for when `matrix` would be too large."""
         with float64():
-            tall = math.isqrt(WORKING_NUMBERS // self.limit.numbers_per_entry(self.x))
-            tall = even_block(len(self.points), tall)
-            blocks = math.ceil(len(self.points) / tall)
-            padded = np.resize(self.points, (blocks, tall, *self.x.shape[1:]))
+            # The side of the largest square block whose intermediate arrays fit in WORKING_NUMBERS.
+            most_rows = math.isqrt(WORKING_NUMBERS // self.limit.numbers_per_entry(self.x))
+            block_rows = even_block(len(self.points), most_rows)
+            blocks = math.ceil(len(self.points) / block_rows)
+            padded = np.resize(self.points, (blocks, block_rows, *self.x.shape[1:]))
             return jax.device_put(StreamedKernel(self.limit, padded), current_device())  # type: ignore[arg-type]
 
     @cached_property

@@ -39,6 +39,7 @@ COMPARED = 256  # kernels and features are compared on at most so many training 
 COSTLY_COMPARED = 32  # or so many, for a network with a training mode or with positions
 MOST_TANGENT_ENTRIES = 2**26  # of a linear twin's kernel, over all pairs of outputs
 MOST_LIMIT_ENTRIES = 2**27  # of an analytic kernel that is stored: a gigabyte, or 11,000 examples
+COSTED_STEPS = 300  # the costs of the linear twin's two forms are compared over so many steps
 # A kernel is simulated on at most so many training examples, and so many examples times outputs.
 MOST_SIMULATED, MOST_SIMULATED_ROWS = 2000, 6000
 
@@ -80,11 +81,19 @@ class Plan:
         shape = (sizes.image_shape if self.model.traits.takes_images else None) or (sizes.dim,)
         if sizes.form:
             shape = getattr(sizes.form.empty, "shape", (0,))[1:]
-        outputs, *more = NeededOutputs.of(sizes, training.loss_function)
-        settings = training.trainable, training.dtype, sizes.form
-        features = sizes.dim if len(shape) > 1 and not sizes.form else 0
-        spec = NetworkSpec(self.width, shape, outputs, *settings, *more)  # type: ignore[arg-type]
-        spec = spec._replace(features=features, precision=training.precision)
+        needed = NeededOutputs.of(sizes, training.loss_function)
+        spec = NetworkSpec(
+            width=self.width,
+            input_shape=shape,
+            outputs=needed.outputs,
+            trainable=training.trainable,
+            dtype=training.dtype,
+            form=sizes.form,
+            positions=needed.positions,
+            has_class_numbers=needed.has_class_numbers,
+            features=sizes.dim if len(shape) > 1 and not sizes.form else 0,
+            precision=training.precision,
+        )
         if (network := network_of(self.model, spec)).has_training_mode:
             return TrainingMode(cast(FunctionNetwork, network), self.batch, self.examples)
         return network
@@ -138,7 +147,8 @@ class Plan:
         rows = self.compared_count if self.is_tested else 0
         if not self.is_compared:
             return rows, 0
-        if rows > (most := most_rows(self.network.factor_shapes(False), False) // seeds):
+        most = most_rows(self.network.factor_shapes(full=False), full=False) // seeds
+        if rows > most:
             return rows, 0
         are_cheap = self.point_count <= min(most, 256) and self.outputs == 1
         return rows, self.point_count if are_cheap else rows
@@ -178,11 +188,14 @@ class Plan:
     @cached_property
     def update_rule(self) -> UpdateRule:
         """How a step turns the gradient into an update, for the network and its twins alike."""
+        # `rates` has the factor on an adaptive optimizer's update of each array, as muP needs it.
+        # A `square` array is a hidden-to-hidden matrix.
         training, square_rate = self.training, self.width**self.model.scaling.square_power
         leaves, matrices = self.network.layout.leaves, None
         rates = [square_rate if leaf.square else leaf.rate for leaf in leaves]
         is_trained = [leaf.trained for leaf in leaves]
         if training.optimizer == "muon":
+            # For each array that Muon trains, the pair (its axes, its factor); None for the others.
             found = muon_matrices(self.model, self.network.evaluation, self.width)
             rates = [each[1] if each else rate for each, rate in zip(found, rates, strict=True)]
             matrices = tuple(each[0] if each else None for each in compress(found, is_trained))
@@ -222,7 +235,7 @@ class Plan:
         """The space in which the linear twin is trained; None if there is no such twin.
 
         Function space needs updates that are linear in the gradient, and a kernel that fits. It is
-        chosen if it is also the cheaper over 300 steps.
+        chosen if it is also the cheaper over COSTED_STEPS steps.
         """
         if not self.is_compared:
             return None
@@ -232,9 +245,12 @@ class Plan:
         entries = pairs * self.outputs**2
         if not self.training.is_sgd or self.training.shrinks or entries > MOST_TANGENT_ENTRIES:
             return "weight"
-        forming = pairs * sum(shape.pair_flops(True) for shape in network.factor_shapes(True))
-        by_kernel = 2 * forming + 300 * 30 * entries * self.batch / self.point_count
-        by_weights = 300 * network.layout.step_flops(self.batch) + 5e10  # with its compiling
+        # Estimates in operations: to form the kernel, and then read a batch's rows at each step;
+        # or to take the steps in the weights, with 5e10 for compiling them.
+        shapes = network.factor_shapes(full=True)
+        forming = pairs * sum(shape.pair_flops(full=True) for shape in shapes)
+        by_kernel = 2 * forming + COSTED_STEPS * 30 * entries * self.batch / self.point_count
+        by_weights = COSTED_STEPS * network.layout.step_flops(self.batch) + 5e10
         return "function" if by_kernel < by_weights else "weight"
 
     @property
@@ -257,6 +273,7 @@ class Plan:
             return self.network.why_no_limit
         if not self.training.is_sgd:
             return f"no fixed kernel describes {references.short_name(self.training.optimizer)}"
+        # Under a decay toward zero, the kernel is stored for each pair of shrunken copies of w₀.
         entries = self.point_count * self.examples * len(SHRINK_FACTORS) ** 2
         if self.training.shrinks and (limit.shrunk(1, 1) is None or entries > MOST_LIMIT_ENTRIES):
             return (
@@ -267,7 +284,11 @@ class Plan:
 
     @property
     def limit_twin(self) -> Literal["matrix", "streamed", "shrinking"] | None:
-        """Which class in `training.twins` is the limit twin; None if there is no such twin."""
+        """The form of the limit twin's kernel; None if there is no such twin.
+
+        It is a stored "matrix", or is "streamed" block by block. Under a decay toward zero it is
+        "shrinking": it is interpolated between the weights c w₀, for each c in SHRINK_FACTORS.
+        """
         if not self.is_compared or self.why_no_limit_twin:
             return None
         if self.training.shrinks:

@@ -44,21 +44,30 @@ DIVERGES = (
 def _kernel(setup: Setup, count: int) -> Float[np.ndarray, "count count"]:
     """The kernel on the first examples: the analytic one, or else that of one random network."""
     if setup.limit:
-        return setup.limit.limit.matrix(setup.limit.x[:count])
+        analytic, training_inputs = setup.limit.limit, setup.limit.x
+        return analytic.matrix(training_inputs[:count])
     with numerics(setup.training):
         start = initial_weights(setup, [(0, setup.width, 0)])
-        tangent = tangent_kernel(setup.network, start, None, False, setup.compared_count)
+        block = setup.compared_count  # so many examples are taken at a time
+        tangent = tangent_kernel(setup.network, start, change=None, full=False, chunk=block)
         x = setup.first_points(count)
-        return tangent.matrix(x, x, setup.compared_count, float)[0, :, 0, :, 0]
+        return tangent.matrix(x, x, block, dtype=float)[0, :, 0, :, 0]  # one seed and one output
 
 
 @np.errstate(all="ignore")
 def _diverges(kernel: np.ndarray, y: Float[np.ndarray, "P C"], dynamics: Dynamics) -> bool:
     """Whether the squared error ends far above its start, in most of the ORDERS."""
     labels, seeds = np.array([y] * ORDERS), [[order] for order in range(ORDERS)]
-    how = Objective(SQUARED), dynamics, [dynamics.rate], seeds
-    (ends,) = descend_on(kernel[None, :, None, :, None], 0 * labels, labels, *how)
-    losses = [np.array([np.sum(y**2), np.sum((f - y) ** 2)]) for f in ends]
+    (final_outputs,) = descend_on(
+        kernel[None, :, None, :, None],
+        first=0 * labels,
+        y=labels,
+        objective=Objective(SQUARED),
+        dynamics=dynamics,
+        rates=[dynamics.rate],
+        seeds=seeds,
+    )
+    losses = [np.array([np.sum(y**2), np.sum((f - y) ** 2)]) for f in final_outputs]
     return bool(np.mean([ends_too_high(each, is_steady=False) for each in losses]) > 0.5)
 
 
@@ -75,13 +84,17 @@ def batch_noise_warning(setup: Setup) -> Note | None:
         return None
     kernel = _kernel(setup, count)
     top, diagonal = curvature_of(kernel)
+    # Extrapolate to the whole training set: the top eigenvalue's excess grows with the examples.
     whole = Curvature(diagonal + (top - diagonal) * setup.examples / count, diagonal)
     rate, default = setup.learning_rate_for(whole), setup.default_learning_rate(whole)
     share = Fraction(setup.batch, count)
-    one_step = Dynamics(np.ones(1), rate, training.momentum, setup.decay, share)
-    steps = min(training.steps, int(BUDGET / ORDERS / work_of(one_step, 1, count)) + 1)
+    one_step = Dynamics(
+        steps=np.ones(1), rate=rate, momentum=training.momentum, decay=setup.decay, share=share
+    )
+    steps = min(training.steps, int(BUDGET / ORDERS / work_of(one_step, sets=1, rows=count)) + 1)
     factors = step_factors(training, 0, steps) if training.is_scheduled else None
     dynamics = one_step._replace(steps=np.array([steps]), factors=factors)
+    # The default is a quarter of the largest stable rate, so twice that is still safe.
     if dynamics.peak_rate <= 2 * default or top >= dynamics.limit:
         return None
     if not _diverges(kernel, setup.y[:count], dynamics):

@@ -45,6 +45,7 @@ class KernelRows(NamedTuple):
 
 
 def _times(kernel: Float[Array, "N K P K"], a: Float[Array, "P C"]) -> Float[Array, "N C"]:
+    """The kernel times the coefficients. If its axes K have size 1, it serves each output alike."""
     count, coupled = kernel.shape[:2]
     matrix = kernel.reshape(count * coupled, len(a) * coupled)
     return (matrix @ a.reshape(len(a) * coupled, -1)).reshape(count, a.shape[1])
@@ -62,14 +63,15 @@ class MatrixTwin(Learner):
         cls, kernel: Float[np.ndarray, "#seeds N K P K"], first: Float[np.ndarray, "seeds N C"]
     ) -> "MatrixTwin":
         """Build the twin from K and f₀ (`first`) at every point, the P training points first."""
-        return cls(KernelRows(*np.split(kernel, [kernel.shape[3]], axis=1), first))  # type: ignore[arg-type, call-arg]
+        examples = kernel.shape[3]
+        return cls(KernelRows(*np.split(kernel, [examples], axis=1), first))  # type: ignore[arg-type, call-arg]
 
     def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
         values = self.per_seed.first[rows] + _times(self.per_seed.train[rows], change)
-        return values, lambda r: [_scattered(change, rows, r)]
+        return values, lambda cotangent: [_scattered(change, rows, cotangent)]
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
-        parts = [_times(part, change) for part in self.per_seed[:2]]
+        parts = [_times(part, change) for part in (self.per_seed.train, self.per_seed.others)]
         return self.per_seed.first + jnp.concatenate(parts)
 
 
@@ -87,7 +89,7 @@ class StreamedTwin(Learner):
 
     def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
         values = self.per_seed[rows] + change[rows]
-        return values, lambda r: [self.kernel.matmul(rows, r)[: len(change)]]
+        return values, lambda cotangent: [self.kernel.matmul(rows, cotangent)[: len(change)]]
 
     def values_everywhere(self, change: Change) -> Float[Array, "N C"]:
         return self.per_seed + change
@@ -111,25 +113,31 @@ class ShrinkingTwin(Learner):
     per_seed: Float[Array, "*seeds N node C"]
     """f(c_i w₀) at every point."""
     kernel: Float[Array, "N node node P"]
+    """K_ij, from every point to the training points. A node is one of the c_i."""
 
     def weights(self, change: Change) -> Change:
-        return change[0], change[1] + 1
+        coefficients, c_minus_1 = change
+        return coefficients, c_minus_1 + 1
 
     def _values(self, change: Change, rows: BatchRows) -> tuple[Array, Float[Array, " node"]]:
         """The values at these rows, and the L_i(c)."""
-        nodes = SHRINK_FACTORS
-        c = jnp.where(change[1] + 1 < -1e-3, jnp.nan, change[1] + 1)
+        (coefficients, c_minus_1), nodes = change, SHRINK_FACTORS
+        c = jnp.where(c_minus_1 + 1 < -1e-3, jnp.nan, c_minus_1 + 1)
+        # L_i(c) is the product over j ≠ i of (c - c_j) / (c_i - c_j).
         apart = nodes[:, None] - nodes[None] + np.eye(len(nodes))
-        mix = jnp.where(np.eye(len(nodes), dtype=bool), 1, (c - nodes[None]) / apart).prod(axis=1)
-        by_node = self.per_seed[rows] + jnp.tensordot(self.kernel[rows], change[0])
-        return jnp.einsum("i,nic->nc", mix, by_node), mix
+        ratios = jnp.where(np.eye(len(nodes), dtype=bool), 1, (c - nodes[None]) / apart)
+        lagrange = ratios.prod(axis=1)
+        by_node = self.per_seed[rows] + jnp.tensordot(self.kernel[rows], coefficients)
+        return jnp.einsum("i,nic->nc", lagrange, by_node), lagrange
 
     def vjp(self, change: Change, rows: BatchRows) -> ValuesAndPullback:
-        values, mix = self._values(change, rows)
+        values, lagrange = self._values(change, rows)
 
-        def pull_back(r: Array) -> list[Change]:
-            spread = mix[:, None, None] * _scattered(change[0][0], rows, r)[None]
-            return [(spread, jnp.zeros_like(change[1]))]
+        def pull_back(cotangent: Array) -> list[Change]:
+            """Each a_j gets L_j(c) times the cotangent. c gets nothing: only the decay moves it."""
+            coefficients, c_minus_1 = change
+            by_node = lagrange[:, None, None] * _scattered(coefficients[0], rows, cotangent)[None]
+            return [(by_node, jnp.zeros_like(c_minus_1))]
 
         return values, pull_back
 

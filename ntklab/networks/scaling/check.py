@@ -6,6 +6,10 @@ sum had one sign. Each is fitted as width^p. A `LayerLaw` holds p and the range 
 its `excess` is how far p lies outside. `WidthSums` finds the layers that sum over the width; those
 that sum into a fixed size are `narrowing`, and `bottlenecks` if wide layers follow. Its `fading`
 values may start at a size that falls with the width. At the base width, rescaling changes nothing.
+
+`a` is 1 for muP, and 1/2 for NTK scaling. A layer's `kind` is "weight" for a use of a weight,
+"scores" for attention scores, "sum" for a readout without weights, or "output" for an output that
+has no readout.
 """
 
 import math
@@ -72,7 +76,8 @@ class Subject:
     """What is checked.
 
     Attributes:
-        traces: The model, as it is written.
+        traces: The model, as it is written. `traces[width]` is it at one width, and `traces.base`
+            is its base width.
         growth: What rescales it; None to take it as it is.
         a: 1 for muP, and 1/2 for NTK scaling.
         optimizer: One of ntklab's names, or a function from the width to an optax optimizer.
@@ -92,14 +97,17 @@ class Subject:
         return "muP" if self.a == 1 else "NTK scaling"
 
     def scaled(self, width: int) -> Scaled:
+        """The optimizer, the initial sizes and the factors on the outputs, at this width."""
         traces, given = self.traces, self.optimizer
         rate = self.learning_rate or SMALL_RATE / traces.base
         optimizer = named_optimizer(traces, given, rate) if isinstance(given, str) else given(width)
         of_wide_outputs = (width / traces.base) ** (0.5 - self.a)
         if self.growth is None:
-            return Scaled(optimizer, {}, 1.0, of_wide_outputs)
+            return Scaled(
+                optimizer, sizes={}, output_factor=1.0, wide_output_factor=of_wide_outputs
+            )
         rescaling = self.growth.rates_at(width, self.a)
-        optimizer = scaled_optimizer(optimizer, rescaling, None, given == "muon")
+        optimizer = scaled_optimizer(optimizer, rescaling, weights_in=None, is_muon=given == "muon")
         sizes = self.growth.sizes_at(width, self.a)
         return Scaled(optimizer, sizes, rescaling.output, of_wide_outputs)
 
@@ -114,26 +122,27 @@ class Subject:
         base, growth = self.traces.base, self.growth
         try:
             (growth.check_in_proportion if growth else self.traces.shapes_like_base)(width)
-            is_whole = 0 not in map(math.prod, self.traces[width].shapes.values())
+            has_no_empty_array = 0 not in map(math.prod, self.traces[width].shapes.values())
             layers = self._layers_between(width, 4 * base)
         except Exception:
             return False
-        return is_whole and (width >= base or layers <= self._layers_between(base, 4 * base))
+        return has_no_empty_array and (
+            width >= base or layers <= self._layers_between(base, 4 * base)
+        )
 
     def cost(self, width: int) -> float:
         """About how many times larger than a usual trial's this width's network is."""
-        base, (narrow, wide) = self.traces.base, map(self.traces.__getitem__, self._known_widths)
-        r, weights = width / base, count_of(narrow.shapes)
-        grown = sum(
+        base = self.traces.base
+        narrow, wide = self.traces[base], self.traces[4 * base]
+        r, base_weights = width / base, count_of(narrow.shapes)
+        # The model is not traced at this width. Each axis that grows is taken to be r times longer.
+        weights = sum(
             math.prod(shape) * r ** np.not_equal(shape, wide.shapes[path]).sum()
             for path, shape in narrow.shapes.items()
         )
-        flops = cost_of(narrow.sites.graph.jaxpr.jaxpr)[0] * grown / weights
-        return float(max(grown / USUAL_WEIGHTS, flops / USUAL_FLOPS))
-
-    @property
-    def _known_widths(self) -> tuple[int, int]:
-        return self.traces.base, 4 * self.traces.base
+        base_flops, _ = cost_of(narrow.sites.graph.jaxpr.jaxpr)
+        flops = base_flops * weights / base_weights
+        return float(max(weights / USUAL_WEIGHTS, flops / USUAL_FLOPS))
 
     def widths(self, widest: int, span: int, cost: float = 1) -> tuple[int, int]:
         """Two widths to try, up to `widest` and up to this `cost`, that are at most `span` apart.
@@ -142,9 +151,8 @@ class Subject:
         large at all widths, they are its narrowest.
         """
         base = self.traces.base
-        ladder = [n for n in range(NARROWEST, base) if not base % n] + [
-            base << k for k in range(12)
-        ]
+        divisors = [n for n in range(NARROWEST, base) if not base % n]
+        ladder = divisors + [base << k for k in range(12)]
         cheap = [n for n in ladder if n <= widest and self.cost(n) <= cost]
         wide = next(filter(self.can_try, cheap[::-1]), None)
         wide = wide or next(filter(self.can_try, ladder))
@@ -158,14 +166,19 @@ def _readings(
     trials: Sequence[WidthTrial], names: Sequence[str], seed: int
 ) -> list[list[LayerReading]]:
     """Each layer's readings by width, for one seed."""
-    by_width, absent = [trial(seed) for trial in trials], LayerReading(0, 0, 0)
+    by_width = [trial(seed) for trial in trials]
+    absent = LayerReading(size=0, change=0, aligned_change=0)
     return [[found.get(name, absent) for found in by_width] for name in names]
 
 
 def _right_exponents(
     sums: WidthSums, uses: list[MeasuredLayer], a: float
 ) -> Iterator[tuple[str, float, float]]:
-    """Each quantity by which a layer is judged, with its lowest and highest right exponent."""
+    """Each quantity by which a layer is judged, with its lowest and highest right exponent.
+
+    `uses` are the places at which the layer acts; a weight that is shared has several. No lower
+    bound is set on an aligned change that `may_fade`, as when it is multiplied by a fading value.
+    """
     is_last = any(map(sums.is_at_outputs, uses))
     if a == 1 or not is_last:  # under NTK scaling, the first output of tied embeddings grows
         yield SIZE, -math.inf, 0
@@ -216,19 +229,19 @@ def _remedy(subject: Subject, sums: WidthSums, law: LayerLaw) -> str:
         return f"{AS_WRITTEN[law.quantity]} Rescaling to muP sets those."
     if law.quantity != CHANGE:
         return WIDTH_FACTOR if law.quantity == SIZE else SCALED_TWICE
-    is_behind = not sums.fading.isdisjoint(layer.operations[0].inputs)
-    return f"The likely cause is {NORMALIZED}." if is_behind else HIDDEN_SUM
+    has_fading_input = not sums.fading.isdisjoint(layer.operations[0].inputs)
+    return f"The likely cause is {NORMALIZED}." if has_fading_input else HIDDEN_SUM
 
 
 def _remarks(subject: Subject, sums: WidthSums, exponents: dict[str, float]) -> Iterator[str]:
     """Why some exponents of a model that holds are not the usual ones."""
-    narrow = listed(sums.bottlenecks, 3)
-    if narrow and subject.a < 1:
-        yield f"But the fixed-size layer {narrow} moves by order 1, so it is lazy at no width."
+    bottlenecks = listed(sums.bottlenecks, 3)
+    if bottlenecks and subject.a < 1:
+        yield f"But the fixed-size layer {bottlenecks} moves by order 1, so it is lazy at no width."
     lowest = min(exponents, key=exponents.__getitem__)
     if exponents[lowest] < subject.a - 1 - TOLERANCE:
         why = "a layer with fewer units than the batch has positions may, at such widths"
-        if narrow or sums.scores:
+        if bottlenecks or sums.scores:
             why = "a layer at or behind a fixed-size one may, since that starts small"
         yield f"The change of {lowest} fades as width^{exponents[lowest]:.2f}, as {why}."
 
@@ -236,23 +249,24 @@ def _remarks(subject: Subject, sums: WidthSums, exponents: dict[str, float]) -> 
 def checked(subject: Subject, widths: Sequence[int]) -> CoordinateCheck:
     """The coordinate check at these widths, in rising order."""
     traces, a = subject.traces, subject.a
-    x = inputs.first(varied_batch(subject.x, np.random.default_rng(0), True), EXAMPLES)
+    x = inputs.first(varied_batch(subject.x, np.random.default_rng(0), signed=True), EXAMPLES)
     with ThreadPoolExecutor(2) as compiler, jax.core.eval_context(), full_precision():
         trials = []
         for width in widths:
             other = traces[widths[-1] if width < widths[-1] else widths[0]]
             sums = WidthSums(traces[width], other)
             trials.append(WidthTrial(sums, x, subject.scaled(width), compiler))
-        names, found = list(layers_by_name(sums)), list[Any]()
-        while len(found) < MOST_SEEDS:
-            found += [_readings(trials, names, len(found) + seed) for seed in range(SEEDS)]
-            laws = _laws(sums, a, widths, np.array(found))
+        names, by_seed = list(layers_by_name(sums)), list[Any]()
+        while len(by_seed) < MOST_SEEDS:
+            by_seed += [_readings(trials, names, len(by_seed) + seed) for seed in range(SEEDS)]
+            laws = _laws(sums, a, widths, np.array(by_seed))
             if subject.growth:  # its rates are right, so a change that grows has another cause
                 laws.sort(key=lambda law: law.quantity == CHANGE)
+            # Stop if no exponent is off, or if the first that is has its whole 95% interval off.
             doubtful = (law for law in laws if abs(law.excess) > TOLERANCE)
             if (first := next(doubtful, None)) is None or first.least_excess > TOLERANCE:
                 break
-    return _judged(subject, sums, tuple(widths), laws, np.array(found))
+    return _judged(subject, sums, tuple(widths), laws, np.array(by_seed))
 
 
 def _judged(
@@ -262,13 +276,21 @@ def _judged(
     laws: list[LayerLaw],
     readings: Float[np.ndarray, "seed layer width quantity"],
 ) -> CoordinateCheck:
+    """The verdict on these laws, in words. It names the first layer that breaks its law."""
     name, optimizer = subject.traces.name, subject.optimizer
     optimizer = optimizer if isinstance(optimizer, str) else "your optimizer"
     how = f"rescaled to {subject.scaling}" if subject.growth else "as it is written"
     sizes, changes, _ = readings.transpose(3, 1, 2, 0)
     description = f"{name}, {how}, after {STEPS} steps of {optimizer}"
     check = CoordinateCheck(
-        False, "", None, description, widths, tuple(layers_by_name(sums)), sizes, changes
+        holds=False,
+        statement="",
+        first_broken=None,
+        description=description,
+        widths=widths,
+        layers=tuple(layers_by_name(sums)),
+        sizes=sizes,
+        changes=changes,
     )
     opening = f"{name}, {'rescaled' if subject.growth else how},"
     where = f"at widths {widths[0]} to {widths[-1]} with {optimizer}"
@@ -322,7 +344,7 @@ def refuse_unless_it_scales(growth: Growth, a: float, x: Inputs, width: int) -> 
     by its finite width alone, so a failure must show at wider ones too, if those can be tried.
     `width` is the widest that is wanted. If that is wider, it must have the same sums.
     """
-    subject = Subject(growth.traces, growth, a, "adam", x)
+    subject = Subject(growth.traces, growth, a, optimizer="adam", x=x)
     widths = subject.widths(max(4 * growth.base, USUAL_WIDEST), span=8)
     if not (check := checked(subject, widths)).holds:
         wider = subject.widths(4 * widths[1], span=8, cost=8)

@@ -36,7 +36,7 @@ class Growth:
     A model whose shapes the rule does not cover is refused.
 
     Attributes:
-        traces: The model.
+        traces: The model. `traces[width]` has its `init` at that width, and its weights' `shapes`.
         shapes: The shapes of its weights at the base width.
         sums: Its sums over the width.
         roles: The role of each array of weights, by its path.
@@ -44,7 +44,8 @@ class Growth:
 
     def __init__(self, traces: Traces) -> None:
         self.traces, self.name, self.base = traces, traces.name, traces.base
-        self.shapes, self._axes = traces[self.base].shapes, traces.growing_axes(4 * self.base)
+        self.shapes = traces[self.base].shapes
+        self._growing_axes = traces.growing_axes(4 * self.base)
         double, fourfold = map(traces.shapes_like_base, (2 * self.base, 4 * self.base))
         for path, shape in self.shapes.items():
             self._check_axes(path, shape, double[path], fourfold[path])
@@ -60,15 +61,18 @@ class Growth:
         )
 
     def _check_axes(self, path: str, *shapes: tuple[int, ...]) -> None:
-        first, second = np.diff(np.array(shapes, int), axis=0)
+        """Refuse an array unless its `shapes`, at 1, 2 and 4 times the base width, fit the rule."""
+        # What each axis gains in the first doubling and in the second. One that is in proportion
+        # to the width gains its base size, and then twice that.
+        added, added_next = np.diff(np.array(shapes, int), axis=0)
         by_width = dict(zip((self.base, 2 * self.base, 4 * self.base), shapes, strict=True))
-        if (first < 0).any() or (abs(second - 2 * first) > UNEVEN * second).any():
+        if (added < 0).any() or (abs(added_next - 2 * added) > UNEVEN * added_next).any():
             raise self._uncovered(path, "does not grow in proportion to the width", by_width)
-        is_rounded = (first % self.base > 0) & (abs(first - shapes[0]) <= first / 20)
-        if ((first > 0) & (second == 2 * first) & (first != shapes[0]) & ~is_rounded).any():
+        is_rounded = (added % self.base > 0) & (abs(added - shapes[0]) <= added / 20)
+        if ((added > 0) & (added_next == 2 * added) & (added != shapes[0]) & ~is_rounded).any():
             how = "has a part that grows and one that does not, as for concatenated inputs; make "
             raise self._uncovered(path, how + "them two arrays", by_width)
-        if (count := np.count_nonzero(first)) > 2:
+        if (count := np.count_nonzero(added)) > 2:
             raise self._uncovered(path, f"grows along {count} axes", by_width)
 
     def check_in_proportion(self, width: int) -> None:
@@ -77,7 +81,7 @@ class Growth:
         for path, shape in self.traces.shapes_like_base(width).items():
             known = self.traces[wider].shapes[path]
             expected = np.array(known, float)
-            expected[list(self._axes[path])] *= width / wider
+            expected[list(self._growing_axes[path])] *= width / wider
             # A size that is rounded to a multiple of something is off by more in a narrow model.
             rounding = np.subtract(known, self.shapes[path]) * UNEVEN / 3
             allowed = np.where(rounding > 0, np.fmax(UNEVEN * expected, rounding), 0)
@@ -88,8 +92,10 @@ class Growth:
 
     def _initial_sizes(self, width: int) -> dict[str, float]:
         """The root mean square of each array that grows, as the model's own `init` draws it."""
-        trace, paths = self.traces[width], [path for path, axes in self._axes.items() if axes]
-        draws = math.ceil(SAMPLE / max(min(math.prod(trace.shapes[path]) for path in paths), 8))
+        trace = self.traces[width]
+        paths = [path for path, axes in self._growing_axes.items() if axes]
+        smallest_array = min(math.prod(trace.shapes[path]) for path in paths)
+        draws = math.ceil(SAMPLE / max(smallest_array, 8))
 
         def mean_squares(key: Array) -> Array:
             by_path = dict(zip(trace.tree.paths, trace.init(key), strict=True))
@@ -98,8 +104,10 @@ class Growth:
         def over_draws() -> Array:
             return lax.map(mean_squares, jax.random.split(jax.random.key(0), draws)).mean(axis=0)
 
+        # `brief_jit` chooses the compiler's effort by how many numbers a call works on, for a
+        # program that runs tens of times. This one runs once, so it is given a tenth of them.
         numbers = draws * count_of(trace.shapes)
-        squares = brief_jit(lambda: numbers / 10)(over_draws)()  # it runs once, and not ten times
+        squares = brief_jit(lambda: numbers / 10)(over_draws)()
         return dict(zip(paths, np.sqrt(np.asarray(squares, float)), strict=True))
 
     @cached_property
@@ -112,10 +120,8 @@ class Growth:
 
         The factor on the outputs must not shrink those. A random one fades, as the readout does.
         """
-        trace, paths = (
-            self.traces[self.base],
-            [p for p, role in self.roles.items() if role is Role.OUTPUT_BIAS],
-        )
+        trace = self.traces[self.base]
+        paths = [path for path, role in self.roles.items() if role is Role.OUTPUT_BIAS]
 
         def biases(key: Array) -> list[Array]:
             by_path = dict(zip(trace.tree.paths, trace.init(key), strict=True))
@@ -138,16 +144,16 @@ class Growth:
         A model that is too large to draw is measured at two narrower widths. Each array's size is
         taken to go on as the half-integer power of the width that is nearest to what they show.
         """
-        drawn = width
-        while count_of(self.traces[drawn].shapes) > MOST_DRAWN and drawn > 4 * self.base:
-            drawn = self.base * 2 ** (math.ceil(math.log2(drawn / self.base)) - 1)
-        sizes = self._initial_sizes(drawn)
-        narrower = sizes if drawn == width else self._initial_sizes(drawn // 4)
+        drawn_at = width
+        while count_of(self.traces[drawn_at].shapes) > MOST_DRAWN and drawn_at > 4 * self.base:
+            drawn_at = self.base * 2 ** (math.ceil(math.log2(drawn_at / self.base)) - 1)
+        sizes = self._initial_sizes(drawn_at)
+        narrower = sizes if drawn_at == width else self._initial_sizes(drawn_at // 4)
         factors = {}
         for path, size in sizes.items():
             power = round(math.log2(size / narrower[path])) / 2 if size and narrower[path] else 0
-            measured = _factor_between(self._base_sizes[path], size, drawn / self.base)
-            factors[path] = measured * (width / drawn) ** power
+            measured = _factor_between(self._base_sizes[path], size, drawn_at / self.base)
+            factors[path] = measured * (width / drawn_at) ** power
         return factors
 
     def rates_at(self, width: int, a: float) -> Rescaling:
@@ -159,7 +165,10 @@ class Growth:
         return Rescaling(width / self.base, a, self.roles, takes_factor, resizing)
 
     def at(self, width: int, a: float) -> Rescaling:
-        """The factors at this width. `a` is 1 for muP, and 1/2 for NTK scaling."""
+        """The factors at this width. `a` is 1 for muP, and 1/2 for NTK scaling.
+
+        The result's `resizing` takes each array from the size that `init` gives to the rule's.
+        """
         self.check_in_proportion(width)
         rescaling = self.rates_at(width, a)
         if width != self.base:

@@ -36,29 +36,36 @@ def _axes_of(shape: tuple[int, ...], growing: tuple[int, ...], terms: int, size:
     in Equinox.
     """
     first, second = growing
+    # The axes before `start` count the stack. Those from there on are cut in two at `middle`.
     starts = range(first, -1, -1)
+    starts_of_that_size = [start for start in starts if math.prod(shape[start:]) == size]
     cuts = [
         MatrixAxes(tuple(range(start, middle)), tuple(range(middle, len(shape))))
-        for start in [start for start in starts if math.prod(shape[start:]) == size] or starts
+        for start in starts_of_that_size or starts
         for middle in range(second, first, -1)
     ]
-    both = [*cuts, *(MatrixAxes(cut.outputs, cut.inputs) for cut in cuts)]
-    return next((c for c in both if math.prod(shape[i] for i in c.inputs) == terms), cuts[0])
+    either_way = [*cuts, *(MatrixAxes(cut.outputs, cut.inputs) for cut in cuts)]
+    fitting = (cut for cut in either_way if math.prod(shape[i] for i in cut.inputs) == terms)
+    return next(fitting, cuts[0])
 
 
-def _use_at(site: Site) -> tuple[int, int]:
+def _terms_and_size_at(site: Site) -> tuple[int, int]:
     """The terms that a weight's product sums, and the entries of each matrix that it takes."""
-    operation, batch = site.operation, list[int]()
+    operation, weight, batch_axes = site.operation, site.operand, list[int]()
     if operation.name == "dot_general":
-        batch = operation.eqn.params["dimension_numbers"][1][operation.inputs.index(site.operand)]
-    return terms_of(operation), site.operand.size // math.prod(site.operand.shape[i] for i in batch)
+        _, batch_axes_by_operand = operation.eqn.params["dimension_numbers"]
+        batch_axes = batch_axes_by_operand[operation.inputs.index(weight)]
+    return terms_of(operation), weight.size // math.prod(weight.shape[i] for i in batch_axes)
 
 
 def hidden_matrices(traces: Traces) -> dict[str, MatrixAxes]:
-    """The axes of each array of which two grow with the width, by its path."""
+    """The axes of each array of which two grow with the width, by its path.
+
+    `traces[width]` is the model traced at a width, and `traces.base` is its base width.
+    """
     growing, trace = traces.growing_axes(4 * traces.base), traces[4 * traces.base]
     products = (site for site in trace.sites.all if site.operation.name in ALL_PRODUCTS)
-    uses = {trace.tree.paths[site.weight]: _use_at(site) for site in products}
+    uses = {trace.tree.paths[site.weight]: _terms_and_size_at(site) for site in products}
     return {
         path: _axes_of(trace.shapes[path], axes, *uses.get(path, (0, 0)))
         for path, axes in growing.items()
@@ -71,14 +78,17 @@ def muon(
 ) -> optax.GradientTransformation:
     """`optax.contrib.muon` for the arrays to which `axes_of(place, path)` gives axes.
 
-    The others take Adam's steps, at the same rate unless the `options` say otherwise.
+    The others take Adam's steps, at the same rate unless the `options` say otherwise. `place` is an
+    array's index among the leaves.
     """
 
-    def numbers(tree: Any) -> Any:
+    def dimension_numbers(tree: Any) -> Any:
         is_masked = lambda part: isinstance(part, optax.MaskedNode)  # noqa: E731
         leaves, structure = jax.tree.flatten_with_path(tree, is_masked)
-        found = [axes_of(place, path_text(path)) for place, (path, _) in enumerate(leaves)]
-        made = [axes and optax.contrib.MuonDimensionNumbers(*axes) for axes in found]
-        return jax.tree.unflatten(structure, made)
+        by_leaf = [axes_of(place, path_text(path)) for place, (path, _) in enumerate(leaves)]
+        for_optax = [axes and optax.contrib.MuonDimensionNumbers(*axes) for axes in by_leaf]
+        return jax.tree.unflatten(structure, for_optax)
 
-    return optax.contrib.muon(learning_rate, muon_weight_dimension_numbers=numbers, **options)
+    return optax.contrib.muon(
+        learning_rate, muon_weight_dimension_numbers=dimension_numbers, **options
+    )

@@ -10,6 +10,9 @@ A `Trace` is the model at one width. Its `Graph` holds the jaxpr's operations an
 that depend on weights too. Rescaling multiplies each sum over the width into a fixed size by
 (width / base width)^-a, with a = 1 for muP or 1/2 for NTK scaling. That is "the factor". It goes on
 the outputs where they are linear in such sums, the readouts, and otherwise into the weights.
+
+A weight is known by its index among the model's arrays, which are the graph's first inputs. The
+graph gives each value's `producer` and `users`, and all that lies `upstream` or `downstream` of it.
 """
 
 import math
@@ -84,11 +87,16 @@ class MeasuredLayer:
 def _layer_from(
     sites: Sites, weight: int, first: Operation, operand: Value | None
 ) -> MeasuredLayer:
-    """Follow an operation's result for as long as one linear operation alone takes it."""
+    """The layer that begins with the operation `first`. `operand` is None if it has no weight.
+
+    The operation's result is followed for as long as one linear operation alone takes it.
+    """
     graph, is_scores = sites.graph, operand is None
     others = [value for value in first.inputs if value is not operand and value.is_float]
     operand = first.outputs[0] if first.name == "gather" else operand
-    layer = MeasuredLayer("scores" if is_scores else "weight", weight, operand, [first], [])
+    layer = MeasuredLayer(
+        "scores" if is_scores else "weight", weight, operand, operations=[first], factors=[]
+    )
     if first.name in (*MULTIPLYING, "reduce_sum"):
         layer.factors += [(v, -1 if first.name == "div" else 1) for v in others]
     is_gated = False  # once another activation multiplies it, a later sum is no longer its own
@@ -112,23 +120,24 @@ def _layer_from(
 
 def _latest_weights(sites: Sites) -> dict[Operation, int]:
     """For each operation, the matrix or table before it whose first use is the latest; or -1."""
-    main = [site for site in sites.all if site.operation.name in (*ALL_PRODUCTS, "gather")]
-    order = list(dict.fromkeys(site.weight for site in main))
-    own = {site.operation: order.index(site.weight) for site in main}
+    uses = [site for site in sites.all if site.operation.name in (*ALL_PRODUCTS, "gather")]
+    by_first_use = list(dict.fromkeys(site.weight for site in uses))
+    # An operation's rank is an index into `by_first_use`: its own weight's, or its inputs' highest.
+    own_ranks = {site.operation: by_first_use.index(site.weight) for site in uses}
     ranks = dict[Any, int]()
     for operation in sites.graph.operations:
         before = [ranks.get(sites.graph.producer.get(value), -1) for value in operation.inputs]
-        ranks[operation] = own.get(operation, max(before, default=-1))
-    return {operation: [*order, -1][rank] for operation, rank in ranks.items()}
+        ranks[operation] = own_ranks.get(operation, max(before, default=-1))
+    return {operation: [*by_first_use, -1][rank] for operation, rank in ranks.items()}
 
 
-def _sums_by_place(sites: Sites) -> dict[tuple[str, int], list[Operation]]:
+def _sums_by_key(sites: Sites) -> dict[tuple[str, int], list[Operation]]:
     """The operations that sum, by their name and the weight before them, which no width changes."""
-    places = defaultdict[tuple[str, int], list[Operation]](list)
+    sums = defaultdict[tuple[str, int], list[Operation]](list)
     for operation, weight in _latest_weights(sites).items():
         if operation.name in (*ALL_PRODUCTS, "reduce_sum"):
-            places[operation.name, weight].append(operation)
-    return places
+            sums[operation.name, weight].append(operation)
+    return sums
 
 
 class WidthSums:
@@ -144,9 +153,9 @@ class WidthSums:
     def __init__(self, trace: Trace, other: Trace) -> None:
         self.trace, self.sites, self.graph = trace, trace.sites, trace.sites.graph
         self.growing, self.repeated = set[Operation](), set[Operation]()
-        others = _sums_by_place(other.sites)
-        for place, operations in _sums_by_place(self.sites).items():
-            partners = others[place] or operations
+        others = _sums_by_key(other.sites)
+        for key, operations in _sums_by_key(self.sites).items():
+            partners = others[key] or operations  # the same sums at the other width
             for index, operation in enumerate(operations):
                 if terms_of(operation) != terms_of(partners[index % len(partners)]):
                     self.growing.add(operation)
@@ -177,14 +186,15 @@ class WidthSums:
                     yield layer
 
     @cached_property
-    def _of_weights(self) -> list[MeasuredLayer]:
+    def _weight_layers(self) -> list[MeasuredLayer]:
+        """A layer for each site of a weight, if its result is of floats."""
         layers = (_layer_from(self.sites, *site) for site in self.sites.all)
         return [layer for layer in layers if layer.result.is_float]
 
     def _ends_without_weights(self) -> Iterator[MeasuredLayer]:
         """The readouts that are plain sums, and the fixed-size outputs that have no readout."""
         graph, latest = self.graph, _latest_weights(self.sites)
-        known = {op for layer in self._of_weights + self.scores for op in layer.operations}
+        known = {op for layer in self._weight_layers + self.scores for op in layer.operations}
         for operation in (op for op in graph.operations if op in self.growing - known):
             if operation.outputs[0] in self.at_outputs:
                 layer = _layer_from(self.sites, latest[operation], operation, None)
@@ -197,23 +207,25 @@ class WidthSums:
                 and output not in read_out
                 and (last := graph.producer[output]) not in known
             ):
-                yield MeasuredLayer("output", latest[last], None, [last], [])
+                yield MeasuredLayer(
+                    "output", latest[last], operand=None, operations=[last], factors=[]
+                )
 
     @cached_property
     def layers(self) -> list[MeasuredLayer]:
         """All layers, in the order of the model."""
         places = {operation: place for place, operation in enumerate(self.graph.operations)}
-        layers = [*self._of_weights, *self.scores, *self._ends_without_weights()]
+        layers = [*self._weight_layers, *self.scores, *self._ends_without_weights()]
         return sorted(layers, key=lambda layer: places[layer.operations[0]])
 
     @cached_property
     def narrowing(self) -> list[MeasuredLayer]:
         """The layers whose weight sums over the width into a fixed size, such as the readout."""
-        of_weights = self._of_weights
-        of_matrices = {layer.operand for layer in of_weights if self.axes[layer.weight] > 1}
+        weight_layers = self._weight_layers
+        of_matrices = {layer.operand for layer in weight_layers if self.axes[layer.weight] > 1}
         return [
             layer
-            for layer in filter(self.sums_over_width, of_weights)
+            for layer in filter(self.sums_over_width, weight_layers)
             if self.axes[layer.weight] == 1 and layer.operand not in of_matrices
         ]
 
@@ -227,7 +239,11 @@ class WidthSums:
         return operation.name == "reduce_sum" and any(is_count)
 
     def _linear_operands(self, operation: Operation, after_sums: set[Value]) -> list[int]:
-        """The places of those operands by which a factor on the result can be passed back."""
+        """The indices of those operands to which a factor on the result can be passed back.
+
+        A product passes it to one operand only: to one that comes linearly from a sum over the
+        width (`after_sums`), or else to a weight, or else to an activation.
+        """
         floats = [place for place, value in enumerate(operation.inputs) if value.is_float]
         if operation.name not in MULTIPLYING:
             return floats if operation.name in HOMOGENEOUS else []
@@ -241,8 +257,9 @@ class WidthSums:
     def _linear_part(self, output: Value) -> tuple[set[Value], set[tuple[Operation, int]]]:
         """The values from an output back to its readouts and its biases, and the steps between.
 
-        Both are empty if a factor on the output would reach anything else, such as a softmax or an
-        input that is added; or if it has no readout.
+        A step is an operation, with the index of the operand that leads on. Both sets are empty if
+        a factor on the output would reach anything else, such as a softmax or an input that is
+        added; or if it has no readout.
         """
         sums = (op for op in self.growing | self.repeated if op.outputs[0] in self.sites.of_inputs)
         ends = {operation for operation in sums if not self._is_mean(operation)}
@@ -278,7 +295,7 @@ class WidthSums:
                 more_values, more_steps = self._linear_part(output)
                 values, steps = values | more_values, steps | more_steps
         values &= graph.downstream(graph.inputs[weight] for weight in self.axes)
-        for value in values:
+        for value in values:  # every use of it must lie on the way to the outputs
             for user in (user for user in graph.users[value] if user.name != "argmax"):
                 taken = {(user, place) for place, v in enumerate(user.inputs) if v is value}
                 used = {v for v in user.outputs if graph.users[v] or v in graph.outputs}
@@ -286,7 +303,7 @@ class WidthSums:
                     return set()
         last = {layer.weight for layer in self.narrowing if self._reaches(layer, values)}
         inner = {layer.weight for layer in self.narrowing if not self._reaches(layer, values)}
-        return set() if last & inner else values
+        return set() if last & inner else values  # no weight may be both a readout and an inner one
 
     @staticmethod
     def _reaches(layer: MeasuredLayer, values: set[Value]) -> bool:
@@ -318,6 +335,7 @@ class WidthSums:
 
     @cached_property
     def scores(self) -> list[MeasuredLayer]:
+        """The products of two activations that sum over the width, as in heads that grow."""
         return list(self._scores())
 
     @cached_property
@@ -329,11 +347,12 @@ class WidthSums:
         """
         sources = {layer.result for layer in (*self.narrowing, *self.scores)}
         fading, count = self.graph.downstream(sources), 0
-        while count != (count := len(fading)):  # a loop takes several passes
+        # Remove values until no more go. A loop in the model takes several passes.
+        while count != (count := len(fading)):
             for operation in self.graph.operations:
                 given = [v for v in operation.inputs if v.is_float and v in self.sites.of_inputs]
-                passes = (all if operation.name in JOINING else any)(v in fading for v in given)
-                if not passes or operation.name in ("exp", "logistic"):
+                fades = (all if operation.name in JOINING else any)(v in fading for v in given)
+                if not fades or operation.name in ("exp", "logistic"):
                     fading -= set(operation.outputs) - sources
         return fading
 

@@ -28,9 +28,8 @@ from ntklab.autodiff.sites import ALL_PRODUCTS
 from ntklab.networks.scaling.growth import count_of
 from ntklab.networks.scaling.sums import MeasuredLayer, WidthSums
 
-STEPS = (
-    3  # after a readout or a gate that starts at zero, the layers before it move from the second
-)
+# If a readout or a gate starts at zero, the layers before it move only from the second step on.
+STEPS = 3
 ENTRIES = 4096  # a value's root mean square is taken over about so many of its entries
 
 
@@ -66,12 +65,13 @@ class Scaled(NamedTuple):
 
 def layers_by_name(sums: WidthSums) -> dict[str, list[MeasuredLayer]]:
     """The model's layers, with all uses of a weight together; but a tied table's two apart."""
-    named, first_uses = defaultdict[str, list[MeasuredLayer]](list), dict[int, bool]()
+    named = defaultdict[str, list[MeasuredLayer]](list)
+    first_use_is_product = dict[int, bool]()  # by the weight's index
     for layer in sums.layers:
         name, is_product = sums.name_of(layer.weight), layer.operations[0].name in ALL_PRODUCTS
         if layer.kind != "weight":
             name = f"the {layer.kind} after {name}"
-        elif first_uses.setdefault(layer.weight, is_product) != is_product:
+        elif first_use_is_product.setdefault(layer.weight, is_product) != is_product:
             name += " in a product" if is_product else " outside its product"
         named[name].append(layer)
     return dict(named)
@@ -93,7 +93,10 @@ def _rms(entries: Any) -> float:
 
 
 def _typical_update(entries: Any) -> float:
-    """The size of the entries that have moved, however many have not, as in an unused expert."""
+    """The size of the entries that have moved, however many have not, as in an unused expert.
+
+    It is √(Σ u⁴ / Σ u²) of the entries u, which zeros do not change.
+    """
     squares = np.asarray(entries, float) ** 2
     return float(np.sqrt(np.sum(squares**2) / np.sum(squares)))
 
@@ -115,9 +118,11 @@ class WidthTrial:
             [layer.result, layer.operand, *(value for value, _ in layer.factors)]
             for layer in sums.layers
         )
+        # The values of the traced graph that the readings need.
         self.wanted = list(dict.fromkeys(v for values in of_layers for v in values if v))
 
         def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+            """A `Future` of the function, compiled for arguments like these."""
             program = brief_jit(lambda *_: count_of(self.trace.shapes))(function)
             return compiler.submit(program.lowered(*arguments).compile)
 
@@ -151,12 +156,15 @@ class WidthTrial:
         return parts
 
     def _moved(self, arrays: list[Array], change: dict[str, Array]) -> list[Array]:
+        """w₀ + change for each weight, and the model's other arrays as they are."""
         pairs = zip(self.trace.tree.paths, arrays, strict=True)
         return [(w + change[path]).astype(w.dtype) if path in change else w for path, w in pairs]
 
     def _stepped(
         self, arrays: list[Array], change: dict[str, Array], state: Any, direction: list[Array]
     ) -> tuple[dict[str, Array], Any]:
+        """Take one step on the loss c · f(x). Return the new w - w₀, and the optimizer's state."""
+
         def loss(change: dict[str, Array]) -> Any:
             outputs = jax.tree.leaves(self.trace.apply(self._moved(arrays, change), self.x))
             return sum(jnp.sum(c * f) for c, f in zip(direction, outputs, strict=True))
@@ -186,27 +194,29 @@ class WidthTrial:
         arrays, change, state = self._draw.result()(jax.random.key(seed))
         arrays = list(map(self._resized, self.trace.tree.paths, arrays))
         step, measure = self._step.result(), self._measure.result()
-        (first, _), direction = measure(arrays, change), self._direction(seed)
+        (initial_entries, _), direction = measure(arrays, change), self._direction(seed)
         for _ in range(STEPS):
             change, state = step(arrays, change, state, direction)
-        found = first, *measure(arrays, change)
-        first, last, changes = (dict(zip(self.wanted, each, strict=True)) for each in found)
+        entries = initial_entries, *measure(arrays, change)
+        initial, final, changes = (dict(zip(self.wanted, each, strict=True)) for each in entries)
 
         def reading(layer: MeasuredLayer) -> list[float]:
+            """The three numbers of a `LayerReading`, for one use of a layer."""
             aligned = math.nan
             if layer.operations[0].name in (*ALL_PRODUCTS, "gather") or layer.terms > 1:
-                aligned = layer.terms * _size_of_factors(layer, last)
+                aligned = layer.terms * _size_of_factors(layer, final)
                 aligned *= _typical_update(changes[layer.operand]) if layer.operand else 1
             factor = self.scaled.output_factor if self.sums.is_at_outputs(layer) else 1
-            numbers = _rms(first[layer.result]), _rms(changes[layer.result]), aligned
+            numbers = _rms(initial[layer.result]), _rms(changes[layer.result]), aligned
             return [factor * number for number in numbers]
 
         with np.errstate(all="ignore"):  # a weight that has not moved gives NaN, and is left out
-            return {
+            return {  # each number is the root mean square over the layer's uses
                 name: LayerReading(*map(_rms, np.nan_to_num(list(map(reading, uses))).T))
                 for name, uses in self.layers.items()
             }
 
 
 def _size_of_factors(layer: MeasuredLayer, values: dict[Value, Array]) -> float:
+    """The product of the root mean squares of what multiplies a layer. A divisor has power -1."""
     return math.prod(_rms(np.asarray(values[v], float) ** power) for v, power in layer.factors)
