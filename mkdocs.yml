@@ -76,6 +76,7 @@ nav:
       - docs/commands.md
       - docs/data.md
       - docs/model-rules.md
+      - docs/pytorch.md
       - docs/training.md
       - docs/verify.md
       - Theory: docs/theory.md

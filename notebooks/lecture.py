@@ -44,7 +44,7 @@ plt.show()
 figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.5))
 ntklab.draw_figure("double_descent", ax=left)
 ntklab.draw_figure("solution_manifold", ax=right)
-right.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small")
+right.get_legend().set(loc="center left", bbox_to_anchor=(1, 0.5))
 plt.show()
 
 # %% [markdown]

@@ -12,6 +12,7 @@ from .analysis.claims.width import width_needed as width_needed
 from .analysis.extrapolation import extrapolate as extrapolate
 from .analysis.formats import open_run as open_run
 from .analysis.summary import summarize as summarize
+from .autodiff.pytorch.convert import from_torch as from_torch
 from .config import CurveConfig as CurveConfig
 from .config import Data as Data
 from .config import Slurm as Slurm
@@ -52,6 +53,7 @@ from .report.page import write_report as write_report
 from .studies.signal import signal_spectrum as signal_spectrum
 from .studies.sweep_and_curve import curve as curve
 from .studies.sweep_and_curve import sweep as sweep
+from .studies.watch.trainer import trainer_callback as trainer_callback
 from .studies.watch.watch import Watch as Watch
 from .theory.coordinates import CoordinateCheck as CoordinateCheck
 from .theory.curves import LearningCurve as LearningCurve

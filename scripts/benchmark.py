@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pandas as pd
-from benchmarks import example_steps, gpu_memory, large_kernels, models, scaling
+from benchmarks import example_steps, gpu_memory, models, scaling
 from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
@@ -166,7 +166,15 @@ def kernels(peer, options):
 
 
 def pretrained(peer, options):
+    from benchmarks import large_kernels
+
     large_kernels.report(options.repeats)
+
+
+def pytorch(peer, options):
+    from benchmarks import from_torch
+
+    from_torch.report(options.repeats)
 
 
 def _commands(lines, options):
@@ -265,7 +273,7 @@ def peak_memory(peer, options):
 
 
 def main():
-    beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained
+    beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained, pytorch
     alone = commands, predictions, coordinates, figures, table, theory, peak_memory
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(

@@ -1,8 +1,6 @@
-"""The pretrained sentence encoder of the examples. These tests download it."""
+"""The sentence encoder that the benchmark writes by hand. These tests download it."""
 
 import runpy
-import subprocess
-import sys
 from dataclasses import replace
 
 import jax
@@ -13,34 +11,36 @@ from helpers import TESTS
 import ntklab
 
 pytestmark = pytest.mark.slow
-EXAMPLES = TESTS.parent / "examples"
 
 
 @pytest.fixture(scope="module")
 def minilm():
-    return runpy.run_path(str(EXAMPLES / "minilm.py"))
+    return runpy.run_path(str(TESTS.parent / "scripts" / "benchmarks" / "minilm.py"))
+
+
+@pytest.fixture(scope="module")
+def example():
+    return runpy.run_path(str(TESTS.parent / "examples" / "fine_tuning.py"))
 
 
 @jax.numpy_rank_promotion("allow")
-def test_the_forward_pass_knows_which_sentences_are_alike(minilm):
-    params, task = minilm["pretrained_params"](), minilm["opinions"]()
+def test_it_is_the_encoder_that_transformers_has(minilm, example):
+    x, _ = example["opinions"](8, example["TRAINING_WORDS"])
+    states = example["pretrained"]().bert(**x).last_hidden_state.detach().numpy()
+    sentences = np.einsum("pt,ptd->pd", x["attention_mask"], states)
+    params = minilm["pretrained_params"]()
     params |= {"head.weight": np.eye(384, dtype="f"), "head.bias": np.zeros(384, "f")}
-    forward = jax.jit(minilm["forward"])
-    train, test = forward(params, task.x), forward(params, task.x_test)
-    np.testing.assert_allclose(forward(params, np.pad(task.x, ((0, 0), (0, 3)))), train, atol=1e-5)
-    readout = np.linalg.lstsq(np.asarray(train), 2.0 * task.y - 1, rcond=0.02)[0]
-    assert np.mean((test @ readout > 0) == task.y_test) > 0.85
+    found = jax.jit(minilm["forward"])(params, x["input_ids"].numpy())
+    expected = sentences / np.linalg.norm(sentences, axis=1, keepdims=True)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_the_example_learns_and_is_judged(tmp_path):
-    subprocess.run([sys.executable, EXAMPLES / "fine_tuning.py"], cwd=tmp_path, check=True)
-    run = ntklab.open_run(tmp_path / "runs" / "fine_tuning")
-    assert run.train_accuracy[-1] > 0.9 and ntklab.verify(run).not_lazy_from == 24
-
-
-def test_predict_is_within_a_tenth_of_a_lazy_fine_tuning(minilm):
+def test_predict_is_within_a_tenth_of_a_lazy_fine_tuning(minilm, example):
     model = ntklab.Pretrained(minilm["forward"], minilm["pretrained_params"]())
-    task = replace(minilm["opinions"](), classes=("blame", "praise"))
+    x, y = example["opinions"](64, example["TRAINING_WORDS"])
+    x_test, y_test = example["opinions"](128, example["TEST_WORDS"])
+    sets = x["input_ids"], y, x_test["input_ids"], y_test
+    task = ntklab.Task(*sets, classes=("blame", "praise"), as_is=True)
     training = ntklab.Training(48, 16, 3e-5, checkpoints=1)
     forecast = ntklab.predict(ntklab.SweepConfig(model=model, training=training), data=task)
     own = forecast.sel(samples=64).squeeze()

@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 import numpy as np
 from jaxtyping import Float
 
+from ntklab._util import tensors
+
 T = TypeVar("T")
 Check = Callable[[str, Any], Any]
 """Takes a value's name and the value. It returns the value in a plain type, or raises `Refusal`."""
@@ -90,9 +92,18 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def not_torch(name: str, *values: Any) -> None:
+    """Refuse PyTorch's modules and tensors, where a JAX function or its weights belong."""
+    for value in values:
+        if tensors.is_module(value) or tensors.is_tensor(value):
+            found = "is a PyTorch module" if tensors.is_module(value) else "holds PyTorch tensors"
+            raise Refusal(f"{name} {found}; {tensors.CONVERT}")
+
+
 def instance(name: str, value: T, *kinds: type) -> T:
     """Return `value`, if it is an instance of one of `kinds`, which are public ntklab classes."""
     if not isinstance(value, kinds):
+        not_torch(name, value)
         allowed = " or ".join(f"a ntklab.{kind.__name__}" for kind in kinds)
         raise Refusal(f"{name} must be {allowed}, not {reprlib.repr(value)}")
     return value
@@ -177,7 +188,7 @@ def unmasked(name: str, value: Any) -> np.ndarray:
     """Return `value` as an array. Masked entries are refused, since NumPy would drop the mask."""
     if np.ma.isMaskedArray(value) and value.mask.any():
         raise Refusal(f"{name} has masked entries; fill them in or remove their rows")
-    return np.asarray(value)
+    return tensors.as_numpy(value)
 
 
 def finite(name: str, value: Any) -> np.ndarray:

@@ -16,10 +16,15 @@ from pathlib import Path, PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ntklab._util import user_files
+from ntklab._util import tensors, user_files
 from ntklab._util.checks import Refusal
 
 FROM_PYTHON = "<python>"  # stands in a stored reference where the file would
+FOR_TORCH = (
+    "A model is a function build(width, outputs) that returns a module, or with given weights "
+    "ntklab.Pretrained(*ntklab.from_torch(module, x)). A loss or an optimizer is written in JAX, "
+    'or is named, as "cross_entropy" and "adamw" are'
+)
 USERS_CODE = "This was raised in your own code, or in what it called."
 # `Code.made` by token, in a worker process. A worker unpickles a new `Code` with each group of
 # networks to train, and this lets the copies share one cache. The worker ends with its run.
@@ -28,6 +33,8 @@ _MADE_IN_WORKER: dict[uuid.UUID, dict[Any, Any]] = {}
 
 def check(key: str, value: Any, built_in: Collection[str]) -> Any:
     """Return `value`, if it is a built-in name, a reference, or a function."""
+    if tensors.is_module(value) or str(getattr(value, "__module__", "")).startswith("torch."):
+        raise Refusal(f"{key} cannot be this object of PyTorch. {FOR_TORCH}")
     if isinstance(value, str):
         place, _, name = value.rpartition(":")
         if value in built_in or (place and name.isidentifier()):

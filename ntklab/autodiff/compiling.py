@@ -1,7 +1,7 @@
 """How much XLA optimizes a program. In a short run on a CPU, compiling is half of the time.
 
 A program is compiled with one of three efforts: "least" for a small one that runs tens of times,
-"most" for a long training loop and on an accelerator, and "some" for the rest. With
+"most" for a long training loop, a deep model and on an accelerator, and "some" for the rest. With
 "most" for all, the default sweep takes 16% longer on two cores, and a quarter more memory.
 """
 
@@ -31,6 +31,9 @@ COMPILER_OPTIONS: dict[Effort, dict[str, Any] | None] = {
     "most": None,
 }
 FEW_NUMBERS = 1.5e6  # on this many array entries, unoptimized loops lose a few milliseconds a call
+# For a model of so many arrays, "most" compiles faster than "some": a watch of MiniLM starts in
+# half the time.
+MANY_ARRAYS = 50
 
 
 class KeepsItsPrograms:
@@ -82,7 +85,10 @@ class Program:
 
     def _jitted_for(self, *arguments: Any, **named: Any) -> Any:
         is_cpu = current_device().platform == "cpu"
-        return self.jitted(self.effort(*arguments, **named) if is_cpu else "most", *arguments)
+        effort = self.effort(*arguments, **named) if is_cpu else "most"
+        if effort == "some" and any(len(jax.tree.leaves(a)) >= MANY_ARRAYS for a in arguments):
+            effort = "most"
+        return self.jitted(effort, *arguments)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self._jitted_for(*arguments, **named)(*arguments, **named)

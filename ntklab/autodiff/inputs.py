@@ -3,12 +3,34 @@
 A batch is an array, or a tree of arrays, with one example for each index of the first axis.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from ntklab.data import trees
+
 Inputs = Any
+
+
+def flattened(x: Any) -> tuple[list[Any], Any]:
+    """The arrays of a batch of inputs, and its structure.
+
+    Numbers in nested lists or tuples are one array, and so is a list of examples of one shape. A
+    mapping that JAX does not know, such as a tokenizer's batch, becomes a dict.
+    """
+    shapes = {getattr(row, "shape", None) for row in x} if isinstance(x, list) else {None}
+    is_rows = len(shapes) == 1 and None not in shapes
+
+    def is_array(part: Any) -> bool:
+        return is_rows or (isinstance(part, list | tuple) and not trees.holds_arrays(part))
+
+    def plain(part: Any) -> Any:
+        is_mapping = isinstance(part, Mapping)
+        return jax.tree.map(plain, dict(part), is_leaf=is_array) if is_mapping else part
+
+    return jax.tree.flatten(jax.tree.map(plain, x, is_leaf=is_array), is_array)
 
 
 def count(x: Inputs) -> int:

@@ -96,7 +96,8 @@ def _matching(pattern: str, layers: Sequence[int | str]) -> list[int | str]:
     """The layers that a pattern selects. Linen's "params/" may stand before either, or not."""
 
     def matches(layer: str, pattern: str) -> bool:
-        return layer == pattern or fnmatchcase(layer, pattern) or layer.startswith(f"{pattern}/")
+        is_inside = layer.startswith((f"{pattern}/", f"{pattern}."))
+        return layer == pattern or fnmatchcase(layer, pattern) or is_inside
 
     inner = pattern.removeprefix("params/")
     exactly = [layer for layer in layers if matches(str(layer), pattern)]
@@ -111,9 +112,9 @@ def chosen_layers(
 ) -> tuple[bool, ...]:
     """For each of the `layers`, whether one of the `patterns` selects it. None selects all.
 
-    A pattern is a name, a shell pattern, or the part of a name before a "/". The pattern "readout"
-    selects the layers in `readout`, unless a layer has that name. `key` is what a message calls the
-    patterns.
+    A pattern is a name, a shell pattern, or the part of a name before a "/" or a ".". The pattern
+    "readout" selects the layers in `readout`, unless a layer has that name. `key` is what a message
+    calls the patterns.
     """
     if patterns is None:
         return (True,) * len(layers)
@@ -206,6 +207,7 @@ def split(
     if modules := [path_text(path) for path, node in nodes if is_nnx(node)]:
         graph, tree = sys.modules["flax.nnx"].split(tree)
     leaves, structure = jax.tree.flatten_with_path(tree)
+    checks.not_torch("params", *(leaf for _, leaf in leaves))
     paths, arrays, others = [], list[Any](), []
     floats, weights = dict[int, str](), dict[int, str]()
     for (keys, leaf), is_usual in zip(leaves, _are_weights(tree, modules), strict=True):

@@ -7,7 +7,7 @@ A `Model` builds a network at any width. If it has `rescale`, ntklab imposes muP
 it, by a factor on its outputs and a "gain", a constant factor, on each array of weights.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,6 @@ from ntklab.autodiff.parameters import ParameterTree
 from ntklab.autodiff.traced import TracedFunction
 from ntklab.config.descriptions.architecture import Architecture
 from ntklab.config.descriptions.custom import Model
-from ntklab.data import trees
 from ntklab.networks.adapters.building import Functions, builder_of
 from ntklab.networks.adapters.flax_modules import is_linen
 from ntklab.networks.evaluate import apply, is_an_mlp, is_stax, kernel_inputs
@@ -51,28 +50,9 @@ def dtype_of(params: Any) -> Any:
     return np.float64 if any(getattr(a, "dtype", 0) == np.float64 for a in leaves) else np.float32
 
 
-def _flattened(x: Any) -> tuple[list[Any], Any]:
-    """The arrays of a batch of inputs, and its structure.
-
-    Numbers in nested lists or tuples are one array, and so is a list of examples of one shape. A
-    mapping that JAX does not know, such as a tokenizer's batch, becomes a dict.
-    """
-    shapes = {getattr(row, "shape", None) for row in x} if isinstance(x, list) else {None}
-    is_rows = len(shapes) == 1 and None not in shapes
-
-    def is_array(part: Any) -> bool:
-        return is_rows or (isinstance(part, list | tuple) and not trees.holds_arrays(part))
-
-    def plain(part: Any) -> Any:
-        is_mapping = isinstance(part, Mapping)
-        return jax.tree.map(plain, dict(part), is_leaf=is_array) if is_mapping else part
-
-    return jax.tree.flatten(jax.tree.map(plain, x, is_leaf=is_array), is_array)
-
-
 def tree_inputs(x1: Any, x2: Any = None, name: str = "x1") -> tuple[Inputs, Inputs]:
     """Like `kernel_inputs`, for inputs that may be trees of arrays."""
-    (ones, structure), (twos, other) = _flattened(x1), _flattened(x2)
+    (ones, structure), (twos, other) = inputs.flattened(x1), inputs.flattened(x2)
     if x2 is not None and other != structure:
         raise Refusal(f"x1 and x2 must be trees of one structure, not {structure} and {other}")
     if not ones:
@@ -128,6 +108,7 @@ def split_model(
     name: str, net: AnyModel, params: Any, x: Inputs, wrt: Any = None
 ) -> tuple[Callable[..., Any], ParameterTree, list[Any], tuple[bool, ...]]:
     """A model's function f, the tree and the arrays of its `params`, and which `wrt` selects."""
+    checks.not_torch(name, net)
     f: Any = net
     weights_in, patterns = None, parameters.patterns_in(wrt, params)
     if isinstance(net, Model):

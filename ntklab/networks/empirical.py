@@ -197,6 +197,7 @@ def linearize(f: AnyModel, params: Any, *, wrt: Any = None) -> Callable[..., Any
     >>> float(g(np.array(2.0, "f"), 1.0))
     3.0
     """
+    checks.not_torch("f", f)
     given, arrays = parameters.split(params, "f")
     with jax.core.eval_context():
         copies = [a if is_traced(a) else a.copy() for a in arrays]

@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from ntklab._util import checks, references
+from ntklab._util import checks, references, tensors
 from ntklab._util.checks import Refusal
 from ntklab.autodiff.jax_tools import full_precision, is_traced, is_tracing
 from ntklab.config.descriptions.architecture import Architecture, check_model, kernel_width
@@ -73,6 +73,7 @@ def mlp_with(
     constants that multiply a layer's weights and biases. (Training applies that factor elsewhere.)
     `x_shape` is checked too. `wrt` names the layers that have gradients, if not all do.
     """
+    checks.not_torch("params", *jax.tree.leaves(params))
     layers = tuple(Layer(jnp.asarray(w), jnp.ravel(jnp.asarray(b))) for w, b in params)
     dim, width = layers[0].w.shape
     trained = None if wrt is None else checks.names("wrt", wrt)
@@ -99,7 +100,7 @@ def apply(net: MLP, params: Sequence[Any], x: ArrayLike) -> Float[Array, "P outp
     >>> apply(MLP(), params, np.ones((5, 8))).shape
     (5, 1)
     """
-    x = jnp.asarray(x)
+    x = jnp.asarray(tensors.as_numpy(x) if tensors.is_tensor(x) else x)
     network, layers = mlp_with(checks.instance("net", net, MLP), params, x.shape)
     with full_precision():
         return network.apply(layers, x)
@@ -146,6 +147,7 @@ def _limit_of(
 
 
 def _analytic(net: Any, kind: str, x1: Any, x2: Any, width: int | None, block: int) -> Any:
+    checks.not_torch("net", net)
     if callable(net):
         raise Refusal(NO_LIMIT)
     takes_images = is_stax(net) or check_model("net", net).traits.takes_images

@@ -181,6 +181,7 @@ class FunctionNetwork(TracedFunction, Network):
                 f"the width changes nothing in {self.name}: it has {self.layout.count()} "
                 f"parameters at widths {self.spec.width} and {wider}; use build's argument `width`"
             )
+        self.functions.check(x)
         weights = self.trial_weights(x)
         if not self.spec.form:
             vetting.check_casts_only_whole_numbers(self.name, self.apply, weights, x)

@@ -48,6 +48,11 @@ class NetworkSpec(NamedTuple):
     precision: str = "highest"
     """`training.precision`."""
 
+    @property
+    def has_images(self) -> bool:
+        """Whether ntklab shapes the inputs as images: (height, width, channels)."""
+        return not self.form and len(self.input_shape) == 3
+
     def batch(self, size: int) -> Inputs:
         """The shapes and types of a batch of so many inputs."""
         example = self.form.empty if self.form else np.zeros((0, *self.input_shape))

@@ -47,7 +47,7 @@ def _of_model(model: Model, spec: NetworkSpec) -> Network:
     def built(spec: NetworkSpec) -> Network:
         if model.rescale:
             return RescaledNetwork(model, spec)
-        functions = builder_of(model)(spec.width, spec.outputs)
+        functions = builder_of(model, spec.has_images)(spec.width, spec.outputs)
         family = PretrainedNetwork if functions.is_pretrained else FunctionNetwork
         return family(references.name_of(model.source), functions, spec, model.like_mlp)
 

@@ -2,7 +2,8 @@
 
 A `Plan` describes one network's training: its model, width, optimizer and the data's sizes. The
 linear twin is a network's linearization, trained by itself. Pilots are real networks that are
-trained for a prediction, usually narrower than the one that is asked about.
+trained for a prediction, usually narrower than the one that is asked about. The twin's errors come
+from a formula of the spectral theory, or from simulating descent under its kernel.
 
 A *setting* is one combination of the config values that a sweep's grid varies. The *limit* is the
 network at infinite width. A *target* is a test error for which the examples and steps are sought.
@@ -36,12 +37,12 @@ from ntklab.training.plan import MOST_SIMULATED, Plan
 from ntklab.training.setup import Setup
 
 STEPS_IN_A_DECADE = 7  # steps to predict at, evenly spaced on a log scale
-LEAST_LOG_GAP = 0.3  # of those, one is dropped if its logarithm is so near to that of a fixed step
-CHEAP_WIDTH = 256  # a wider model is checked at the width of one of its pilots
-# The search for a target goes up to so many examples, or so many times the config's own if that is
-# more. The twin's stops at so many examples times outputs, but goes further if a formula serves it.
-MOST_SEARCHED, TIMES_SEARCHED = 750, 4
-MOST_SEARCHED_ROWS, MOST_BY_FORMULA = 2600, 10_000
+LEAST_LOG_GAP = 0.3  # one of those is dropped if its logarithm is so near to that of a checkpoint
+CHEAP_WIDTH = 256  # a wider model is tried for mistakes at the width of one of its pilots
+MOST_SEARCHED = 750  # the search for a target goes up to so many examples,
+TIMES_SEARCHED = 4  # or to so many times the config's own, if that is more
+MOST_SEARCHED_ROWS = 2600  # a simulated twin's search stops at so many examples times outputs
+SEARCHED_BY_FORMULA = 10_000  # a formula's goes this far, or to 100 times the config's own examples
 LONGER = 10  # for a target, pilots may train up to so many times training.steps
 # A search ends once its two sizes are within these factors. Pilots are costly, and compile for each
 # size, so theirs are only halved and doubled.
@@ -76,7 +77,7 @@ class Prediction:
         population: What its examples are drawn from.
         samples: The numbers of examples to predict at, besides the config's own.
         hardware: What the pilots are trained on.
-        progress: Hears of the work, in the `parts`.
+        progress: The bar. It is told when each of the `parts` of the work begins.
 
     Attributes:
         plan: The config's run, at its first width.
@@ -110,18 +111,19 @@ class Prediction:
         self.population, self.hardware, self.progress = population, hardware, progress
         self._pilots: dict[tuple[int, int], Pilots] = {}
 
-        example = self._example()
-        example.check(config.widths[-1] if len(config.widths) > 1 else None)
-        self.description = example.task.description.replace(example.sizes.words(), sizes.words())
-        self.has_classes, self.sizes = example.has_classes, sorted({plan.examples, *samples})
+        setup = self._setup_to_check()
+        setup.check(config.widths[-1] if len(config.widths) > 1 else None)
+        self.description = setup.task.description.replace(setup.sizes.words(), sizes.words())
+        self.has_classes, self.sizes = setup.has_classes, sorted({plan.examples, *samples})
         self.most_examples = plan.examples if self.is_fine_tuning else population.most_trained
         if (most := self.most_examples) < self.sizes[-1]:
             raise Refusal(f"samples goes up to {self.sizes[-1]}; these data allow at most {most}")
-        self.widths = [*map(float, config.widths), *[math.inf] * self._has_limit(example)]
+        self.widths = [*map(float, config.widths), *[math.inf] * self._has_limit(setup)]
 
         left_out = None if config.training.compare else "training.compare is false"
         self.why_no_twin, cache = left_out or why_no_forecast(plan), dict[Any, Any]()
-        # A rescaled model has a limit, but no analytic kernel to forecast its twin there.
+        # At infinite width the twin needs an analytic kernel, `network.limit`. A user's model that
+        # ntklab has rescaled to muP or NTK scaling has none.
         with_twin = (
             []
             if self.why_no_twin
@@ -131,7 +133,7 @@ class Prediction:
         last = min((each.last_step for each in self.forecasters.values()), default=training.steps)
         self.steps = _steps(training.checkpoint_steps(), last)
 
-    def _example(self) -> Setup:
+    def _setup_to_check(self) -> Setup:
         """The run's setup; or a narrower and smaller one, if that one would be costly to check."""
         population, plan = self.population, self.plan
         if population.is_sphere and not self.is_fine_tuning:
@@ -145,12 +147,13 @@ class Prediction:
             plan = replace(plan, width=max(pilots.widths_below(CHEAP_WIDTH), default=plan.width))
         return Setup.from_plan(plan, task)
 
-    def _has_limit(self, example: Setup) -> bool:
+    def _has_limit(self, setup: Setup) -> bool:
         """Whether the model is known to have a limit in its width, under this optimizer."""
         scaling = self.plan.model.scaling
         if scaling.is_rescaled or scaling.learns_features:  # a user's model that ntklab scales; muP
             return True
-        has_kernel = scaling.unit_weights and not example.why_no_common_limit()
+        # In the NTK parameterization, gradient descent tends to descent under the analytic kernel.
+        has_kernel = scaling.unit_weights and not setup.why_no_common_limit()
         return has_kernel and self.plan.training.is_sgd
 
     def _forecaster(self, width: float, cache: dict[Any, Any]) -> Forecaster:
@@ -202,7 +205,7 @@ class Prediction:
         return choice.network_forecast(pilots, width, options, twin.until(len(pilots.steps)))
 
     def parts(self, target: float | None) -> list[float]:
-        """The expected work of each part of `predicted`: each size and width, and each search."""
+        """The expected operations in each part of `predicted`: a size and width, or a search."""
         by_size = {}
         for samples in self.sizes:
             pilots, begun, work = self.pilots(samples, self.plan.training.steps), set(), []
@@ -230,8 +233,8 @@ class Prediction:
         if (forecaster := self.forecasters.get(width)) is None:
             return Requirement()
         own, most = self.plan.examples, self._most_searched
-        if forecaster.most_examples > max(MOST_SIMULATED, own):  # then a formula serves it
-            most = int(min(max(100 * own, MOST_BY_FORMULA), forecaster.most_examples))
+        if forecaster.most_examples > max(MOST_SIMULATED, own):  # too many to simulate: a formula
+            most = int(min(max(100 * own, SEARCHED_BY_FORMULA), forecaster.most_examples))
         elif math.isfinite(width):
             most = min(most, max(MOST_SEARCHED_ROWS // self.plan.outputs, own))
         twin = partial(self.twin, width, is_strict=True)

@@ -3,15 +3,17 @@
 It downloads two models, and needs: pip install huggingface_hub safetensors
 """
 
-import runpy
 import sys
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from benchmarks.timing import ROOT, fastest, timed
+from benchmarks import minilm
+from benchmarks.timing import fastest, timed
+from huggingface_hub import hf_hub_download
 from jax import lax
+from safetensors.numpy import load_file
 
 import ntklab
 
@@ -34,9 +36,6 @@ assert ntklab.empirical_ntk(f, weights, rng.standard_normal((1000, 128, 128, 3),
 
 def resnet18():
     """timm's ResNet-18 in evaluation mode, with one of its outputs: (f, params)."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-
     stored = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     stored |= {name: stored[name][:1] for name in ("fc.weight", "fc.bias")}
 
@@ -101,9 +100,9 @@ def report(repeats):
     embedding(repeats)
     seconds, peak = timed([sys.executable, "-c", LARGE_IMAGES])
     print(f"1,000 images of 128 × 128 × 3: {seconds:.0f} s, {peak / 1e9:.2f} GB")
-    rng, minilm = np.random.default_rng(0), runpy.run_path(str(ROOT / "examples" / "minilm.py"))
+    rng = np.random.default_rng(0)
     tokens = rng.integers(1000, 30_000, (EXAMPLES, 16))
-    against_gradient("MiniLM", minilm["forward"], minilm["pretrained_params"](1), tokens, repeats)
+    against_gradient("MiniLM", minilm.forward, minilm.pretrained_params(1), tokens, repeats)
     for side in 32, 96:
         images = rng.standard_normal((EXAMPLES, side, side, 3), "f")
         against_gradient("ResNet-18", *resnet18(), images, repeats)

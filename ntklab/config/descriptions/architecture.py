@@ -121,6 +121,7 @@ def _of_built_in(make: Callable[[Any, Any], Any], model: Architecture, spec: Has
 
 def check_model(name: str, value: Any) -> Architecture:
     """Return `value`, if it describes a network."""
+    checks.not_torch(name, value)
     if not isinstance(value, Architecture):
         raise Refusal(f"{name} must be a ntklab.MLP or a ntklab.Model, not {reprlib.repr(value)}")
     return value

@@ -64,7 +64,7 @@ class Stateful:
 
 @dataclass(frozen=True)
 class Model(Architecture):
-    """Any JAX model, as a function of its width. It goes wherever an `MLP` does.
+    """Any JAX or PyTorch model, as a function of its width. It goes wherever an `MLP` does.
 
     `build(width, outputs, **options)` returns one of:
 
@@ -73,13 +73,14 @@ class Model(Architecture):
       among the parameters are trained, and plain Python numbers are constants;
     - a Flax linen module, which may have BatchNorm and Dropout;
     - a Flax NNX module, if `build` has a keyword `rngs`, which then gets `nnx.Rngs`;
+    - a PyTorch module without a training mode. `build` is called under each network's own seed;
     - a `Stateful`, for any other model that has running statistics or draws random numbers;
     - a `Pretrained`, which starts from given weights;
     - a network of `ntklab.stax` layers, which brings its infinite-width kernel with it.
 
-    Images come as (examples, height, width, channels), or flat if the model takes only that. Other
-    data come as (examples, features). In a task with `as_is`, the inputs come unchanged, and the
-    outputs may have axes of positions.
+    Images come as (examples, height, width, channels), with the channels first for PyTorch, or flat
+    if the model takes only that. Other data come as (examples, features). In a task with `as_is`,
+    the inputs come unchanged, and the outputs may have axes of positions.
 
     Attributes:
         source: The function `build`, its name as "file.py:build" or "package.module:build", or
@@ -211,6 +212,7 @@ class Pretrained(Model):
     """
 
     def __init__(self, f: Callable[[Any, Any], Any], params: Any) -> None:
+        checks.not_torch("f", f)
         if not callable(f):
             raise Refusal(
                 f"ntklab.Pretrained takes a function f(params, x), not {type(f).__name__}; for an "

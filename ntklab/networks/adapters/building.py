@@ -1,8 +1,9 @@
 """Call a model's `build`, and convert the network that it returns to `Functions`.
 
 A `Model` describes a network by a function `build(width, outputs, **options)`. That may return a
-pair (init, apply), a Flax module, a stax network, a function with given weights (`Pretrained`), or
-a pair that also carries a state (`Stateful`). `name` is always what messages call the model.
+pair (init, apply), a module of Flax or PyTorch, a stax network, a function with given weights
+(`Pretrained`), or a pair that also carries a state (`Stateful`). `name` is always what messages
+call the model.
 """
 
 import inspect
@@ -18,12 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ntklab._util import references
+from ntklab._util import references, tensors
 from ntklab._util.checks import Refusal
 from ntklab.autodiff import parameters
 from ntklab.autodiff.inputs import Inputs
 from ntklab.config.descriptions.custom import Model, Stateful, given_weights
-from ntklab.networks.adapters import flax_modules, stax_models
+from ntklab.networks.adapters import flax_modules, stax_models, torch_modules
 
 # Names of an argument that takes the number of outputs, such as outputs, n_out, dout, num_classes
 # or vocab_size; but not label_smoothing or output_scale.
@@ -32,6 +33,10 @@ NAME_OF_OUTPUTS = re.compile(
     r"(out|output|class|classe|categorie|label|target|logit|vocab|vocabulary)s?"
     r"(_?(d|dim|dimension|size|feature|channel|unit|count|num|width|classe)s?)*",
     re.IGNORECASE,
+)
+CHANNELS_FIRST = (
+    "It got images with their channels moved first, of shape {}. If your arrays have them first "
+    "already, set as_is"
 )
 
 
@@ -49,6 +54,8 @@ class Functions(NamedTuple):
         kernel: For stax layers, neural-tangents' `kernel_fn`.
         is_pretrained: Whether `init` gives the user's own weights, whatever its arguments.
         own_apply: The model's `apply` as its library has it, if that is not `apply`.
+        check: `check(x)` tries the model on a batch, and refuses what its library alone can show.
+        has_channels_first: Whether it takes images as (examples, channels, height, width).
     """
 
     init: Callable[[Array, Inputs], Any]
@@ -58,6 +65,8 @@ class Functions(NamedTuple):
     kernel: Callable[..., Any] | None = None
     is_pretrained: bool = False
     own_apply: Callable[..., Any] | None = None
+    check: Callable[[Inputs], None] = lambda x: None
+    has_channels_first: bool = False
 
     def split(
         self, name: str, variables: Any, patterns: Sequence[str] | None = None
@@ -135,9 +144,25 @@ def _of_stateful(name: str, model: Stateful) -> Functions:
     return Functions(init, apply, partial(run, training=True), "0", own_apply=model.apply)
 
 
-def builder_of(model: Model) -> Callable[..., Functions]:
+def _with_channels_last(functions: Functions) -> Functions:
+    """The functions of a model that `has_channels_first`, for ntklab's images."""
+
+    def moved(images: Array) -> Array:
+        return images.transpose(0, 3, 1, 2)
+
+    def apply(variables: Any, images: Array) -> Array:
+        try:
+            return functions.apply(variables, moved(images))
+        except Refusal as error:
+            raise Refusal(f"{error}. {CHANNELS_FIRST.format(moved(images).shape[1:])}") from error
+
+    return functions._replace(apply=apply, check=lambda images: functions.check(moved(images)))
+
+
+def builder_of(model: Model, gets_images: bool = False) -> Callable[..., Functions]:
     """A function from (width, outputs) to the `Functions` of a model whose code is loaded.
 
+    If the model `gets_images`, they are (examples, height, width, channels) whatever its library.
     `like_mlp` is set only for the built-in convnet and resnet: an MLP with their depth and scales.
     """
     name, like = references.name_of(model.source), model.like_mlp
@@ -146,7 +171,9 @@ def builder_of(model: Model) -> Callable[..., Functions]:
 
     def build(width: int, outputs: int) -> Functions:
         sizes = {"width": width, "outputs": outputs}
-        return functions_of(name, function, sizes, **deepcopy(options))
+        functions = functions_of(name, function, sizes, **deepcopy(options))
+        is_moved = gets_images and functions.has_channels_first
+        return _with_channels_last(functions) if is_moved else functions
 
     return build
 
@@ -162,8 +189,8 @@ def functions_of(
         _check_call(name, function, *sizes, **options, rngs=None)
         return Functions(*flax_modules.of_nnx(name, build), own_apply=_call_module)
     _check_call(name, function, *sizes, **options)
-    with references.users_code():
-        built = build()
+    if tensors.is_module(built := torch_modules.sketched(build)):
+        return Functions(**torch_modules.of_torch(name, build, built), has_channels_first=True)  # type: ignore[arg-type]
     if given := given_weights(built):
         f, params = given
         return Functions(lambda key, x: params, f, is_pretrained=True)
@@ -181,7 +208,7 @@ def functions_of(
     if not (isinstance(built, tuple | list) and len(built) in (2, 3) and all(map(callable, built))):
         raise Refusal(
             f"{name} must return a pair of functions (init, apply), a Flax module, a "
-            f"ntklab.Stateful, a ntklab.Pretrained or a stax network, not "
+            f"PyTorch module, a ntklab.Stateful, a ntklab.Pretrained or a stax network, not "
             f"{reprlib.repr(built)}. For Equinox, docs/models.md shows the pair"
         )
     init, apply, *kernel = built

@@ -38,7 +38,7 @@ from ntklab.networks.scaling.traces import Traces
 
 def traces_of(model: Model, spec: NetworkSpec) -> Traces:
     """A loaded model at all widths, with the base width `spec.width`."""
-    name, build = references.name_of(model.source), builder_of(model)
+    name, build = references.name_of(model.source), builder_of(model, spec.has_images)
     return Traces(name, partial(build, outputs=spec.outputs), spec.batch(2), spec.width)
 
 

@@ -94,6 +94,7 @@ def _wrap(
 def _traces_of(build: Any, x: Inputs, base_width: int, outputs: int | None) -> Traces:
     """The model that the arguments of `rescale` describe. `x` is checked already."""
     base = checks.whole("base_width", base_width)
+    checks.not_torch("build", build)
     if not callable(build):
         raise Refusal(f"build must be a function of the width, not {type(build).__name__}")
     name = references.name_of(build).rpartition(":")[2]
@@ -101,7 +102,10 @@ def _traces_of(build: Any, x: Inputs, base_width: int, outputs: int | None) -> T
     needed = [each for each in needed if each.name != "rngs"]
     count = checks.whole("outputs", 1 if outputs is None else outputs)
     more = {"outputs": count} if outputs is not None or len(needed) > 1 else {}
-    return Traces(name, lambda width: functions_of(name, build, {"width": width} | more), x, base)
+    traces = Traces(name, lambda width: functions_of(name, build, {"width": width} | more), x, base)
+    with jax.core.eval_context():
+        traces.functions_at(base).check(x)
+    return traces
 
 
 def _first_inputs(x: Any) -> Inputs:

@@ -178,13 +178,15 @@ class Watched:
         function: The function, with the arrays that were differentiated in the last measurement.
         first: The outputs at w₀.
         squared_start: |w₀|² of each layer.
+        may_train: For each array, whether it is differentiated once it has moved.
     """
 
     def __init__(self, given: Kept, follows_moves: bool, directions: int | None) -> None:
         function, self.start, self.x, _ = given
         has_many = function.layout.outputs > MOST_EXACT_OUTPUTS
         self.function = replace(function, directions=directions or DIRECTIONS * has_many)
-        self._follows_moves, self._first_kernel = follows_moves, np.empty((0, 0))
+        self.may_train = np.array(function.tree.is_weight) & follows_moves
+        self._first_kernel = np.empty((0, 0))
         trials.check_keeps_its_weights(function, self.start, self.x)
         self._gains = gains_in(function.forward.jaxpr, len(self.start))
         room.check_kernel_fits(len(function.output), len(function.output), 1)
@@ -250,9 +252,8 @@ class Watched:
         """Compare the function at these parameters with that at the initial ones."""
         squares, _, shares = np.asarray(_sizes(arrays, self.start), float)
         moved, trained = _moved(squares, shares, self.start), self.function.trained
-        is_weight = np.array(self.function.tree.is_weight)
-        if self._follows_moves and (moved & is_weight).any():
-            trained = tuple((moved & is_weight).tolist())
+        if (moved & self.may_train).any():
+            trained = tuple((moved & self.may_train).tolist())
         if trained != self.function.trained or not self._first_kernel.size:
             self._differentiate(trained)
         change = _change(self.function, arrays, self.start)

@@ -15,13 +15,14 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from ntklab._util import checks, references
+from ntklab._util import checks, references, tensors
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import Note, note
 from ntklab.autodiff import inputs, products
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_traced
 from ntklab.autodiff.parameters import patterns_in
+from ntklab.autodiff.pytorch.convert import from_torch
 from ntklab.config import Training
 from ntklab.config.variables import VARIABLES, NamedArrays
 from ntklab.data.task import Task
@@ -35,6 +36,7 @@ from ntklab.training.setup_notes import directions_note, zero_start_notes
 from ntklab.training.snapshot import Snapshot, read_only_task
 
 NEED_LABELS = ("sharpness", "alignment")
+IGNORED_BY_TORCH = -100  # the class that PyTorch's losses leave out, where ntklab's leave out -1
 MOST_LOGGED = 32  # a probe's vector of up to so many numbers goes into the row too
 COUPLED = note(
     "coupled",
@@ -200,6 +202,59 @@ class Watch:
             "wrt": patterns and [*patterns],
         }
         self._id, self._rows = uuid.uuid4().hex[:16], dict[int, _Row]()
+        self._takes_modules, self._follows_requires_grad = False, False
+
+    @classmethod
+    def from_torch(
+        cls,
+        module: Any,
+        x: Any,
+        y: Any = None,
+        loss: str | Callable[..., Any] = "squared",
+        probes: Sequence[str | Callable[..., Any]] = (),
+        *,
+        wrt: Any = None,
+        directions: int | None = None,
+        name: str | None = None,
+    ) -> "Watch":
+        """A watch for a PyTorch loop. Call it as `watch(module, step)`.
+
+        It measures the module in evaluation mode, and never changes it, its mode or PyTorch's
+        random state. The kernel is that of the parameters that have `requires_grad` and have moved.
+
+        Args:
+            module: A `torch.nn.Module` at its initial weights, as for `ntklab.from_torch`.
+            x: The examples to measure on: tensors, or a tokenizer's batch. Some 32 will do.
+            y: Their labels. A class of -100 is ignored.
+            loss: "squared", "cross_entropy", or your own function in JAX.
+            probes: What else to measure on x, as for a `Watch`.
+            wrt: Differentiate the parameters of these names, whether or not they move.
+            directions: Estimate the kernel from so many random projections of the outputs.
+            name: The title of the plots and the report.
+        """
+        f, params = from_torch(module, x)
+        # One that is frozen now may train later, so all parameters count as weights.
+        needs_gradient, weights = list(params["params"]), params.pop("frozen", {})
+        params["params"] |= weights
+        if y is not None and (y := tensors.as_numpy(y)).dtype.kind == "i":
+            y = np.where(y == IGNORED_BY_TORCH, -1, y)
+        first = wrt or needs_gradient
+        watch = cls(f, params, x, y, loss, probes, wrt=first, directions=directions, name=name)
+        watch._takes_modules, watch._follows_requires_grad = True, wrt is None
+        watch._keys["wrt"] = wrt and watch._keys["wrt"]
+        return watch
+
+    def _params_in(self, module: Any) -> Any:
+        """The present tensors of a PyTorch module, in the tree of the initial ones."""
+        if not tensors.is_module(module):
+            raise Refusal("this watch is for PyTorch; call it as watch(module, step)")
+        from ntklab.autodiff.pytorch.module import array_of, unwrapped
+
+        named = dict((module := unwrapped(module)).named_parameters())
+        if self._follows_requires_grad:
+            layers = self._watched.function.tree.layers
+            self._watched.may_train |= [n in named and named[n].requires_grad for n in layers]
+        return jax.tree.map(array_of, {"params": named, "buffers": dict(module.named_buffers())})
 
     def _measured(self, arrays: list[Any], step: int) -> _Row:
         """The row for these arrays. No probe of the user's is called on a network that diverged."""
@@ -233,11 +288,13 @@ class Watch:
         millionfold. All others are then NaN.
 
         Args:
-            params: The weights w, in a tree like the initial one.
+            params: The weights w, in a tree like the initial one. After `from_torch`, the module.
             step: How many steps have been taken; by default one more than at the last call. A step
                 that is given again replaces its earlier row.
         """
         _check_is_not_traced(params, step)
+        params = self._params_in(params) if self._takes_modules else params
+        step = tensors.as_numpy(step) if tensors.is_tensor(step) else step  # type: ignore[assignment]
         step = max(self._rows, default=0) + 1 if step is None else step
         step = checks.whole("step", step.item() if getattr(step, "size", 0) == 1 else step, 0)  # type: ignore[attr-defined]
         with self._numerics(), np.errstate(all="ignore"):

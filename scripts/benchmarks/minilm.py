@@ -1,11 +1,7 @@
-"""The sentence encoder all-MiniLM-L6-v2 in plain JAX, with a new head, and a small task for it.
+"""The sentence encoder all-MiniLM-L6-v2 with a new head, written by hand in JAX.
 
 The weights (90 MB, Apache 2.0) are by the Sentence Transformers project, and download by name.
-It needs: pip install huggingface_hub safetensors
 """
-
-import itertools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +9,8 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-import ntklab
-
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS, HEADS, SIZE = 6, 12, 384
-
-THINGS = "film meal hotel lecture concert book journey service garden match"
-FRAMES = "the {} was {} .", "we found the {} {} .", "that {} seemed rather {} ."
-TRAINING_WORDS = (  # of blame, and of praise
-    "awful dull dreadful poor bad horrible boring terrible miserable unpleasant",
-    "wonderful great lovely superb delightful excellent pleasant brilliant charming enjoyable",
-)
-TEST_WORDS = (
-    "disappointing rotten useless nasty annoying painful stupid pathetic ugly disgusting",
-    "splendid fantastic beautiful impressive magnificent perfect exciting inspiring elegant fine",
-)
 
 
 def pretrained_params(outputs=2):
@@ -66,24 +49,3 @@ def forward(params, tokens):
         h = normalized(f"{layer}.output", h + dense(f"{layer}.output.dense", inner))
     sentence = (h * is_word[..., None]).sum(axis=1)
     return dense("head", sentence / jnp.linalg.norm(sentence, axis=1, keepdims=True))
-
-
-def opinions(train=64, test=128, length=8):
-    """Is a sentence blame (0) or praise (1)? The test set has adjectives of its own."""
-    vocabulary = Path(hf_hub_download(NAME, "vocab.txt")).read_text("utf-8").split("\n")
-    rng = np.random.default_rng(0)
-
-    def tokens_of(sentence):  # each word here is one token; other text needs the model's tokenizer
-        tokens = [vocabulary.index(word) for word in f"[CLS] {sentence} [SEP]".split()]
-        return tokens + [0] * (length - len(tokens))
-
-    def drawn(count, words):
-        labelled = [(word, label) for label, text in enumerate(words) for word in text.split()]
-        every = list(itertools.product(FRAMES, THINGS.split(), labelled))
-        chosen = [every[index] for index in rng.choice(len(every), count, replace=False)]
-        sentences = [frame.format(thing, word) for frame, thing, (word, _) in chosen]
-        return np.array(list(map(tokens_of, sentences))), np.array(
-            [label for _, _, (_, label) in chosen]
-        )
-
-    return ntklab.Task(*drawn(train, TRAINING_WORDS), *drawn(test, TEST_WORDS), as_is=True)
