@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 import ntklab
 from ntklab.networks.network import NetworkSpec
@@ -96,9 +97,24 @@ def by_numpy(width, outputs):
     return module
 
 
+def with_a_drawn_number(width, outputs):
+    module, factor = mlp(width, outputs), torch.rand(1).item()
+    module.register_forward_hook(lambda _, x, f: factor * f)
+    return module
+
+
+def with_a_list(width, outputs):
+    module, masks = mlp(width, outputs), [torch.randn(width)]
+    module[0].register_forward_hook(lambda _, x, h: masks[0] * h)
+    return module
+
+
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
+        (lambda width, _: mlp(width, 1).insert(1, spectral_norm(nn.Linear(8, 8))), "training mode"),
+        (with_a_drawn_number, "Python number that differs between seeds"),
+        (with_a_list, "use register_buffer"),
         (lambda width, outputs: mlp(width, outputs).insert(1, nn.Dropout(1e-9)), "training mode"),
         (lambda width, outputs: mlp(width, outputs).insert(1, nn.BatchNorm1d(8)), "training mode"),
         (seeded, "same weights under every seed"),

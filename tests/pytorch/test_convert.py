@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch_models import bert, by_autograd, kernel_of, lora, outputs
 
 import ntklab
@@ -81,6 +82,7 @@ WAYS = {
     "a Function with the true gradient": lambda self, h: Square.apply(h, 2),
     "in place": lambda self, h: functional.relu(h.mul_(2), inplace=True),
     "a layer that is used twice": lambda self, h: self.first(h.tanh()[:, :3]),
+    "a checkpoint": lambda self, h: checkpoint(self.first, h[:, :3].sin(), use_reentrant=False),
     "type_as": lambda self, h: h * (h > 0).type_as(h),
 }
 
@@ -101,6 +103,7 @@ REFUSED = {
     "gradients of Net in JAX differ .* first.weight": lambda self, h: Square.apply(h, 1),
     "outputs of Net in JAX differ": through_a_view,
     "may draw random numbers": lambda self, h: h + torch.randn_like(h),
+    "rewrites its own weights": lambda self, h: h + self.last.weight.data.clamp_(0, 1).sum(),
     "not finite": lambda self, h: h / 0,
 }
 
@@ -110,7 +113,8 @@ def test_what_would_differ_from_pytorch_is_refused(cause):
     module, state = Net(REFUSED[cause]), torch.get_rng_state()
     with pytest.raises(ntklab.Refusal, match=cause):
         ntklab.from_torch(module, X)
-    assert torch.equal(state, torch.get_rng_state()) and module.first(X).requires_grad
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(map(torch.equal, module.parameters(), Net().parameters()))
 
 
 def test_a_readout_of_zeros_does_not_hide_a_wrong_gradient():
@@ -154,13 +158,47 @@ def test_the_module_is_not_changed_and_params_are_a_copy():
     np.testing.assert_allclose(f(params, X), expected, atol=1e-6)
 
 
-def test_a_module_that_merges_its_adapter_in_eval_keeps_the_adapters_gradient():
-    class Merging(Net):
-        def train(self, mode=True):
-            self.between = self.between if mode else lambda self, h: h.detach()
-            return super().train(mode)
+class Scaled(Net):
+    scale = 3.0
 
-    assert_has_its_kernel(Merging(), X, Net())
+    def train(self, mode=True):
+        self.scale = 3.0 if mode else 1.0
+        return super().train(mode)
+
+
+def test_a_modules_own_evaluation_mode_is_used_unless_it_changes_the_weights():
+    class Merging(Net):
+        def eval(self):
+            self.first.weight.data += 1
+
+    assert_has_its_kernel(Scaled(lambda self, h: (self.scale * h).tanh()), X)
+    with pytest.raises(ntklab.Refusal, match="merge_weights=False"):
+        ntklab.from_torch(Merging(), X)
+
+
+def test_a_lambda_over_a_layer_is_refused_before_it_changes_that():
+    module = Net()
+    module.norm, module.between = nn.BatchNorm1d(4), lambda _, h: module.norm(h)
+    with pytest.raises(ntklab.Refusal, match="If a lambda"):
+        ntklab.from_torch(module, X)
+    assert module.norm.num_batches_tracked == 0 and not module.norm.running_mean.any()
+
+
+def test_a_hook_that_records_fires_once_and_one_that_returns_counts():
+    module, seen = Net(), []
+    module.first.register_forward_hook(lambda _, x, h: seen.append(h.detach().numpy()))
+    module.first.register_forward_hook(lambda _, x, h: 2 * h)
+    module.kept = [module.last(torch.ones(4))]
+    assert_has_its_kernel(module, X)
+    assert list(map(len, seen)) == [4, 5]  # the conversion's check, and then the test's autograd
+
+
+def test_a_bare_squeeze_works():
+    class Squeezing(Net):
+        def forward(self, x):
+            return super().forward(x.squeeze())
+
+    assert_has_its_kernel(Squeezing(), X[:, None])
 
 
 def test_requires_grad_says_which_arrays_train():

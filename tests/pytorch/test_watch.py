@@ -67,6 +67,21 @@ def test_a_loop_in_bfloat16_is_measured_without_its_rounding():
     assert watch(module, 2)["kernel_drift"] == pytest.approx(drift(first, module.float()), 1e-4)
 
 
+def test_a_cast_to_half_precision_after_the_watch_was_made_is_refused():
+    watch = ntklab.Watch.from_torch(module := network(), X)
+    with pytest.raises(ntklab.Refusal, match="are in half precision, and were not"):
+        watch(module.bfloat16(), 1)
+
+
+def test_classes_may_be_on_the_second_axis():
+    torch.manual_seed(0)
+    module, x, y = nn.Conv1d(2, 3, 1), torch.randn(6, 2, 5), torch.randint(3, (6, 5))
+    row = ntklab.Watch.from_torch(module, x, y, "cross_entropy")(module, 0)
+    assert row["train_loss"] == pytest.approx(functional.cross_entropy(module(x), y).item(), 1e-5)
+    with pytest.raises(ntklab.Refusal, match="second axis or on their last"):
+        ntklab.Watch.from_torch(module, x[..., :3], y[:, :3], "cross_entropy")
+
+
 def test_labels_of_minus_100_are_ignored():
     torch.manual_seed(0)
     module, x = gpt2()
@@ -112,3 +127,24 @@ def test_the_trainers_logs_and_its_trackers_get_the_rows(tmp_path):
     f, params = ntklab.from_torch(module, x)  # the Trainer has left it in mixed precision
     loss = functional.cross_entropy(torch.tensor(np.array(f(params, x))), y)
     assert logged[-1]["watched_loss"] == pytest.approx(loss.item(), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_the_step_of_an_early_stop_is_measured(tmp_path):
+    class Classifier(nn.Linear):
+        def forward(self, x, labels=None):
+            logits = super().forward(x)
+            loss = {} if labels is None else {"loss": functional.cross_entropy(logits, labels)}
+            return loss | {"logits": logits}
+
+    watch = ntklab.Watch.from_torch(module := Classifier(3, 2), {"x": X})
+    rows = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
+    options = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "save_strategy": "no"}
+    arguments = hf.TrainingArguments(tmp_path, use_cpu=True, num_train_epochs=9, **options)
+    callbacks = [hf.EarlyStoppingCallback(2, 1.0), ntklab.trainer_callback(watch)]
+    trainer = hf.Trainer(module, arguments, None, rows, rows, callbacks=callbacks)
+    trainer.train()
+    logged = [each["step"] for each in trainer.state.log_history if "kernel_drift" in each]
+    assert (
+        logged == watch.history.step.values.tolist() and logged[-1] == trainer.state.global_step < 9
+    )

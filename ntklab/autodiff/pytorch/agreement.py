@@ -1,7 +1,7 @@
 """Refuse a converted module unless its outputs and one gradient are those that PyTorch computes.
 
 torchax can differ from PyTorch in silence: in a default, in a write through a view, or in a
-backward pass that the module's author wrote. Both run one copy of the module, on a few examples.
+backward pass that the module's author wrote. So both run the module, on a few examples.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch import nn
 
 from ntklab._util import checks, references, tensors
 from ntklab._util.checks import Refusal
@@ -18,10 +19,11 @@ from ntklab.autodiff import inputs
 from ntklab.autodiff.compiling import quick_jit
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import float64, full_precision
+from ntklab.autodiff.pytorch import copies
 from ntklab.autodiff.pytorch.module import (
     ModuleFunction,
     array_of,
-    by_name,
+    called,
     collections_of,
     ordinary_modes,
 )
@@ -65,11 +67,11 @@ def as_tensors(x: Inputs, like: torch.Tensor) -> Any:
     return jax.tree.map(converted, x)
 
 
-def _trial_weight(weight: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
-    """The weight; or small numbers if it is all zeros, as that would hide other gradients."""
-    if not (weight := tensors.widened(weight)).any():
-        weight = torch.tensor(0.02 * rng.standard_normal(weight.shape)).to(weight)
-    return weight.requires_grad_()
+def changed_tensors(before: dict[str, torch.Tensor], module: nn.Module) -> list[str]:
+    """The names of those tensors that differ from the module's present ones."""
+    now = copies.named_tensors(module)
+    pairs = {name: (tensors.widened(each), now.get(name)) for name, each in before.items()}
+    return [n for n, (old, new) in pairs.items() if new is None or not torch.equal(old, new)]
 
 
 def _compare(name: str, ours: Any, theirs: Any) -> None:
@@ -79,7 +81,8 @@ def _compare(name: str, ours: Any, theirs: Any) -> None:
         raise Refusal(
             f"the outputs of {name} in JAX differ from PyTorch's own, by a share of "
             f"{difference / norm(theirs[0]):.1e}. It may draw random numbers even in evaluation "
-            "mode, or write into a view of a tensor, which torchax does not always follow"
+            "mode, use autocast, write into a view of a tensor, or keep a Python number that "
+            "differs between seeds"
         )
     least = NEGLIGIBLE * max(map(norm, theirs[1].values()))
     if wrong := [
@@ -94,34 +97,62 @@ def _compare(name: str, ours: Any, theirs: Any) -> None:
         )
 
 
-def check_against_torch(f: ModuleFunction, module: torch.nn.Module, x: Inputs) -> None:
-    """Compare f(w, x) and the gradient of v · f, for a random v, at the weights w of `module`."""
-    name, rng, collections = f.__name__, np.random.default_rng(0), collections_of(module)
+def _in_torch(module: nn.Module, copy: nn.Module, x: Inputs) -> tuple[Any, Any, Any]:
+    """Run a module's `copy`. Give its tensors, a random v, and (f, the gradient of v · f)."""
+    name, rng = type(module).__name__, np.random.default_rng(0)
+    weights, parameters = collections_of(copy)["params"], dict(module.named_parameters())
+    if changed := changed_tensors(parameters, copy):
+        raise Refusal(
+            f"eval() changes the weights of {name}: {checks.listed(changed, 4)}. If it merges an "
+            "adapter, as loralib does, build it with merge_weights=False"
+        )
+    for weight in (each.data for each in weights.values() if not each.any()):
+        weight += torch.tensor(0.02 * rng.standard_normal(weight.shape)).to(weight)
+    before = jax.tree.map(lambda tensor: tensor.detach().clone(), collections_of(copy))
+    copies.drop_observers_when_called(copy)
+    batch = as_tensors(x, next(iter(weights.values())))
+    try:
+        with references.users_code(), copies.Untouched(module):
+            output = called(copy, batch)
+    except RuntimeError as error:
+        error.add_note("That was in PyTorch, in a copy of the module that has no half precision.")
+        raise
+    if changed := changed_tensors(before["params"] | before.get("frozen", {}), copy):
+        raise Refusal(
+            f"{name} rewrites its own weights when it is called, as a max_norm does: "
+            f"{checks.listed(changed, 4)}. Do that after the optimizer's step instead"
+        )
+    if not (output.requires_grad and output.isfinite().all()):
+        raise Refusal(
+            f"in PyTorch itself, the outputs of {name} on x are not finite, or do not depend on "
+            "any of its parameters that has requires_grad"
+        )
+    v = torch.tensor(rng.standard_normal(output.shape)).to(output)
+    gradients = torch.autograd.grad(output, weights, v, materialize_grads=True)  # type: ignore[arg-type]
+    return before, v, jax.tree.map(tensors.as_numpy, (output, dict(gradients)))
+
+
+def checked_function(
+    module: nn.Module, x: Inputs, f: ModuleFunction | None = None
+) -> ModuleFunction:
+    """The module's JAX function, if that agrees with PyTorch on x. Any `f` is taken for it.
+
+    Arrays of zeros get small values for the comparison, as they would hide other gradients.
+    """
     x = few_examples(x)
     with plain_torch():
-        weights = {key: _trial_weight(each, rng) for key, each in collections.pop("params").items()}
-        rest = {key: tensors.widened(each) for key, each in by_name(collections).items()}
-        # A module may write into its buffers, and these are still the user's own.
-        copies = {key: rest[key].clone() for key in collections.get("buffers", ())}
-        with references.users_code():
-            batch = as_tensors(x, first := next(iter(weights.values())))
-            output = f.on_tensors(weights | rest | copies, batch)
-        if not (output.requires_grad and output.isfinite().all()):
-            raise Refusal(
-                f"in PyTorch itself, the outputs of {name} on x are not finite, or do not depend "
-                "on any of its parameters that has requires_grad"
-            )
-        v = torch.tensor(rng.standard_normal(output.shape)).to(output)
-        gradients = torch.autograd.grad(output, weights, v, materialize_grads=True)  # type: ignore[arg-type]
-        theirs = jax.tree.map(tensors.as_numpy, (output, dict(gradients)))
+        params, v, theirs = _in_torch(module, copy := copies.for_evaluation(module), x)
+        function = f or ModuleFunction(copy, type(module).__name__)
+    del copy
 
-    def in_jax(weights: Any, rest: Any, x: Inputs, v: Any) -> Any:
-        values, pull_back = jax.vjp(lambda w: f({"params": w, "frozen": rest}, x), weights)
-        return values, pull_back(v.astype(values.dtype))[0]
+    def in_jax(params: Any, x: Inputs, v: Any) -> Any:
+        values, pull_back = jax.vjp(lambda w: function(params | {"params": w}, x), params["params"])
+        return values, pull_back(v.reshape(values.shape).astype(values.dtype))[0]
 
-    is_double = first.dtype == torch.float64
+    is_double = any(each.dtype == torch.float64 for each in params["params"].values())
     with float64() if is_double else full_precision():
-        weights, rest, v = jax.tree.map(array_of, (weights, rest, v))
+        params, v = jax.tree.map(array_of, (params, v))
         x = inputs.cast(x, np.float64 if is_double else np.float32)
-        ours = jax.device_get(quick_jit(in_jax)(weights, rest, x, v))
-    _compare(name, ours, theirs)
+        ours = jax.device_get(quick_jit(in_jax)(params, x, v))
+    _compare(function.__name__, ours, theirs)
+    return function

@@ -40,9 +40,6 @@ def from_torch(module: Any, x: Any) -> tuple[Callable[[Any, Any], Array], dict[s
     from ntklab.autodiff.pytorch import agreement
     from ntklab.autodiff.pytorch import module as bridge
 
-    with bridge.ordinary_modes():
-        collections = bridge.collections_of(module := bridge.unwrapped(module))
-        params = jax.tree.map(lambda tensor: bridge.array_of(tensor).copy(), collections)
-        f = bridge.ModuleFunction(module)
-    agreement.check_against_torch(f, module, bridge.batch_of(x))
-    return f, jax.block_until_ready(params)
+    collections = bridge.collections_of(module := bridge.unwrapped(module))
+    params = jax.tree.map(lambda tensor: bridge.array_of(tensor).copy(), collections)
+    return agreement.checked_function(module, bridge.batch_of(x)), jax.block_until_ready(params)

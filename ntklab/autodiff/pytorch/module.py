@@ -8,7 +8,6 @@ import inspect
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from ntklab._util.checks import Refusal
 from ntklab.autodiff import inputs
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import current_device, is_traced
+from ntklab.autodiff.pytorch.copies import named_tensors, without_weights
 from ntklab.autodiff.pytorch.operations import Environment, as_refusals
 
 Collections = dict[str, dict[str, Any]]
@@ -82,31 +82,6 @@ def batch_of(x: Any) -> Inputs:
     return structure.unflatten(a if is_traced(a) else checks.finite("x", a) for a in parts)
 
 
-def _without_weights(module: nn.Module) -> nn.Module:
-    """A copy of the module whose parameters and buffers have no entries, and so take no memory."""
-    copies: dict[int, Any] = {}
-    for part in module.modules():
-        for value in vars(part).values():  # `deepcopy` refuses one that has a gradient's history
-            if isinstance(value, torch.Tensor):
-                copies[id(value)] = tensors.widened(value).clone()
-    for tensor in *module.parameters(), *module.buffers():
-        empty, is_weight = torch.empty_like(tensor, device="meta"), isinstance(tensor, nn.Parameter)
-        copies[id(tensor)] = nn.Parameter(empty, requires_grad=False) if is_weight else empty
-    return deepcopy(module, copies)
-
-
-def in_evaluation_mode(module: nn.Module) -> nn.Module:
-    """Put a module that ntklab owns into evaluation mode, and out of accelerate's mixed precision.
-
-    It does not call `eval`, which some modules extend to merge their weights or to fetch kernels.
-    """
-    for part in module.modules():
-        part.training = False
-        if unmixed := vars(part).get("_original_forward"):
-            part.forward = unmixed
-    return module
-
-
 def _arguments(module: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A mapping as keywords and a tuple as several arguments, unless the module takes it whole."""
     if isinstance(x, Mapping | tuple):
@@ -152,18 +127,11 @@ def ordinary_modes() -> Iterator[None]:
 
 
 class ModuleFunction:
-    """f(params, x): a module in evaluation mode. It has its own copy of it, without the weights."""
+    """f(params, x), for a module in evaluation mode. It keeps a copy, without the weights."""
 
-    def __init__(self, module: nn.Module, name: str | None = None) -> None:
-        self.__name__ = name or type(module).__name__
-        self.module = in_evaluation_mode(_without_weights(module))
-        self.names = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
-
-    def on_tensors(self, named: dict[str, torch.Tensor], x: Any) -> torch.Tensor:
-        """The output, from tensors for all of the module's `names` and for the inputs."""
-        arguments, keywords = _arguments(self.module, x)
-        with CALLING:
-            return _output_in(torch.func.functional_call(self.module, named, arguments, keywords))
+    def __init__(self, evaluated: nn.Module, name: str) -> None:
+        self.__name__, self.module = name, without_weights(evaluated)
+        self.names = set(named_tensors(evaluated))
 
     def __call__(self, params: Collections, x: Inputs) -> Array:
         checks.not_torch("params", *jax.tree.leaves(params))
@@ -180,5 +148,11 @@ class ModuleFunction:
             with jax.core.eval_context():  # it makes a random key
                 environment = Environment()
             with as_refusals(self.__name__), environment:
-                output = self.on_tensors(*jax.tree.map(environment.j2t_iso, arrays))
-                return environment.t2j_iso(output)  # type: ignore[no-any-return]
+                named, batch = jax.tree.map(environment.j2t_iso, arrays)
+                result = torch.func.functional_call(
+                    self.module, named, *_arguments(self.module, batch)
+                )
+                output: Array = environment.t2j_iso(_output_in(result))
+        # On a batch of one, a bare `.squeeze()` takes the examples' axis too.
+        is_one = {array.shape[:1] for array in jax.tree.leaves(arrays[1])} == {(1,)}
+        return output[None] if is_one and output.shape[:1] != (1,) else output

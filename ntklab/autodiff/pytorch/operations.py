@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ntklab._util.checks import Refusal
 from ntklab._util.tensors import as_numpy
+from ntklab.autodiff.pytorch.copies import OUT_OF_REACH
 from ntklab.autodiff.pytorch.loading import torchax
 
 WRAPPERS = torchax.tensor.Tensor, torchax.view.View
@@ -145,6 +146,8 @@ class Environment(torchax.tensor.Environment):  # type: ignore[name-defined]
         """A tensor that is no parameter or buffer, such as a fixed mask, as a constant."""
         if isinstance(tensor, WRAPPERS):
             return tensor
+        if tensor.is_meta:
+            raise Refusal(f"the module {OUT_OF_REACH}")
         with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
             return self.j2t_iso(jnp.asarray(as_numpy(tensor)))  # type: ignore[no-any-return]
 

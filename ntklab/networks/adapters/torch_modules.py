@@ -83,16 +83,18 @@ def _check_has_no_training_mode(name: str, module: Any, x: Inputs) -> None:
     """Refuse a module that, in the mode it was built in, is not the function of evaluation mode."""
     import torch
 
-    from ntklab.autodiff.pytorch.agreement import as_tensors, few_examples, plain_torch
-    from ntklab.autodiff.pytorch.module import called, in_evaluation_mode
+    from ntklab.autodiff.pytorch import agreement
+    from ntklab.autodiff.pytorch.module import called
 
-    with DRAWING, plain_torch(), references.users_code():
-        batch = as_tensors(few_examples(x), next(module.float().parameters()))
+    with DRAWING, agreement.plain_torch(), references.users_code():
+        batch = agreement.as_tensors(agreement.few_examples(x), next(module.float().parameters()))
+        buffers = {key: buffer.clone() for key, buffer in module.named_buffers()}
         random_state, as_built = torch.get_rng_state(), called(module, batch)
         draws = not torch.equal(random_state, torch.get_rng_state())
-        evaluated = called(in_evaluation_mode(module), batch)
-        differs = not torch.allclose(as_built, evaluated, equal_nan=True)
-    if draws or differs:
+        keeps_state = agreement.changed_tensors(buffers, module)
+        module.eval()
+        differs = not torch.allclose(as_built, called(module, batch), equal_nan=True)
+    if draws or keeps_state or differs:
         raise Refusal(
             f"{name} has a training mode, as dropout and BatchNorm do, and ntklab cannot yet train "
             "a PyTorch module in one. Return module.eval() to train it in evaluation mode; or "
@@ -102,10 +104,11 @@ def _check_has_no_training_mode(name: str, module: Any, x: Inputs) -> None:
 
 def of_torch(name: str, build: Build, sketch: Any) -> dict[str, Callable[..., Any]]:
     """The three functions by name, for a `build` whose `sketched` result is a module."""
-    from ntklab.autodiff.pytorch.agreement import check_against_torch
+    from ntklab.autodiff.pytorch.agreement import checked_function
+    from ntklab.autodiff.pytorch.copies import for_evaluation
     from ntklab.autodiff.pytorch.module import ModuleFunction, collections_of
 
-    apply = ModuleFunction(sketch := _with_buffers(sketch), name)
+    apply = ModuleFunction(for_evaluation(sketch := _with_buffers(sketch)), name)
 
     def shape_of(tensor: Any) -> jax.ShapeDtypeStruct:
         dtype = tensors.as_numpy(tensor.new_empty(0, device="cpu")).dtype
@@ -125,6 +128,6 @@ def of_torch(name: str, build: Build, sketch: Any) -> dict[str, Callable[..., An
     def check(x: Inputs) -> None:
         _check_seeds(name, build)
         _check_has_no_training_mode(name, _with_buffers(_under_seed(build, 1)), x)
-        check_against_torch(apply, _with_buffers(_under_seed(build, 1)), x)
+        checked_function(_with_buffers(_under_seed(build, 1)), x, apply)
 
     return {"init": init, "apply": apply, "check": check}

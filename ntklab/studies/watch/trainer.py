@@ -12,7 +12,7 @@ RENAMED = {"train_loss": "watched_loss", "train_accuracy": "watched_accuracy"}
 
 
 def trainer_callback(watch: Watch, out: str | os.PathLike[str] | None = None) -> Any:
-    """A callback that measures whenever the Trainer logs its loss, and after the last step.
+    """A callback that measures whenever the Trainer logs or evaluates, and after the last step.
 
     Each row joins that entry of the Trainer's logs, and so reaches `state.log_history`, the console
     and whatever `report_to` names. There the loss and the accuracy on the watched examples are
@@ -30,6 +30,7 @@ def trainer_callback(watch: Watch, out: str | os.PathLike[str] | None = None) ->
         row: dict[str, float] | None = None  # measured at `step`, and not yet logged
 
         def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.step = None
             # A user's callback comes after those that send the logs to TensorBoard and the like,
             # and is given no handle on that order. So it takes one from its caller, and moves to
             # just behind the first callback, which decides when to log.
@@ -39,9 +40,10 @@ def trainer_callback(watch: Watch, out: str | os.PathLike[str] | None = None) ->
                 callbacks.insert(1, self)
 
         def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-            is_due = control.should_log or control.should_training_stop
+            is_due = control.should_log or control.should_evaluate or control.should_training_stop
             if is_due and state.global_step != self.step:
-                self.step, control.should_log = state.global_step, True
+                self.step = state.global_step
+                control.should_log |= control.should_training_stop
                 self.row = watch(given["model"], self.step) if state.is_world_process_zero else None
 
         on_epoch_end = on_step_end

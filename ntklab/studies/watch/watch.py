@@ -22,13 +22,13 @@ from ntklab.autodiff import inputs, products
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_traced
 from ntklab.autodiff.parameters import patterns_in
-from ntklab.autodiff.pytorch.convert import from_torch
 from ntklab.config import Training
 from ntklab.config.variables import VARIABLES, NamedArrays
 from ntklab.data.task import Task
 from ntklab.networks.as_function import AnyModel, kept, tree_inputs
 from ntklab.studies.watch import folder as watch_folder
 from ntklab.studies.watch.measurements import Labels, Watched, WatchMeasurement
+from ntklab.studies.watch.torch_loop import WatchedModule
 from ntklab.theory.rules import BLOW_UP
 from ntklab.training.history import with_dimensions
 from ntklab.training.probes import asked_probes
@@ -36,7 +36,6 @@ from ntklab.training.setup_notes import directions_note, zero_start_notes
 from ntklab.training.snapshot import Snapshot, read_only_task
 
 NEED_LABELS = ("sharpness", "alignment")
-IGNORED_BY_TORCH = -100  # the class that PyTorch's losses leave out, where ntklab's leave out -1
 MOST_LOGGED = 32  # a probe's vector of up to so many numbers goes into the row too
 COUPLED = note(
     "coupled",
@@ -202,7 +201,7 @@ class Watch:
             "wrt": patterns and [*patterns],
         }
         self._id, self._rows = uuid.uuid4().hex[:16], dict[int, _Row]()
-        self._takes_modules, self._follows_requires_grad = False, False
+        self._module: WatchedModule | None = None
 
     @classmethod
     def from_torch(
@@ -232,29 +231,24 @@ class Watch:
             directions: Estimate the kernel from so many random projections of the outputs.
             name: The title of the plots and the report.
         """
-        f, params = from_torch(module, x)
-        # One that is frozen now may train later, so all parameters count as weights.
-        needs_gradient, weights = list(params["params"]), params.pop("frozen", {})
-        params["params"] |= weights
-        if y is not None and (y := tensors.as_numpy(y)).dtype.kind == "i":
-            y = np.where(y == IGNORED_BY_TORCH, -1, y)
-        first = wrt or needs_gradient
-        watch = cls(f, params, x, y, loss, probes, wrt=first, directions=directions, name=name)
-        watch._takes_modules, watch._follows_requires_grad = True, wrt is None
+        given = WatchedModule(module, x, y)
+        options: Any = {
+            "wrt": wrt or sorted(given.may_train),
+            "directions": directions,
+            "name": name,
+        }
+        watch = cls(given.f, given.params, x, given.y, loss, probes, **options)
+        watch._module, given.params = given, None  # the watch has its own copy
         watch._keys["wrt"] = wrt and watch._keys["wrt"]
         return watch
 
-    def _params_in(self, module: Any) -> Any:
-        """The present tensors of a PyTorch module, in the tree of the initial ones."""
-        if not tensors.is_module(module):
-            raise Refusal("this watch is for PyTorch; call it as watch(module, step)")
-        from ntklab.autodiff.pytorch.module import array_of, unwrapped
-
-        named = dict((module := unwrapped(module)).named_parameters())
-        if self._follows_requires_grad:
-            layers = self._watched.function.tree.layers
-            self._watched.may_train |= [n in named and named[n].requires_grad for n in layers]
-        return jax.tree.map(array_of, {"params": named, "buffers": dict(module.named_buffers())})
+    def _arrays_of(self, params: Any) -> list[Any]:
+        """The arrays of what the watch is called with: parameters, or a PyTorch module."""
+        if self._module:
+            params, layers = self._module.present(params), self._watched.function.tree.layers
+            if not self._keys["wrt"]:
+                self._watched.may_train = np.array([n in self._module.may_train for n in layers])
+        return self._watched.arrays_of(params)
 
     def _measured(self, arrays: list[Any], step: int) -> _Row:
         """The row for these arrays. No probe of the user's is called on a network that diverged."""
@@ -293,12 +287,11 @@ class Watch:
                 that is given again replaces its earlier row.
         """
         _check_is_not_traced(params, step)
-        params = self._params_in(params) if self._takes_modules else params
         step = tensors.as_numpy(step) if tensors.is_tensor(step) else step  # type: ignore[assignment]
         step = max(self._rows, default=0) + 1 if step is None else step
         step = checks.whole("step", step.item() if getattr(step, "size", 0) == 1 else step, 0)  # type: ignore[attr-defined]
         with self._numerics(), np.errstate(all="ignore"):
-            self._rows[step] = row = self._measured(self._watched.arrays_of(params), step)
+            self._rows[step] = row = self._measured(self._arrays_of(params), step)
             # A row at w₀ was measured before anything showed which arrays train.
             for earlier, other in self._rows.items():
                 if not other.has_moved and other.trained != row.trained and not row.has_diverged:
