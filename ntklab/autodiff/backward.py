@@ -24,7 +24,7 @@ from jax.extend import core
 from jaxtyping import Float
 
 from ntklab.autodiff import inputs
-from ntklab.autodiff.blocks import WORKING_NUMBERS, map_in_blocks
+from ntklab.autodiff.blocks import map_in_blocks, working_numbers
 from ntklab.autodiff.factors import Factor, FactorShape, Lookup
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import replaced, vmapped
@@ -45,6 +45,7 @@ Scalars = tuple[tuple[Any, bool], ...]
 """The scalings on the way to a gradient: pairs (scalar, multiplies), where False means divides."""
 
 TYPICAL_COLUMNS = 64  # the cost of forming a plain gradient is spread over this many kernel columns
+TABLE_SAVING = 8  # a table's rows are kept, at any cost, if its gradient is so many times larger
 
 
 class Cut(NamedTuple):
@@ -237,16 +238,21 @@ class Backward:
         return Cut(shape, eqn.invars, partial(_product_factors, eqn, side), scalars)
 
     def cuts(self, full: bool) -> list[Cut]:
-        """For each trained array, the cut that takes fewer operations: factored or plain."""
+        """For each trained array, its gradient in factors; or plain, if that is cheaper to keep.
+
+        Factors that take less memory are kept even if it is cheaper to multiply plain gradients,
+        since `factors.contracted` can form those, one array at a time. It cannot form a table's.
+        """
         chosen = []
         for gradient in self.closed_jaxpr.jaxpr.outvars:
             origin, scalars = self._origin(gradient, REORDERING)  # a transpose would cost a copy
             shape = FactorShape(1, 1, self.outputs, _entries_in(origin))
             cheapest = Cut(shape, [origin], _plain_factors, scalars)
             if cut := self._factored(gradient):
-                terms = 0 if cut.kind is Lookup else cut.shape.places
+                terms, saving = (0, TABLE_SAVING) if cut.kind is Lookup else (cut.shape.places, 1)
                 forming = (2 * terms + 100) * shape.numbers / TYPICAL_COLUMNS
-                if cut.shape.pair_flops(full) < shape.pair_flops(full) + forming:
+                is_cheaper = cut.shape.pair_flops(full) < shape.pair_flops(full) + forming
+                if is_cheaper or saving * cut.shape.numbers < shape.numbers:
                     cheapest = cut
             chosen.append(cheapest)
         return chosen
@@ -275,7 +281,8 @@ class Backward:
             by_output = vmapped(partial(of_output, one), jnp.eye(self.outputs, dtype=self.dtype))
             return [type(each)(each.u[0], each.v.swapaxes(0, 1)) for each in by_output]
 
-        return map_in_blocks(partial(vmapped, of_example), x, WORKING_NUMBERS // self.pass_numbers)
+        most = working_numbers() // self.pass_numbers
+        return map_in_blocks(partial(vmapped, of_example), x, most)
 
 
 def _widened(value: Array) -> Array:

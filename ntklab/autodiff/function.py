@@ -110,7 +110,7 @@ class Function(ABC):
         """The gradients of the trained parameters at each input, each as a `Factor` Σ u ⊗ v.
 
         They are those of the `projected` outputs. If not `full`, they need only give the right
-        `mean_kernel`, which can be cheaper.
+        kernel's mean over the outputs, which can be cheaper.
         """
 
     @abstractmethod

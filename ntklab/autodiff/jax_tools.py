@@ -13,6 +13,7 @@ from jax.extend import core
 
 from ntklab._util import checks
 from ntklab._util.checks import Refusal
+from ntklab._util.machine import host_memory
 from ntklab.config.placement import NO_CPU
 
 # These two have moved since JAX 0.7, and no version has them in both places.
@@ -59,6 +60,11 @@ def current_device() -> Any:
     """The device on which JAX would now place a new array."""
     chosen = jax.default_device.value
     return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
+def total_memory() -> float:
+    """The bytes that JAX may take on the current device, used or not; on a CPU, the host's."""
+    return (current_device().memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
 def is_traced(*trees: Any) -> bool:
@@ -112,31 +118,23 @@ def with_floats_in(dtype: Any, tree: Any) -> Any:
 
 
 @cache
-def _compiled(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
-    mapped = jax.vmap(partial(function, **dict(options)))
-    return jax.jit(lambda *trees: mapped(*with_floats_in(float, trees)))
+def _compiled(function: Callable[..., Any], axis: int, options: tuple[tuple[str, Any], ...]) -> Any:
+    return jax.jit(jax.vmap(partial(function, **dict(options)), out_axes=axis))
 
 
-def by_seed(
-    function: Callable[..., Any],
-    *stacked: Any,
-    on_host: Any = np.float64,
-    **options: Any,
-) -> list[Any]:
+def by_seed(function: Callable[..., Any], *stacked: Any, axis: int = 0, **options: Any) -> Any:
     """Call `function(*trees, **options)` for each seed along the leading axis of `stacked`.
 
-    On a GPU it is compiled, and computes in float64. Otherwise NumPy computes it, in the dtype
-    `on_host`, where None keeps that of the arrays. Whole numbers stay as they are.
-    So the function may use only what NumPy's arrays and JAX's have in common. The result is a list
-    with one tree of NumPy arrays for each seed.
+    The function gives an array, and those are stacked along `axis`. On a GPU it is compiled, with
+    float64 allowed, and the result stays there. Otherwise NumPy computes it. So the function may
+    use only what NumPy's arrays and JAX's have in common.
     """
-    seeds = range(len(jax.tree.leaves(stacked)[0]))
     if algebra_on_device():
         with float64():
-            results = jax.device_get(_compiled(function, tuple(options.items()))(*stacked))
-        return [select_seed(results, seed) for seed in seeds]
-    arrays = jax.tree.map(np.asarray, stacked)
-    return [function(*with_floats_in(on_host, select_seed(arrays, s)), **options) for s in seeds]
+            return _compiled(function, axis, tuple(options.items()))(*stacked)
+    arrays, seeds = jax.tree.map(np.asarray, stacked), range(len(jax.tree.leaves(stacked)[0]))
+    results = [function(*select_seed(arrays, seed), **options) for seed in seeds]
+    return np.stack(results, axis) if results[1:] else np.expand_dims(results[0], axis)
 
 
 def replaced(arrays: Iterable[Any], chosen: Iterable[bool], new: Iterable[Any]) -> list[Any]:

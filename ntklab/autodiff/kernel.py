@@ -21,16 +21,17 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from ntklab.autodiff import inputs
-from ntklab.autodiff.blocks import mirrored
+from ntklab.autodiff import inputs, jax_tools
+from ntklab.autodiff.blocks import blocks_of, mirrored
 from ntklab.autodiff.compiling import brief_jit, quick_jit
 from ntklab.autodiff.convolutions import with_fast_convolutions
-from ntklab.autodiff.factors import Factor, TangentKernel, kernel_of_factors, most_rows
+from ntklab.autodiff.factors import Factor, kernel_of_factors, most_rows
 from ntklab.autodiff.function import Function, Params, Weights, add_change, trained_part
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jacobian import linearized, unit_like
 from ntklab.autodiff.jax_tools import with_floats_in
 from ntklab.autodiff.products import numbers_of_pass
+from ntklab.autodiff.tangent import TangentKernel
 
 Kernel = Float[Any, "P1 P2"] | Float[Any, "P1 P2 C C"]
 """The mean over the outputs; or, if it is `full`, K[p, q, i, j] = ∇f_i(x_p) · ∇f_j(x'_q)."""
@@ -105,15 +106,22 @@ _factors_of_block = brief_jit(numbers_of_pass, static_argnames="full")(_factors)
 _factors_of_chunk = quick_jit(_factors, static_argnames="full")  # it is called hundreds of times
 
 
+def _joined(numpy: Any, parts: list[Any], count: int) -> Any:
+    return jax.tree.map(lambda *arrays: numpy.concatenate(arrays, axis=1)[:, :count], *parts)
+
+
+_joined_on_device = jax.jit(partial(_joined, jnp), static_argnums=1)
+
+
 def in_chunks(compute: Callable[[Inputs], Any], chunk: int, x: Inputs) -> Any:
     """Call a function on x in batches of exactly `chunk` examples, and join the results.
 
     So one compiled program serves any number of examples. The function gives a tree of arrays with
-    the axes (seeds, examples, ...).
+    the axes (seeds, examples, ...). On a GPU they stay there.
     """
-    count = inputs.count(x)
-    parts = [jax.device_get(compute(inputs.block(x, i, chunk))) for i in range(0, count, chunk)]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1)[:, :count], *parts)
+    count, block = inputs.count(x), blocks_of(x, chunk)
+    join = _joined_on_device if jax_tools.algebra_on_device() else partial(_joined, np)
+    return join([compute(block(first)) for first in range(0, count, chunk)], count)
 
 
 def tangent_kernel(

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ntklab._util import checks
-from ntklab.autodiff import inputs
+from ntklab.autodiff import inputs, lanczos
 from ntklab.autodiff.blocks import rows_in_blocks
 from ntklab.autodiff.compiling import brief_jit, numbers_in, quick_jit
 from ntklab.autodiff.convolutions import with_fast_convolutions
@@ -32,6 +32,7 @@ Rows = Int[Array, " B"]
 Costs = Callable[[Float[Array, "B C"], Rows], Float[Array, " B"]]
 """Each example's cost, from its outputs and its index in x. It is passed to `jax.jit` as a tree."""
 
+TOLERANCE = 1e-4  # of the sharpness: its eigenvector's residual, as a share of it
 NO_HESSIAN = (
     "There is no sharpness: the backward pass of this function's custom_vjp cannot itself be "
     "differentiated, as one with a while_loop cannot."
@@ -111,8 +112,45 @@ def kernel_times(
     return function.at_points(lambda batch: function.jvp(params, batch, direction)[1], x)
 
 
-@partial(quick_jit, static_argnames="count")
 def _hessian_times(
+    function: Function, params: Params, x: Inputs, costs: Costs, count: int, v: Weights
+) -> Weights:
+    """H v, for the Hessian H of the summed `costs` of the `count` examples in x."""
+    weights = trained_part(function.layout, params)
+
+    def of_block(batch: Inputs, rows: Rows, is_new: Array) -> Weights:
+        def cost(weights: Weights) -> Array:
+            return jnp.sum(is_new * costs(function.of_weights(params, batch)(weights), rows))
+
+        return linearized(jax.grad(cost), weights)[1](v)
+
+    return _over_examples(function, x, count, of_block)
+
+
+def _shaped_like_weights(function: Function, params: Params, v: Float[Array, " n"]) -> Weights:
+    arrays, structure = jax.tree.flatten(trained_part(function.layout, params))
+    parts = jnp.split(v, np.cumsum([w.size for w in arrays[:-1]]))
+    return jax.tree.unflatten(structure, list(map(placed_like, arrays, parts)))
+
+
+@partial(quick_jit, static_argnames="count")
+def _by_lanczos(
+    function: Function,
+    start: Params,
+    change: Weights,
+    seed: Any,
+    x: Inputs,
+    costs: Costs,
+    count: int,
+) -> Float[Array, ""]:
+    params, size = _params(start, change, seed), function.layout.count(trained_only=True)
+    first = _shaped_like_weights(function, params, jax.random.normal(jax.random.key(0), (size,)))
+    times = partial(_hessian_times, function, params, x, costs, count)
+    return with_fast_convolutions(lambda: lanczos.top_eigenvalue(times, first, TOLERANCE))  # type: ignore[no-any-return]
+
+
+@partial(quick_jit, static_argnames="count")
+def _flat_hessian_times(
     function: Function,
     start: Params,
     change: Weights,
@@ -122,19 +160,10 @@ def _hessian_times(
     v: Float[Array, " n"],
     count: int,
 ) -> Weights:
-    """H v, for the Hessian H of the summed `costs`. v holds the trained weights, flattened."""
     params = _params(start, change, seed)
-    arrays, structure = jax.tree.flatten(weights := trained_part(function.layout, params))
-    parts = jnp.split(v, np.cumsum([w.size for w in arrays[:-1]]))
-    direction = jax.tree.unflatten(structure, list(map(placed_like, arrays, parts)))
-
-    def of_block(batch: Inputs, rows: Rows, is_new: Array) -> Weights:
-        def cost(weights: Weights) -> Array:
-            return jnp.sum(is_new * costs(function.of_weights(params, batch)(weights), rows))
-
-        return linearized(jax.grad(cost), weights)[1](direction)
-
-    return _over_examples(function, x, count, of_block)
+    return _hessian_times(
+        function, params, x, costs, count, _shaped_like_weights(function, params, v)
+    )
 
 
 def sharpness(
@@ -150,20 +179,21 @@ def sharpness(
 
     It is NaN if that Hessian is not finite, or JAX cannot compute it.
     """
-    layout, x = function.layout, jax.device_put(x)
+    layout, given = function.layout, (function, start, change, seed, jax.device_put(x), costs)
+    if not layout.has_own_backward_pass:
+        return float(_by_lanczos(*given, count=count))
 
+    # The derivative of a surrogate gradient, such as a spiking neuron's, need not be symmetric. So
+    # it takes Arnoldi's method, which SciPy runs on the host.
     def matvec(v: np.ndarray) -> np.ndarray:
-        product = _hessian_times(function, start, change, seed, x, costs, v, count=count)
+        product = _flat_hessian_times(*given, v, count=count)
         return np.concatenate([np.asarray(a, float).ravel() for a in jax.tree.leaves(product)])
 
     try:
         trial = matvec(np.ones(size := layout.count(trained_only=True)))
     except Exception:
-        if not layout.has_own_backward_pass:
-            raise
         checks.warn(NO_HESSIAN)
         return np.nan
     if not np.isfinite(trial.sum() ** 2):
         return np.nan
-    # The derivative of a surrogate gradient, such as a spiking neuron's, need not be symmetric.
-    return top_eigenvalue(matvec, size, 1e-4, is_symmetric=not layout.has_own_backward_pass)
+    return top_eigenvalue(matvec, size, TOLERANCE, is_symmetric=False)

@@ -8,7 +8,7 @@ of the factors u and v in which that array's gradient Σ u ⊗ v is held.
 from ntklab._util.checks import Refusal
 from ntklab._util.machine import gigabytes, host_memory
 from ntklab.autodiff.backward import Backward
-from ntklab.autodiff.jax_tools import current_device
+from ntklab.autodiff.jax_tools import total_memory
 
 FEW_BYTES = 1e8  # needs up to this go unchecked: asking the system takes a millisecond
 
@@ -33,7 +33,7 @@ def check_example_fits(backward: Backward, full: bool) -> None:
     needed = max(backward.dtype.itemsize, 4) * (numbers + max(s.pair_numbers(full) for s in shapes))
     if needed <= FEW_BYTES:
         return
-    if needed > (room := (current_device().memory_stats() or {}).get("bytes_limit", host_memory())):
+    if needed > (room := total_memory()):
         raise Refusal(
             f"the gradients of {backward.outputs:,} outputs need {gigabytes(needed)} of memory for "
             f"a single pair of examples, and there are {gigabytes(room)}. Estimate their mean from "

@@ -22,6 +22,8 @@ import numpy as np
 
 from ntklab._util import references
 from ntklab.autodiff.blocks import WORKING_NUMBERS
+from ntklab.autodiff.factors import most_rows
+from ntklab.autodiff.tangent import LARGE_ROWS, block_sizes
 from ntklab.networks.network import count_on_each, split_axis
 from ntklab.training.limit import SHRINK_FACTORS
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
@@ -147,6 +149,19 @@ def _twin_kernel_numbers(plan: Plan, seeds: int) -> int:
     return linear + limit[plan.limit_twin]
 
 
+def _factor_bytes(plan: Plan, seeds: int) -> int:
+    """The size of the gradients' factors that are held at once for the kernels."""
+    shapes = plan.network.factor_shapes(False)
+    per_example = sum(shape.numbers for shape in shapes)
+    usual = 12 * seeds * min(plan.compared_count * per_example, WORKING_NUMBERS)
+    if not shapes or most_rows(shapes, False) >= LARGE_ROWS:
+        return usual
+    # A large model's blocks are larger. Beside those of the columns there is one of rows.
+    count = plan.point_count if plan.linear_twin == "function" else plan.compared_count
+    rows, held = block_sizes(shapes, False, seeds, count)
+    return max(usual, 4 * seeds * per_example * min((held + 1) * rows, 2 * count))
+
+
 def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     """The large arrays that exist while `seeds` networks of this plan train together."""
     sizes, probes = plan.sizes, set(plan.training.probes)
@@ -157,10 +172,8 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
         arrays.append(Allocation("outputs", host=8 * 8 * seeds * points * plan.outputs))
     if plan.is_compared:  # it has twins, and its NTK is built from factors of the gradients
         kernels = 8 * _twin_kernel_numbers(plan, seeds)
-        per_example = sum(shape.numbers for shape in plan.network.factor_shapes(False))
-        factors = min(plan.compared_count * per_example, WORKING_NUMBERS)
         arrays.append(Allocation("the twins' kernels", device=kernels, host=kernels))
-        arrays.append(Allocation("the kernel's factors", device=12 * seeds * factors))
+        arrays.append(Allocation("the kernel's factors", device=_factor_bytes(plan, seeds)))
     elif plan.training.is_sgd:
         kernel = 8 * min(sizes.train**2, MOST_LIMIT_ENTRIES)
         arrays.append(Allocation("the kernel that sets the learning rate", host=kernel))
@@ -169,5 +182,7 @@ def arrays_of(plan: Plan, seeds: int = 1) -> list[Allocation]:
     if probes & {"spectrum", "alignment"}:
         arrays.append(Allocation("the probes' kernel", host=8 * 3 * seeds * sizes.train**2))
     if "sharpness" in probes:
-        arrays.append(Allocation("Lanczos vectors", host=8 * 14 * plan.network.layout.count()))
+        size, itemsize = plan.network.layout.count(), np.dtype(plan.training.dtype).itemsize
+        on_host = 8 * 14 * size * plan.network.layout.has_own_backward_pass  # for Arnoldi
+        arrays.append(Allocation("Lanczos vectors", 6 * itemsize * size / plan.devices, on_host))
     return arrays

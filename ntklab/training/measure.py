@@ -19,10 +19,10 @@ from jaxtyping import Float
 
 from ntklab.autodiff import inputs
 from ntklab.autodiff.compiling import brief_jit
-from ntklab.autodiff.factors import Factor, mean_kernel
+from ntklab.autodiff.factors import Factor, contracted
 from ntklab.autodiff.function import Params, add_change, trained_part
 from ntklab.autodiff.inputs import Inputs
-from ntklab.autodiff.jax_tools import by_seed, over_seeds
+from ntklab.autodiff.jax_tools import by_seed, over_seeds, with_floats_in
 from ntklab.autodiff.kernel import tangent_kernel
 from ntklab.autodiff.products import numbers_of_pass
 from ntklab.autodiff.sites import Sites
@@ -38,7 +38,7 @@ class NetworkMeasurement(NamedTuple):
     hidden: list[Float[Array, "*seeds rows _width"]]
     """Each hidden layer's pre-activations at the first points, if the network gives them."""
     factors: list[Factor]
-    """The gradients at the first points, for `mean_kernel`; if they were asked for."""
+    """The gradients at the first points, for the mean kernel; if they were asked for."""
     squared_change: Float[Array, "*seeds layer"]
     """|w - w₀|² of each layer."""
     squared_start: Float[Array, "*seeds layer"]
@@ -136,7 +136,8 @@ def relative_distance(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _from_factors(factors: list[Factor], rows: int, columns: int, outputs: int) -> Any:
-    return mean_kernel(inputs.first(factors, rows), inputs.first(factors, columns), outputs)
+    others = None if columns == rows else inputs.first(factors, columns)
+    return contracted(inputs.first(factors, rows), others, outputs, False, np.float64)[..., 0, 0]
 
 
 def kernel_from(
@@ -146,11 +147,13 @@ def kernel_from(
 
     It is taken between the first `rows` points and the first `columns` points.
     """
-    return np.stack(by_seed(_from_factors, factors, rows=rows, columns=columns, outputs=outputs))
+    return np.array(by_seed(_from_factors, factors, rows=rows, columns=columns, outputs=outputs))
 
 
-def _hidden_change(now: list[Any], first: list[Any]) -> list[tuple[Any, Any]]:
-    return [(((z - z0) ** 2).mean(), (z0**2).mean()) for z, z0 in zip(now, first, strict=True)]
+def _hidden_change(now: list[Any], first: list[Any]) -> Any:
+    pairs = zip(*with_floats_in(np.float64, (now, first)), strict=True)
+    squares = [(((z - z0) ** 2).mean(), (z0**2).mean()) for z, z0 in pairs]
+    return now[0].__array_namespace__().asarray(squares)
 
 
 def hidden_change(

@@ -11,7 +11,7 @@ from jax import lax
 
 import ntklab
 from ntklab.autodiff.backward import Backward
-from ntklab.autodiff.factors import full_kernel, mean_kernel
+from ntklab.autodiff.factors import contracted
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -113,8 +113,8 @@ def test_factors_are_right_even_where_they_are_not_the_cheaper(x64, monkeypatch,
     backward = Backward(f, weights, x, [True] * len(weights))
     factors = jax.tree.map(np.asarray, jax.jit(lambda: backward.factors(weights, x, True))())
     assert any(cut.shape.fan_in > 1 for cut in backward.cuts(True))
-    assert_close(full_kernel(factors, factors), expected)
-    assert_close(mean_kernel(factors, factors, 2), mean_of(expected))
+    assert_close(contracted(factors, factors, 2, full=True), expected)
+    assert_close(contracted(factors, None, 2, full=False)[..., 0, 0], mean_of(expected))
 
 
 def test_wide_layers_are_kept_in_factors():
@@ -125,7 +125,7 @@ def test_wide_layers_are_kept_in_factors():
 
 def test_uneven_blocks_give_the_same_kernel(x64, monkeypatch):
     weights, x, expected = case(dense)
-    monkeypatch.setattr("ntklab.autodiff.factors.most_rows", lambda shapes, full: 3)
+    monkeypatch.setattr("ntklab.autodiff.tangent.block_sizes", lambda *_: (3, 2))
     assert_close(ntklab.empirical_ntk(dense, weights, x, full=True), expected)
     assert_close(ntklab.empirical_ntk(dense, weights, x), mean_of(expected))
     assert_close(ntklab.empirical_ntk(dense, weights, x[:5], x, full=True), expected[:5])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ntklab
-from ntklab.autodiff.factors import full_kernel, mean_kernel
+from ntklab.autodiff.factors import contracted
 from ntklab.autodiff.jax_tools import enable_x64
 from ntklab.networks.mlp import MLPNetwork
 from ntklab.networks.network import NetworkSpec
@@ -56,7 +56,7 @@ def test_jax_arrays_give_what_numpy_arrays_give(x64):
         params, x
     )
     on_host = jax.tree.map(np.asarray, factors)
-    for kernel in partial(mean_kernel, outputs=2), full_kernel:
+    for kernel in (partial(contracted, outputs=2, full=full) for full in (False, True)):
         np.testing.assert_allclose(jax.jit(kernel)(factors, factors), kernel(on_host, on_host))
 
 

@@ -109,9 +109,10 @@ def test_a_linearized_function_has_a_fixed_kernel_and_outlives_donation():
 
 
 def test_activations_pass_in_parts_and_a_long_kernel_shows_its_progress(x64, monkeypatch, capsys):
-    monkeypatch.setattr("ntklab.autodiff.backward.WORKING_NUMBERS", 60)  # two examples at a time
-    monkeypatch.setattr("ntklab.autodiff.factors.most_rows", lambda shapes, full: 3)
-    monkeypatch.setattr("ntklab.autodiff.factors.HELD_BLOCKS", 2)
+    monkeypatch.setattr(
+        "ntklab.autodiff.backward.working_numbers", lambda: 60
+    )  # two examples at a time
+    monkeypatch.setattr("ntklab.autodiff.tangent.block_sizes", lambda *_: (3, 2))
     np.testing.assert_allclose(ntklab.empirical_ntk(f, PARAMS, X), mean_of(matrix(f)), 1e-10)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(blocks, "PATIENCE", 0)

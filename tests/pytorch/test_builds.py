@@ -59,7 +59,7 @@ def test_a_wide_module_is_predicted(compute):
     data = ntklab.Data(resample=True)
     config = ntklab.SweepConfig(model=ntklab.Model(Lazy), data=data, widths=(4096,), seeds=48)
     errors = compute(config).test_error.isel(step=-1)
-    predicted = ntklab.predict(config).isel(step=-1).squeeze()
+    predicted = ntklab.predict(config).sel(step=errors.step, width=4096).squeeze()
     noise = np.hypot(errors.std() / 48**0.5, predicted.test_error_se)
     assert abs(predicted.test_error - errors.mean()) < 3 * noise < errors.mean() / 4
 

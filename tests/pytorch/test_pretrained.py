@@ -88,4 +88,7 @@ def test_resnet18(make):
     torch.manual_seed(0)
     x, y = torch.randn(6, 3, 64, 64), torch.arange(6) % 2
     x[:, 0] += 2 * y[:, None, None] - 1  # redder or less red
-    assert_is_watched_as_autograd_sees_it(make(), x, y, 3e-4, 1e-3)
+    for part in (module := make()).modules():
+        if isinstance(part, nn.BatchNorm2d):
+            part.momentum = 0.5  # so that the running statistics catch up within a few steps
+    assert_is_watched_as_autograd_sees_it(module, x, y, 3e-4, 1e-3)

@@ -148,17 +148,17 @@ class KernelLearner:
             # seeds, of which there is one here.
             tangent = tangent_kernel(network, start, None, full, BLOCK)
             tangent = replace(tangent, dtype=dtype)
-            if count <= tangent.most_rows:  # one block, whose rows hold the columns' factors too
+            if count <= tangent.most_rows(count):  # one block, whose rows include the columns
                 factors = tangent.factors_at(x)
                 of_columns = jax.tree.map(lambda a: a[:, :columns], factors)
-                (kernel,) = tangent.between(factors, of_columns)
+                kernel = np.asarray(tangent.between(factors, of_columns))[:, :, 0].swapaxes(1, 2)
             else:
                 others = x if columns == count else inputs.first(x, columns)
                 (kernel,) = tangent.matrix(x, others, 4 * BLOCK, dtype)
             if setup.training.center:
                 return kernel, np.zeros((count, setup.sizes.outputs))
             outputs_at = partial(products.outputs, network, start, None)
-            (initial_outputs,) = in_chunks(outputs_at, BLOCK, x)
+            (initial_outputs,) = np.asarray(in_chunks(outputs_at, BLOCK, x))
         return kernel, setup.scale * initial_outputs.astype(float)
 
     def analytic(
