@@ -171,6 +171,18 @@ def pretrained(peer, options):
     large_kernels.report(options.repeats)
 
 
+def long_sentences(peer, options):
+    from benchmarks import long_kernels
+
+    long_kernels.report(options.repeats)
+
+
+def many_sentences(peer, options):
+    from benchmarks import long_kernels
+
+    long_kernels.report_many()
+
+
 def pytorch(peer, options):
     from benchmarks import from_torch
 
@@ -274,6 +286,7 @@ def peak_memory(peer, options):
 
 def main():
     beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained, pytorch
+    beside_others += long_sentences, many_sentences
     alone = commands, predictions, coordinates, figures, table, theory, peak_memory
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(

@@ -23,7 +23,7 @@ from ntklab.cli.commands.predict import predict
 from ntklab.cli.commands.sweep import sweep
 from ntklab.cli.commands.verify import verify
 from ntklab.execution.cache import keep_compiled_programs, mend_cache_on_errors
-from ntklab.execution.progress import Terminated, Unfinished
+from ntklab.execution.progress import GO_ON, Terminated, Unfinished
 
 COMMANDS: dict[str, Any] = {
     each.__name__: each
@@ -42,7 +42,6 @@ COMMANDS: dict[str, Any] = {
 }  # type: ignore[attr-defined]
 # 0 is success, and 1 a verdict other than "lazy", or a check that fails.
 REFUSED, UNFINISHED, CRASHED, INTERRUPTED = 2, 3, 4, 130
-GO_ON = "What was finished is kept: run the same command again to go on."
 
 
 def _usage() -> str:

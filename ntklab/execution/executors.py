@@ -26,16 +26,10 @@ from threadpoolctl import ThreadpoolController
 from ntklab.config import Placement
 from ntklab.execution import slurm
 from ntklab.execution.devices import Hardware, visible_gpus
-from ntklab.execution.group import (
-    RECEIVED,
-    Group,
-    Job,
-    compute_group,
-    stop_if_signalled,
-    stopping_on_signals,
-)
+from ntklab.execution.group import Group, Job, compute_group
 from ntklab.execution.processes import new_worker, usable_cores
 from ntklab.execution.progress import Progress, Terminated, Unfinished
+from ntklab.execution.signals import RECEIVED, stop_if_signalled, stopping_on_signals
 from ntklab.store.folder import RunFolder, cell_names
 
 # A second thread takes only groups whose peak memory in bytes, with the process's, is at most this.
@@ -68,7 +62,8 @@ def execute(work: Work, groups: list[Group]) -> None:
     if work.placement.executor == "slurm":
         queue.compute(work.job, work.placement, hardware.workers)
     else:
-        with stopping_on_signals(signal.SIGTERM):
+        # Workers have deadlines of their own. They would end with this process, in mid-save.
+        with stopping_on_signals(signal.SIGTERM, has_deadline=hardware.workers == 1):
             (_on_workers if hardware.workers > 1 else _in_this_process)(work, queue.waiting)
 
 
@@ -144,7 +139,7 @@ def worker_environments(hardware: Hardware) -> list[dict[str, str]]:
 
 
 def _in_worker(job: Job, group: Group, folder: RunFolder, placement: Placement) -> None:
-    with stopping_on_signals(signal.SIGTERM):
+    with stopping_on_signals(signal.SIGTERM, has_deadline=True):
         compute_group(job, group, folder, placement)
 
 

@@ -3,12 +3,9 @@
 A cell is the unit of a run that is computed and stored by itself, such as one width and seed.
 """
 
-import signal
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -19,11 +16,9 @@ import numpy as np
 from ntklab.config import Placement
 from ntklab.config.variables import NamedArrays
 from ntklab.execution.devices import find_devices
-from ntklab.execution.progress import Terminated, Unfinished
+from ntklab.execution.progress import Unfinished
+from ntklab.execution.signals import RECEIVED, STORING, stop_if_signalled
 from ntklab.store.folder import Cell, RunFolder, cell_names
-
-RECEIVED: list[int] = []
-"""The signals that have asked this process to store its work and end."""
 
 
 class Job(Protocol):
@@ -42,26 +37,6 @@ class Group:
     memory: float
     on_host: bool = False
     """Whether the group needs only the CPU, so that its Slurm task asks for no GPU."""
-
-
-@contextmanager
-def stopping_on_signals(*signals: int) -> Iterator[None]:
-    """Within the block, these signals end the work at the next point where it can be stored."""
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {s: signal.signal(s, lambda n, _: RECEIVED.append(n)) for s in signals if is_main}
-    try:
-        yield
-        stop_if_signalled()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        RECEIVED.clear()
-
-
-def stop_if_signalled() -> None:
-    """Raise `Terminated` if a signal has come."""
-    if RECEIVED:
-        raise Terminated(128 + RECEIVED[0])  # the exit status by which a shell reports a signal
 
 
 @dataclass
@@ -93,11 +68,12 @@ class FolderStateSaver:
             return self.placement.keep_state
         return bool(RECEIVED) or time.monotonic() - self.last >= self.placement.save_every
 
-    def save(self, states: Sequence[Mapping[str, np.ndarray]]) -> None:
-        """Store each cell's state. In mid-training, then stop if a signal has come."""
+    def save(self, states: Iterable[Mapping[str, np.ndarray]]) -> None:
+        """Gather each cell's state, and store it. In mid-training, then stop at any signal."""
         self.last = time.monotonic()
-        for cell, state in zip(self.cells, states, strict=True):
-            self.folder.write_state(cell, dict(state))
+        with STORING:
+            for cell, state in zip(self.cells, states, strict=True):
+                self.folder.write_state(cell, dict(state))
         if not self.finished:
             stop_if_signalled()
 
@@ -140,7 +116,8 @@ def compute_group(
                 f"{cell_names(cells)} ran out of memory (the estimate was {group.memory / 1e9:.1f} "
                 "GB); free some, raise devices_per_cell, or leave out the largest size"
             ) from None
-        for cell, arrays in zip(cells, results, strict=True):
-            folder.write_cell(cell, arrays | device_record)  # type: ignore[operator]
-            if not placement.keep_state:
-                folder.state_path(cell).unlink(missing_ok=True)
+        with STORING:
+            for cell, arrays in zip(cells, results, strict=True):
+                folder.write_cell(cell, arrays | device_record)  # type: ignore[operator]
+                if not placement.keep_state:
+                    folder.state_path(cell).unlink(missing_ok=True)

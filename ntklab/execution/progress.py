@@ -6,6 +6,8 @@ A cell is the unit of a run that is computed and stored by itself, such as one w
 from ntklab._util import checks
 from ntklab._util.notes import Note
 
+GO_ON = "What was finished is kept: run the same command again to go on."
+
 
 class Unfinished(RuntimeError):
     """Some cells could not be computed. Those that were are stored."""

@@ -24,8 +24,9 @@ from typing import Any
 from ntklab._util.checks import Refusal
 from ntklab.config import Placement, Slurm
 from ntklab.execution.cache import mend_cache_on_errors
-from ntklab.execution.group import Group, Job, compute_group, stopping_on_signals
+from ntklab.execution.group import Group, Job, compute_group
 from ntklab.execution.progress import Progress, Terminated, Unfinished
+from ntklab.execution.signals import stopping_on_signals
 from ntklab.store.files import write_whole
 from ntklab.store.folder import Cell, RunFolder, cell_name, cell_names
 

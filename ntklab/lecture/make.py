@@ -24,6 +24,7 @@ from PIL import Image
 
 from ntklab._util import checks
 from ntklab._util.checks import Refusal
+from ntklab.analysis.exports import PLOT_FORMATS
 from ntklab.config.runs import MOST_REPEATS, check_width
 from ntklab.execution.executors import sharing_blas
 from ntklab.execution.progress import Progress, Unfinished
@@ -31,7 +32,7 @@ from ntklab.lecture.beyond import GRIDS
 from ntklab.lecture.catalogue import FIGURES, STANDARD, chosen_figures
 from ntklab.lecture.figure import LectureFigure, settings_words
 from ntklab.lecture.record import FigureRecord
-from ntklab.plots.save import FORMATS, save_figure
+from ntklab.plots.save import save_figure
 from ntklab.plots.style import Style, styled
 from ntklab.store import ledger
 from ntklab.store.csv_files import read_table, write_table
@@ -92,7 +93,7 @@ def _background_pool() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
 
 def _pictures(name: str, folder: Path, formats: Sequence[str], is_new: bool) -> list[Path]:
     """The picture files to draw. If the table `is_new`, formats drawn earlier are redrawn too."""
-    earlier = [path for f in FORMATS if is_new and (path := folder / f"{name}.{f}").exists()]
+    earlier = [path for f in PLOT_FORMATS if is_new and (path := folder / f"{name}.{f}").exists()]
     suffixes = [*formats, *(path.suffix[1:] for path in filter(ledger.is_listed, earlier))]
     suffixes += ["gif"] if FIGURES[name].is_animated else []
     return [folder / f"{name}.{suffix}" for suffix in dict.fromkeys(suffixes)]
@@ -217,7 +218,7 @@ def make_figures(
         dpi: The resolution of PNG files.
     """
     chosen, folder, settings = chosen_figures(names), Path(out), settings or {}
-    formats = checks.each(partial(checks.choice, options=FORMATS))("formats", formats)
+    formats = checks.each(partial(checks.choice, options=PLOT_FORMATS))("formats", formats)
     widths = checks.optional(checks.axis(check_width))("widths", widths)
     seeds = checks.optional(partial(checks.whole, most=MOST_REPEATS))("seeds", seeds)
     if redraw and (widths or seeds or settings):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from ntklab._util import checks
 from ntklab.analysis.datasets import check_has_results
-from ntklab.analysis.exports import export
+from ntklab.analysis.exports import PLOT_FORMATS, export
 from ntklab.config.kinds import for_kind_of
 from ntklab.execution.processes import call_in_forks
 from ntklab.plots.curve import curve_plots
@@ -31,7 +31,6 @@ PLOTS = {
     "fine-tuning": network_plots,
     "watch": network_plots,
 }
-FORMATS = ("png", "pdf", "svg")
 SAVE_OPTIONS: dict[str, Any] = {  # without dates, so that the same plot is the same file
     ".pdf": {"metadata": {"CreationDate": None}},
     ".svg": {"metadata": {"Date": None}},
@@ -69,7 +68,7 @@ def draw_run(
     only: Collection[str] | None = None,
 ) -> list[Path]:
     """Draw a run's plots into `folder`: all, or `only` those named."""
-    checks.choice("format", format, FORMATS)
+    checks.choice("format", format, PLOT_FORMATS)
     plots = {name: draw for name, draw in plots_of(run).items() if only is None or name in only}
     with styled(style, dpi), replacing(folder) as new:
         for name, draw in plots.items():
@@ -96,7 +95,7 @@ def write_outputs(
     Without that, the benchmark's short sweeps take a tenth to a fifth longer on two cores.
     """
     names, folder = plots_of(run), new.path.parent
-    drawn_before = [f for f in FORMATS if any(is_ours(folder / f"{n}.{f}") for n in names)]
+    drawn_before = [f for f in PLOT_FORMATS if any(is_ours(folder / f"{n}.{f}") for n in names)]
     paths = [new.path / f"{n}.{f}" for n in names for f in dict.fromkeys(["png", *drawn_before])]
     jobs = [partial(_write_plot, run, path, style, dpi) for path in paths]
     jobs.append(partial(export, run, new.path))
@@ -108,12 +107,11 @@ def write_outputs(
 
 
 def warm_up() -> None:
-    """Draw and export something tiny, so that the fonts and the libraries for that are loaded."""
+    """Draw something tiny, so that the fonts and the libraries for that are loaded."""
     with styled():
         figure = Figure((2, 1))
         figure.subplots().set(yscale="log", title="m")
         figure.savefig(io.BytesIO())
-    xr.Dataset(coords={"step": [0]}).merge({"a": 1}).to_netcdf(engine="h5netcdf")
 
 
 def plot_run(

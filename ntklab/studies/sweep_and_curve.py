@@ -8,7 +8,7 @@ import os
 import xarray as xr
 
 from ntklab._util import checks
-from ntklab.analysis.exports import finishing
+from ntklab.analysis.exports import export, finishing
 from ntklab.config import CurveConfig, RunConfig, SweepConfig
 from ntklab.data.sources import GivenData
 from ntklab.execution.progress import Progress
@@ -24,12 +24,17 @@ def _study(
     progress: Progress | None,
     style: Style,
     dpi: float | None,
+    plots: bool,
 ) -> xr.Dataset:
+    checks.flag("plots", plots)
     style_settings(style, dpi)  # a bad style is refused now, and not after the training
     with driver.completed(config, out, data, progress or Progress()) as folder:
         run, _ = folder.assemble()
         with finishing(folder.path) as new:
-            write_outputs(run, new, style, dpi)
+            if plots:
+                write_outputs(run, new, style, dpi)
+            else:
+                export(run, new.path)
     return run
 
 
@@ -41,12 +46,14 @@ def sweep(
     progress: Progress | None = None,
     style: Style = None,
     dpi: float | None = None,
+    plots: bool = True,
 ) -> xr.Dataset:
     """Train across widths or output scales, store the run in the folder `out`, and return it.
 
     Cells that `out` already holds are not computed again. `data` takes the place of
     `config.data.source`: arrays (x, y) are split and standardized as a file would be, and a `Task`
-    is used as it is. `style` and `dpi` are as for `plot_run`.
+    is used as it is. `style` and `dpi` are as for `plot_run`. With `plots=False` it stores the
+    numbers alone, and `plot_run` can draw them later.
 
     >>> import tempfile
     >>> config = SweepConfig(widths=(8, 16), seeds=2, training={"steps": 20})
@@ -54,7 +61,9 @@ def sweep(
     ...     sweep(config, folder).kernel_drift.dims
     ('width', 'seed', 'step')
     """
-    return _study(checks.instance("config", config, SweepConfig), out, data, progress, style, dpi)
+    return _study(
+        checks.instance("config", config, SweepConfig), out, data, progress, style, dpi, plots
+    )
 
 
 def curve(
@@ -65,9 +74,12 @@ def curve(
     progress: Progress | None = None,
     style: Style = None,
     dpi: float | None = None,
+    plots: bool = True,
 ) -> xr.Dataset:
     """Measure a learning curve beside its theory, store it in the folder `out`, and return it.
 
     Cells that `out` already holds are not computed again. The other arguments are as for `sweep`.
     """
-    return _study(checks.instance("config", config, CurveConfig), out, data, progress, style, dpi)
+    return _study(
+        checks.instance("config", config, CurveConfig), out, data, progress, style, dpi, plots
+    )

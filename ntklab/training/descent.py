@@ -50,7 +50,7 @@ from ntklab.training.stateful import first_running
 
 # The operations in one segment, which is one call of the compiled loop: a few seconds of work, so
 # that progress and signals are prompt.
-CPU_SEGMENT_FLOPS, ACCELERATOR_SEGMENT_FLOPS = 3e11, 3e13
+CPU_SEGMENT_FLOPS, ACCELERATOR_SEGMENT_FLOPS = 1e11, 3e13
 LONG_RUN = 3e8  # training that writes more numbers than this is compiled with the most effort
 
 

@@ -42,7 +42,7 @@ class StateSaver:
         """Whether to `save` now. Asked after each segment of steps; `finished` marks the last."""
         return False
 
-    def save(self, states: Sequence[SavedState]) -> None:
+    def save(self, states: Iterable[SavedState]) -> None:
         """Store the state of each seed."""
 
 
@@ -156,6 +156,6 @@ def train_seeds(
                     break
             if saver.is_due(finished=descent.step == total):
                 step = {"step": np.array(descent.step)}
-                saver.save([step | descent.saved(i) | r.saved() for i, r in enumerate(records)])
+                saver.save(step | descent.saved(i) | r.saved() for i, r in enumerate(records))
             saver.advance(losses.shape[1] / total)
     return TrainingResult(records, descent)

@@ -63,3 +63,22 @@ def test_sigterm_stores_the_cells_in_progress(tmp_path, workers):
     assert process.returncode == 143 and "same command again" in errors and stored_step(out) >= 1
     with pytest.raises(ValueError, match="different config"):  # the state is not lost to a slip
         ntklab.sweep(replace(LONG, base_seed=1), out)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_sigterm_ends_a_command_that_is_inside_one_long_call(tmp_path, workers):
+    """Like a compilation, this call of OpenSSL gives Python no chance to handle a signal."""
+    (tmp_path / "probe.py").write_text(
+        "import hashlib\ndef stall(now):\n    open('begun', 'w')\n"
+        "    return len(hashlib.pbkdf2_hmac('sha512', b'a', b'b', 2**31 - 1))"
+    )
+    flags = f"sweep --widths 8 --training.probes probe.py:stall --workers {workers} --out run"
+    command = [*NTKLAB, *flags.split(), "--device", "cpu"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for((tmp_path / "begun").exists, process)
+            process.send_signal(signal.SIGTERM)
+            errors = process.communicate(timeout=120)[1]  # the call would take half an hour
+        finally:
+            process.kill()
+    assert process.returncode == 143 and "same command again" in errors

@@ -11,7 +11,7 @@ import pytest
 
 import ntklab
 from ntklab import CurveConfig, Progress, Slurm, SweepConfig, Unfinished
-from ntklab.execution import group, slurm
+from ntklab.execution import signals, slurm
 from ntklab.execution.group import Group
 from ntklab.execution.progress import Terminated
 from ntklab.store.folder import RunFolder
@@ -81,7 +81,7 @@ class Interrupted:
         self.number = number
 
     def compute(self, cells, saver):
-        group.RECEIVED.append(self.number)
+        signals.RECEIVED.append(self.number)
         assert saver.is_due(finished=False)
         saver.save([{"step": 5}])
 

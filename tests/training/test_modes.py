@@ -220,7 +220,7 @@ class First(StateSaver):
         return not self.saved
 
     def save(self, states):
-        self.saved = states
+        self.saved = list(states)
 
 
 @slow

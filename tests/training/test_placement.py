@@ -35,7 +35,7 @@ class First(StateSaver):
     def is_due(self, finished):
         return not self.saved
     def save(self, states):
-        self.saved = states
+        self.saved = list(states)
 
 model, options = map(eval, sys.argv[1:])
 training = Training(20, 2, checkpoints=2, dtype="float64", **options)
@@ -117,7 +117,7 @@ class Diary(StateSaver):
         return True
 
     def save(self, states):
-        self.states.append(states)
+        self.states.append(list(states))
 
 
 @pytest.mark.parametrize(

@@ -33,44 +33,60 @@ def _list_cells(config: RunConfig, out: str | None) -> None:
     show(Table(f"{len(cells)} cells", [*cells[0][0], "memory", "stored"], rows))
 
 
-def _warm_up(config: RunConfig) -> None:
+def _warm_up(config: RunConfig, plots: bool) -> None:
     """Load what `_finish` will need."""
-    from ntklab.plots import save
+    import xarray as xr
+
     from ntklab.report import by_kind  # noqa: F401
 
-    save.warm_up()
-    if not KINDS[config.command].has_verdict:
+    xr.Dataset(coords={"step": [0]}).merge({"a": 1}).to_netcdf(engine="h5netcdf")
+    if plots:
+        from ntklab.plots import save
+
+        save.warm_up()
+    if plots and not KINDS[config.command].has_verdict:
         import scipy.special  # noqa: F401
 
         from ntklab.report import page  # noqa: F401
 
 
-def _finish(out: str, target_error: float | None, style: Any, dpi: Any) -> None:
+def _finish(out: str, target_error: float | None, plots: bool, style: Any, dpi: Any) -> None:
     """Write the files of a run whose cells are all stored, and print its results."""
-    from ntklab.analysis.exports import finishing
-    from ntklab.plots.save import write_outputs
+    from ntklab.analysis.exports import export, finishing
     from ntklab.report.by_kind import answer_to, notes_on, tables_of
     from ntklab.store.folder import RunFolder
 
     run, _ = (folder := RunFolder(out)).assemble()
-    further = f"To judge them: ntklab verify {shlex.quote(out)}"
+    where = f"Results and plots are in {out}. To judge them: ntklab verify {shlex.quote(out)}"
     with finishing(folder.path) as new:
-        write_outputs(run, new, style, dpi, may_fork=can_fork())
-        if not kind_of(run).has_verdict:  # otherwise `ntklab verify` writes the report
+        if not plots:
+            export(run, new.path)
+            where = f"Results are in {out}. To draw them: ntklab plot {shlex.quote(out)}"
+        else:
+            from ntklab.plots.save import write_outputs
+
+            write_outputs(run, new, style, dpi, may_fork=can_fork())
+        if plots and not kind_of(run).has_verdict:  # otherwise `ntklab verify` writes the report
             from ntklab.report.page import report_on
 
             report_on(run, new, target_error, style)
-            further = f"The report is {folder.report_path}"
+            where = f"Results and plots are in {out}. The report is {folder.report_path}"
     show(*tables_of(run))
     for each in notes_on(run):
         say(f"Note: {each}")
     if answer := answer_to(run, target_error):
         say(answer)
-    say(f"Results and plots are in {out}. {further}")
+    say(where)
 
 
 def compute(
-    config: RunConfig, out: str | None, dry_run: bool, target_error: Any, style: Any, dpi: Any
+    config: RunConfig,
+    out: str | None,
+    dry_run: bool,
+    target_error: float | None,
+    plots: bool,
+    style: str | None,
+    dpi: int | None,
 ) -> int:
     """Carry out `sweep` or `curve`."""
     if dry_run:
@@ -78,8 +94,8 @@ def compute(
         return 0
     if not out:
         raise Refusal("say where the run goes, with --out FOLDER")
-    warm_up = partial(_warm_up, config)
-    with finisher(warm_up, partial(_finish, out, target_error, style, dpi)) as finish:
+    warm_up = partial(_warm_up, config, plots)
+    with finisher(warm_up, partial(_finish, out, target_error, plots, style, dpi)) as finish:
         from ntklab.studies.driver import completed
 
         if style is not None or dpi is not None:  # a bad one is refused now, before the training

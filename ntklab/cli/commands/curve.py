@@ -13,6 +13,7 @@ def curve(
     out: str | None = None,
     dry_run: bool = False,
     target_error: float | None = None,
+    plots: bool = True,
     style: str | None = None,
     dpi: int | None = None,
     config: CurveConfig,
@@ -22,7 +23,8 @@ def curve(
     Args:
         out: The run folder. A run there gives the defaults, and only new cells are computed.
         dry_run: List the cells and their memory, and compute nothing.
+        plots: Draw the plots. With --no-plots it stores the numbers, and ntklab plot draws later.
         target_error: Also say how many examples the theory needs to reach this error.
     """
     checks.optional(checks.positive)("target_error", target_error)
-    return compute(config, out, dry_run, target_error, style, dpi)
+    return compute(config, out, dry_run, target_error, plots, style, dpi)

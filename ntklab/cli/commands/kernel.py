@@ -50,8 +50,9 @@ def kernel(
         overwrite: Replace files in that folder that are not ntklab's, or were edited.
         format: The format of the plots: png, pdf or svg.
     """
+    from ntklab.analysis.exports import PLOT_FORMATS
     from ntklab.data.recordings.read import read_recording
-    from ntklab.plots.save import FORMATS, save_figure
+    from ntklab.plots.save import save_figure
     from ntklab.report.kernel_tables import curve_table, spectrum_table
     from ntklab.store.csv_files import write_table
     from ntklab.store.ledger import refuse_users_files
@@ -59,7 +60,7 @@ def kernel(
     from ntklab.studies.kernel import Questions, study_kernel
 
     folder, names = Path(out).expanduser(), ("spectrum", "learning_curve")
-    suffixes = "csv", checks.choice("format", format, FORMATS)
+    suffixes = "csv", checks.choice("format", format, PLOT_FORMATS)
     questions = Questions(readout, samples, ridge, data.noise_var, target_error)
     if (folder / "run.json").exists():
         raise Refusal(f"{folder} holds a run, whose plots would be replaced; choose another --out")
@@ -80,7 +81,7 @@ def kernel(
         if study.needed:
             say(study.needed.statement)
         # An earlier file of another format would go on showing an earlier kernel.
-        earlier = [f"{name}.{suffix}" for name in names for suffix in ("csv", *FORMATS)]
+        earlier = [f"{name}.{suffix}" for name in names for suffix in ("csv", *PLOT_FORMATS)]
         with replacing(folder, earlier, overwrite) as new:
             for name, (table, figure) in results.items():
                 write_table(table, new.path / f"{name}.csv")

@@ -27,13 +27,14 @@ def plot(
         others: Runs to compare it with. That plot goes into the first folder.
         format: The format of the files: png, pdf or svg.
     """
-    from ntklab.plots.save import FORMATS, save_figure
+    from ntklab.analysis.exports import PLOT_FORMATS
+    from ntklab.plots.save import save_figure
     from ntklab.store.outputs import replacing
 
     if not others:
         say("\n".join(map(str, ntklab.plot_run(folder, format, style=style, dpi=dpi))))
         return 0
-    path = Path(folder, f"comparison.{checks.choice('format', format, FORMATS)}").expanduser()
+    path = Path(folder, f"comparison.{checks.choice('format', format, PLOT_FORMATS)}").expanduser()
     with ntklab.plots.styled(style, dpi):
         figure = ntklab.plots.compare({str(Path(run)): run for run in (folder, *others)})
         with replacing(path.parent) as new:

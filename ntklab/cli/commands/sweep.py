@@ -11,6 +11,7 @@ def sweep(
     *,
     out: str | None = None,
     dry_run: bool = False,
+    plots: bool = True,
     style: str | None = None,
     dpi: int | None = None,
     config: SweepConfig,
@@ -20,5 +21,6 @@ def sweep(
     Args:
         out: The run folder. A run there gives the defaults, and only new cells are computed.
         dry_run: List the cells and their memory, and compute nothing.
+        plots: Draw the plots. With --no-plots it stores the numbers, and ntklab plot draws later.
     """
-    return compute(config, out, dry_run, None, style, dpi)
+    return compute(config, out, dry_run, None, plots, style, dpi)
