@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pandas as pd
-from benchmarks import example_steps, gpu_memory, models, scaling
+from benchmarks import example_steps, gpu_memory, models, scaling, tuning
 from benchmarks.timing import HERE, Peer, fastest, time_ntklab
 
 import ntklab
@@ -66,7 +66,7 @@ def product_rate():
 
 
 def one_sweep(peer, options, steps, batch, widths=None, model=None):
-    """Whole commands, with ntklab's default probes, theory and plots."""
+    """Whole commands, with ntklab's default probes and theory, and with and without its plots."""
     widths = widths or (WIDTHS if jax.default_backend() == "cpu" else ACCELERATOR_WIDTHS)
     task, training = ntklab.load_task(DATA), ntklab.Training(steps=steps, batch_size=batch)
     net = ntklab.Model(getattr(models, model)) if model else NET
@@ -90,8 +90,13 @@ def one_sweep(peer, options, steps, batch, widths=None, model=None):
         for key, value in zip(names, theirs["rows"][0, 0, -1], strict=True):
             agree(key, abs(ours.history[key][-1].item() / value - 1), 0.02)
     line, turns, rates = f"sweep --widths {' '.join(map(str, widths))} {flags}", [], []
+    starts = ["cold", "warm"] if steps <= 400 and not model else ["cold"]
     for _ in range(options.repeats):
-        own = time_ntklab(line, warm=steps <= 400 and not model)
+        own = [
+            t
+            for plots in ("", " --no-plots")
+            for t in time_ntklab(line + plots, warm=len(starts) > 1)
+        ]
         earlier = time_ntklab(line, options.baseline) if options.baseline and not model else []
         turns.append([peer.run("sweep", **job, widths=widths, seeds=SEEDS)[1:], *own, *earlier])
         rates.append(product_rate())
@@ -101,7 +106,8 @@ def one_sweep(peer, options, steps, batch, widths=None, model=None):
     (theirs, *others), rate = np.swapaxes(turns, 0, 1), np.median(rates)
     print(f"{model or 'MLP'}, {steps} steps of batch {batch}, at {rate / 1e9:.0f} GFLOP/s")
     print(f"  peer: {cost(theirs)}")
-    for name, each in zip(["cold", *["warm"] * (len(own) - 1), "baseline"], others, strict=False):
+    names = [*starts, *(f"{start}, without plots" for start in starts), "baseline"]
+    for name, each in zip(names, others, strict=False):
         seconds, ratios = np.median(each[:, 0]), theirs[:, 0] / each[:, 0]
         print(
             f"  {name}: {cost(each)}; {np.median(theirs[:, 0]) / seconds:.1f} times as fast "
@@ -127,6 +133,10 @@ def model_sweep(peer, options):
 
 def examples(peer, options):
     example_steps.report(options.repeats)
+
+
+def rate_grid(peer, options):
+    tuning.report(options.repeats)
 
 
 def kernels(peer, options):
@@ -286,7 +296,7 @@ def peak_memory(peer, options):
 
 def main():
     beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained, pytorch
-    beside_others += long_sentences, many_sentences
+    beside_others += rate_grid, long_sentences, many_sentences
     alone = commands, predictions, coordinates, figures, table, theory, peak_memory
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(

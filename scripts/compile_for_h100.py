@@ -1,4 +1,4 @@
-"""Compile the training and probe programs for H100s, from shapes alone, and check their memory.
+"""Compile the programs of training, kernels and Lanczos for H100s, and check training's memory.
 
     pip install --no-deps jax-cuda12-plugin==V jax-cuda12-pjrt==V nvidia-cuda-nvcc-cu12
     python scripts/compile_for_h100.py [SEED]
@@ -20,13 +20,19 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ntklab
+from ntklab.autodiff import blocks, jax_tools, kernel, products
+from ntklab.autodiff.factors import contracted
 from ntklab.autodiff.function import trained_part
+from ntklab.autodiff.jax_tools import enable_x64
+from ntklab.config.descriptions.losses import SQUARED
 from ntklab.execution import memory
 from ntklab.execution.devices import Hardware
+from ntklab.networks.as_function import function_of
 from ntklab.networks.network import sharding_of
 from ntklab.training import loop, measure
 from ntklab.training.autodiff import Autodiff, Linearized, Start
 from ntklab.training.clock import CAPACITY, Segment
+from ntklab.training.objective import Costs, Objective
 from ntklab.training.setup import Setup, numerics
 from ntklab.training.tuned import Tuned
 
@@ -70,18 +76,18 @@ def on_each_card(*trees):
     return sum(a.dtype.itemsize * math.prod(a.sharding.shard_shape(a.shape)) for a in leaves)
 
 
+def mesh_of(cards):
+    size = f"1x1x{cards}"
+    cluster = topologies.get_topology_desc("h100", "cuda", target_config=CARD, topology=size)
+    return Mesh(np.array(cluster.devices), ("width",))
+
+
 def peaks(setup):
     """Each program's peak on one card, with the weights and states that wait beside it.
 
     The programs get the arguments that `Descent` gives them.
     """
-    size = f"1x1x{setup.devices}"
-    cluster = topologies.get_topology_desc("h100", "cuda", target_config=CARD, topology=size)
-    mesh, network, rule = (
-        Mesh(np.array(cluster.devices), ("width",)),
-        setup.network,
-        setup.update_rule,
-    )
+    mesh, network, rule = mesh_of(setup.devices), setup.network, setup.update_rule
 
     def whole(*shape, dtype="float32"):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
@@ -143,6 +149,41 @@ def is_right(config, width, cards):
     return is_good
 
 
+def compile_kernels():
+    """The programs of a kernel and of the sharpness, for a table and a layer on long sequences."""
+
+    def f(w, tokens):
+        return (jax.numpy.tanh(w[0][tokens] @ w[1]) @ w[2]).mean(axis=1)
+
+    def on_card(tree):
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card), tree)
+
+    card, rows = NamedSharding(mesh_of(1), PartitionSpec()), 128
+    weights = [np.ones(shape, "f") for shape in [(30_000, 384), (384, 1536), (1536, 2)]]
+    tokens, y = np.zeros((rows, 64), "i"), np.zeros((rows, 2), "f")
+    function, _ = function_of("f", f, weights, tokens[:2], None, False)
+    weights, tokens, y = on_card((weights, tokens, y))
+    of_block = kernel._factors_of_block.jitted("most", function)
+    programs = {"factors": of_block.lower(function, weights, None, tokens, full=False)}
+    factors = on_card(programs["factors"].out_info)
+    programs["blocks"] = blocks._cut.lower(tokens, 32)
+    for dtype in None, np.float64:
+        options = ("outputs", 2), ("full", False), ("dtype", dtype)
+        with enable_x64(True):
+            contraction = jax_tools._compiled(contracted, 2, options).lower(factors, factors)
+        programs[f"contraction in {np.dtype(dtype or 'f')}"] = contraction
+    lanczos, costs = (
+        products._by_lanczos.jitted("most", function),
+        Costs(y, y, 1.0, Objective(SQUARED)),
+    )
+    programs["Lanczos"] = lanczos.lower(function, weights, None, None, tokens, costs, count=rows)
+    for name, program in programs.items():
+        scratch = program.compile().memory_analysis().temp_size_in_bytes
+        print(f"Compiled: {name}, with {scratch / 1e9:.2f} GB of scratch", flush=True)
+
+
 if __name__ == "__main__":
+    with jax.default_matmul_precision("highest"):
+        compile_kernels()
     results = [is_right(*case) for case in cases(int(sys.argv[1]) if sys.argv[1:] else 0)]
     sys.exit(None if all(results) else "An estimate is low, or over 15% high.")

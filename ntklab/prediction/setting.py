@@ -43,6 +43,9 @@ MOST_SEARCHED = 750  # the search for a target goes up to so many examples,
 TIMES_SEARCHED = 4  # or to so many times the config's own, if that is more
 MOST_SEARCHED_ROWS = 2600  # a simulated twin's search stops at so many examples times outputs
 SEARCHED_BY_FORMULA = 10_000  # a formula's goes this far, or to 100 times the config's own examples
+# A GPU diagonalizes a kernel and descends under it, so it gets so many times the examples. The host
+# still holds that kernel and scores the fits, which is what keeps the factor small.
+GPU_REACH = 2
 LONGER = 10  # for a target, pilots may train up to so many times training.steps
 # A search ends once its two sizes are within these factors. Pilots are costly, and compile for each
 # size, so theirs are only halved and doubled.
@@ -101,8 +104,16 @@ class Prediction:
     ) -> None:
         sizes, training = population.sweep_sizes(), replace(config.training, compare=True)
         training.check_batch(sizes.train)
-        devices = config.devices_per_cell
-        self.plan = plan = Plan(config.model, training, config.widths[0], sizes, devices=devices)
+        reach = GPU_REACH if hardware.platform == "gpu" else 1
+        plan = Plan(
+            config.model,
+            training,
+            config.widths[0],
+            sizes,
+            devices=config.devices_per_cell,
+            reach=reach,
+        )
+        self.plan = plan
         self.is_fine_tuning = plan.network.is_pretrained
         if self.is_fine_tuning:
             config, population = for_fine_tuning(config, population)
@@ -233,7 +244,8 @@ class Prediction:
         if (forecaster := self.forecasters.get(width)) is None:
             return Requirement()
         own, most = self.plan.examples, self._most_searched
-        if forecaster.most_examples > max(MOST_SIMULATED, own):  # too many to simulate: a formula
+        # Only a formula serves more examples than can be simulated.
+        if forecaster.most_examples > max(self.plan.reach * MOST_SIMULATED, own):
             most = int(min(max(100 * own, SEARCHED_BY_FORMULA), forecaster.most_examples))
         elif math.isfinite(width):
             most = min(most, max(MOST_SEARCHED_ROWS // self.plan.outputs, own))

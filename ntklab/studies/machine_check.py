@@ -1,5 +1,9 @@
-"""Does this machine's accelerator give the numbers that its CPU gives, and how fast?"""
+"""Does this machine's accelerator give the numbers that its CPU gives, and how fast?
 
+A *trial* is a small piece of each kind of ntklab's work. It gives some named numbers.
+"""
+
+import time
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ntklab.autodiff.jax_tools import select_seed
 from ntklab.config import Data, SweepConfig, Training
@@ -15,7 +21,9 @@ from ntklab.config.descriptions.mlp import MLP
 from ntklab.data.sources import load_task
 from ntklab.execution.devices import find_devices
 from ntklab.networks.empirical import empirical_ntk
+from ntklab.prediction.predict import predict
 from ntklab.studies import driver
+from ntklab.studies.watch.watch import Watch
 from ntklab.training.descent import Descent
 from ntklab.training.setup import Setup, numerics
 
@@ -28,17 +36,107 @@ CONFIG = SweepConfig(
 RELATIVE, ABSOLUTE = 1e-4, 5e-6
 
 
-def compare_with_cpu(device: Any, config: SweepConfig = CONFIG) -> dict[str, float]:
-    """Run `config` on `device` and CONFIG on the CPU, and compare their float variables.
+Numbers = dict[str, np.ndarray]
 
-    Return each variable's largest difference, divided by the tolerance ABSOLUTE + RELATIVE · |the
-    CPU's value|. So a result above 1 is a failure.
+
+def _floats_in(run: Any) -> Numbers:
+    return {str(name): v.values for name, v in run.data_vars.items() if v.dtype.kind == "f"}
+
+
+def _sweep(device: str) -> Numbers:
+    return _floats_in(driver.run_without_folder(replace(CONFIG, device=device)))
+
+
+def _prediction(device: str) -> Numbers:
+    found = _floats_in(predict(replace(CONFIG, widths=(512,), device=device)))
+    return {name: found[name] for name in found if "test_error" in name}
+
+
+def _sequence_model(params: list[Array], x: Array) -> Array:
+    """Residual blocks that act on each position of a sequence, as a transformer's do."""
+    for first, second in zip(params[::2], params[1::2], strict=True):
+        x = x + jnp.tanh(x @ first) @ second
+    return x.mean(axis=1)[:, :2]
+
+
+def _sequences(count: int, length: int, width: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Weights for `_sequence_model`, and so many inputs."""
+    rng, shapes = np.random.default_rng(0), [(width, 4 * width), (4 * width, width)] * 2
+    weights = [rng.standard_normal(shape, "f") / shape[0] ** 0.5 for shape in shapes]
+    return weights, rng.standard_normal((count, length, width), "f")
+
+
+def _watch(device: str) -> Numbers:
+    weights, x = _sequences(32, 16, 64)
+    watch = Watch(_sequence_model, weights, x, np.ones((len(x), 2)), probes=["sharpness"])
+    row = watch([1.1 * each for each in weights])
+    return {name: np.array(value) for name, value in row.items()}
+
+
+def _large_kernel(device: str) -> Numbers:
+    kernel = empirical_ntk(_sequence_model, *_sequences(256, 64, 384))
+    return {"kernel": kernel / kernel.diagonal().mean()}
+
+
+TRIALS: dict[str, Callable[[str], Numbers]] = {
+    "A watch's first row, with the sharpness": _watch,
+    "A sweep of 4 networks": _sweep,
+    "A prediction": _prediction,
+    "The kernel of 256 sequences, for 2.4 million weights": _large_kernel,
+}
+
+
+class Compared(NamedTuple):
+    """A trial on the device, beside the same on the CPU. The times include compiling.
+
+    Attributes:
+        work: What was done.
+        seconds: The time on the device.
+        on_cpu: The time on the CPU.
+        peak: The most bytes that the device has held so far; None if it does not say.
+        worst: The name of the number that differs most.
+        share: Its difference from the CPU's, over the tolerance. Above 1 it is a failure.
     """
-    on_device = driver.run_without_folder(replace(config, device=device))
-    on_cpu = driver.run_without_folder(replace(CONFIG, device="cpu"))
-    floats = {str(name): v.values for name, v in on_cpu.data_vars.items() if v.dtype.kind == "f"}
-    allowed = {name: ABSOLUTE + RELATIVE * abs(values) for name, values in floats.items()}
-    return {n: float(np.max(abs(on_device[n].values - floats[n]) / allowed[n])) for n in floats}
+
+    work: str
+    seconds: float
+    on_cpu: float
+    peak: float | None
+    worst: str
+    share: float
+
+
+def shares_of_tolerance(found: Numbers, expected: Numbers) -> dict[str, float]:
+    """Each number's largest difference, over ABSOLUTE + RELATIVE · |the expected value|.
+
+    A mean over random draws may end after other draws, so its standard error is tolerated too.
+    """
+    shares = {}
+    for name in (name for name in expected if not name.endswith("_se")):
+        ours, theirs = found[name], expected[name]
+        noise = np.nan_to_num(expected.get(f"{name}_se", 0))
+        share = abs(ours - theirs) / (ABSOLUTE + RELATIVE * abs(theirs) + noise)
+        are_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        shares[name] = float(np.where(are_same, 0, np.nan_to_num(share, nan=np.inf)).max())
+    return shares
+
+
+def compare_with_cpu(device: str) -> list[Compared]:
+    """Run each of the TRIALS on `device`, and then on the CPU."""
+
+    def run(trial: Callable[[str], Numbers], device: str) -> tuple[Numbers, float]:
+        begun = time.perf_counter()
+        with jax.default_device(find_devices(device)[0]):
+            return trial(device), time.perf_counter() - begun
+
+    compared = []
+    for work, trial in TRIALS.items():
+        (found, seconds), (expected, on_cpu) = run(trial, device), run(trial, "cpu")
+        peak = (find_devices(device)[0].memory_stats() or {}).get("peak_bytes_in_use")
+        shares = shares_of_tolerance(found, expected)
+        worst = max(shares, key=shares.__getitem__)
+        compared.append(Compared(work, seconds, on_cpu, peak, worst, shares[worst]))
+    return compared
 
 
 class Speed(NamedTuple):

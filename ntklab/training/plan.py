@@ -58,6 +58,7 @@ class Plan:
         runs_to_convergence: Whether it trains until it stops changing, as in a learning curve.
             `training.steps` is then only a limit.
         devices: Over how many devices the network is spread.
+        reach: Its kernel may be simulated on so many times the usual examples, as on a GPU.
     """
 
     model: Architecture
@@ -69,6 +70,7 @@ class Plan:
     is_tested: bool = True
     runs_to_convergence: bool = False
     devices: int = 1
+    reach: int = 1
 
     def __post_init__(self) -> None:
         loader = references.Loader()

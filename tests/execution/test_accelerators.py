@@ -12,7 +12,9 @@ import pytest
 import ntklab
 from ntklab import Refusal, SweepConfig, Training
 from ntklab.autodiff import jax_tools
+from ntklab.data.sources import population_of
 from ntklab.execution import devices
+from ntklab.prediction.setting import Prediction
 from ntklab.studies.sweep import Sweep
 from ntklab.training import setup
 
@@ -108,6 +110,7 @@ def test_float64_on_a_tpu_is_refused(monkeypatch):
 def test_the_cpu_can_be_split_beside_a_gpu_plugin(tmp_path, device):
     program = f"""
 import jax, ntklab
+from ntklab.data.sources import population_of
 from ntklab.execution import devices
 devices.has_gpu_plugin = lambda: True
 devices.find_hardware(ntklab.SweepConfig(device="{device}", devices_per_cell=2))
@@ -115,3 +118,20 @@ assert len(jax.devices("cpu")) == 2
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_a_gpu_simulates_a_predictions_kernel_on_more_examples():
+    config = SweepConfig(widths=(8,))
+    most = [
+        Prediction(
+            config,
+            population_of(config.data, 0, None),
+            (),
+            devices.Hardware("", 60 * GIB, kind, 1),
+            None,
+        )
+        .forecasters[np.inf]
+        .descent.most_examples
+        for kind in ("cpu", "gpu")
+    ]
+    assert most == [2000, 4000]

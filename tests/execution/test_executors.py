@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 import xarray as xr
 from helpers import NTKLAB, assert_same_results
@@ -46,7 +47,7 @@ def test_each_worker_sees_one_of_the_visible_gpus(monkeypatch):
 
 @pytest.mark.skipif(not HAS_ACCELERATOR, reason="needs a GPU or TPU")
 def test_the_accelerator_agrees_with_the_cpu():
-    assert max(compare_with_cpu("auto").values()) <= 1
+    assert max(each.share for each in compare_with_cpu("auto")) <= 1
 
 
 @pytest.mark.skipif(HAS_ACCELERATOR, reason="needs a machine without a GPU")
@@ -56,11 +57,22 @@ def test_without_a_gpu(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_check_compares_and_times(cli, monkeypatch):
+def test_check_compares_and_times(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(machine_check, "speeds", partial(machine_check.speeds, width=64))
-    code, output, _ = cli("check")
+    code, output, _ = cli("check", "--out", tmp_path)
     assert code == 0 and "agrees with the CPU" in output and "A step at width 64" in output
-    assert "8 points, summed in float64" in output
+    table = (tmp_path / "check.md").read_text("utf-8")
+    assert "8 points, summed in float64" in table and table in output
+    assert all(f"| {work} |" in table for work in machine_check.TRIALS)
+
+
+def test_check_fails_a_reduced_precision_and_a_nan_but_not_noise():
+    expected = {"a": np.array([1.0, np.nan]), "b": np.ones(1), "c": np.ones(1), "d": np.ones(1)}
+    found = {"a": [1 + 1e-6, np.nan], "b": [1.001], "c": [np.nan], "d": [1.01]}
+    shares = machine_check.shares_of_tolerance(
+        {name: np.array(values) for name, values in found.items()}, expected | {"d_se": 0.02}
+    )
+    assert [share <= 1 for share in shares.values()] == [True, False, False, True]
 
 
 def test_workers_get_as_many_gpus_as_a_cell_needs(monkeypatch):

@@ -63,7 +63,7 @@ class FineTuningForecaster(Forecaster):
         if lowest < 0 and plan.objective.class_shape is not None:
             return "it does not take labels of -1; leave those examples out"
         entries = rows * (plan.examples + plan.sizes.test) * plan.outputs
-        if rows > MOST_SIMULATED_ROWS or entries > MOST_LIMIT_ENTRIES:
+        if rows > plan.reach * MOST_SIMULATED_ROWS or entries > plan.reach**2 * MOST_LIMIT_ENTRIES:
             return (
                 f"the kernel of {plan.outputs:,} outputs on {plan.examples:,} training and "
                 f"{plan.sizes.test:,} test examples is too large; lower data.train or data.test"

@@ -108,9 +108,8 @@ class KernelLearner:
     @property
     def most_examples(self) -> int:
         """The largest training set that can be simulated."""
-        return int(
-            min(MOST_SIMULATED, MOST_SIMULATED_ROWS // self.coupled, self.population.most_trained)
-        )
+        most = self.plan.reach * min(MOST_SIMULATED, MOST_SIMULATED_ROWS // self.coupled)
+        return int(min(most, self.population.most_trained))
 
     @property
     def limit(self) -> Limit:

@@ -150,4 +150,5 @@ class KernelDescent:
     def most_examples(self) -> int:
         """The largest training set on which this descent can be simulated."""
         steps, most = self.learner.plan.training.steps, self.learner.most_examples
-        return bisect_right(range(1, most + 1), MOST_WORK, key=lambda size: self.work(size, steps))
+        allowed = MOST_WORK * self.learner.plan.reach**3  # as diagonalizing a kernel grows
+        return bisect_right(range(1, most + 1), allowed, key=lambda size: self.work(size, steps))
