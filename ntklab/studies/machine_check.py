@@ -43,11 +43,11 @@ def _floats_in(run: Any) -> Numbers:
     return {str(name): v.values for name, v in run.data_vars.items() if v.dtype.kind == "f"}
 
 
-def _sweep(device: str) -> Numbers:
+def _sweep(device: Any) -> Numbers:
     return _floats_in(driver.run_without_folder(replace(CONFIG, device=device)))
 
 
-def _prediction(device: str) -> Numbers:
+def _prediction(device: Any) -> Numbers:
     found = _floats_in(predict(replace(CONFIG, widths=(512,), device=device)))
     return {name: found[name] for name in found if "test_error" in name}
 

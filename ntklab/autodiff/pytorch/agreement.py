@@ -4,7 +4,7 @@ torchax can differ from PyTorch in silence: in a default, in a write through a v
 backward pass that the module's author wrote. So both run the module, on a few examples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,7 +67,7 @@ def as_tensors(x: Inputs, like: torch.Tensor) -> Any:
     return jax.tree.map(converted, x)
 
 
-def changed_tensors(before: dict[str, torch.Tensor], module: nn.Module) -> list[str]:
+def changed_tensors(before: Mapping[str, torch.Tensor], module: nn.Module) -> list[str]:
     """The names of those tensors that differ from the module's present ones."""
     now = copies.named_tensors(module)
     pairs = {name: (tensors.widened(each), now.get(name)) for name, each in before.items()}

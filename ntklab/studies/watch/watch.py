@@ -238,7 +238,7 @@ class Watch:
             "name": name,
         }
         watch = cls(given.f, given.params, x, given.y, loss, probes, **options)
-        watch._module, given.params = given, None  # the watch has its own copy
+        watch._module, given.params = given, {}  # the watch has its own copy
         watch._keys["wrt"] = wrt and watch._keys["wrt"]
         return watch
 
