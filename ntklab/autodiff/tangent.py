@@ -32,7 +32,8 @@ def block_sizes(
     It goes by the device's total memory, and not by what is free, so that a run repeats.
     """
     usual = max(most_rows(shapes, full) // seeds, 1)
-    if usual >= min(count, LARGE_ROWS):
+    is_mlp = all(shape.places == 1 and shape.fan_in > 1 for shape in shapes)  # nothing is formed
+    if is_mlp or usual >= min(count, LARGE_ROWS):
         return usual, HELD_BLOCKS
     each = 4 * seeds * sum(shape.numbers for shape in shapes)
     fitting = int(LARGE_SHARE * total_memory() / each)

@@ -23,7 +23,7 @@ import numpy as np
 from ntklab._util import references
 from ntklab.autodiff.blocks import WORKING_NUMBERS
 from ntklab.autodiff.factors import most_rows
-from ntklab.autodiff.tangent import LARGE_ROWS, block_sizes
+from ntklab.autodiff.tangent import block_sizes
 from ntklab.networks.network import count_on_each, split_axis
 from ntklab.training.limit import SHRINK_FACTORS
 from ntklab.training.plan import MOST_LIMIT_ENTRIES, Plan
@@ -154,11 +154,11 @@ def _factor_bytes(plan: Plan, seeds: int) -> int:
     shapes = plan.network.factor_shapes(False)
     per_example = sum(shape.numbers for shape in shapes)
     usual = 12 * seeds * min(plan.compared_count * per_example, WORKING_NUMBERS)
-    if not shapes or most_rows(shapes, False) >= LARGE_ROWS:
-        return usual
-    # A large model's blocks are larger. Beside those of the columns there is one of rows.
     count = plan.point_count if plan.linear_twin == "function" else plan.compared_count
     rows, held = block_sizes(shapes, False, seeds, count)
+    if rows <= max(most_rows(shapes, False) // seeds, 1):
+        return usual
+    # A large model's blocks are larger. Beside those of the columns there is one of rows.
     return max(usual, 4 * seeds * per_example * min((held + 1) * rows, 2 * count))
 
 
