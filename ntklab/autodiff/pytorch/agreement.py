@@ -135,7 +135,7 @@ def _in_torch(module: nn.Module, copy: nn.Module, x: Inputs) -> tuple[Any, Any, 
 def checked_function(
     module: nn.Module, x: Inputs, f: ModuleFunction | None = None
 ) -> ModuleFunction:
-    """The module's JAX function, if that agrees with PyTorch on x. Any `f` is taken for it.
+    """The module's JAX function, if that agrees with PyTorch on x. `f` is that function, if made.
 
     Arrays of zeros get small values for the comparison, as they would hide other gradients.
     """

@@ -22,7 +22,7 @@ from ntklab.autodiff.inputs import Inputs
 Build = Callable[[], Any]
 """The user's `build`, with its arguments."""
 
-DRAWING = threading.Lock()  # PyTorch has one random state for all threads
+DRAWING = threading.RLock()  # PyTorch has one random state for all threads
 
 
 def _under_seed(build: Build, seed: int) -> Any:

@@ -112,7 +112,8 @@ class WidthTrial:
     """
 
     def __init__(self, sums: WidthSums, x: Inputs, scaled: Scaled, compiler: Executor) -> None:
-        self.sums, self.trace, self.x, self.scaled = sums, sums.trace, x, scaled
+        self.sums, self.trace, self.scaled = sums, sums.trace, scaled
+        self.x = jax.tree.map(jnp.asarray, x)  # NumPy's arrays cannot be indexed by what is traced
         self.layers = layers_by_name(sums)
         of_layers = (
             [layer.result, layer.operand, *(value for value, _ in layer.factors)]
