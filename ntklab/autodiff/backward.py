@@ -45,6 +45,7 @@ Scalars = tuple[tuple[Any, bool], ...]
 """The scalings on the way to a gradient: pairs (scalar, multiplies), where False means divides."""
 
 TYPICAL_COLUMNS = 64  # the cost of forming a plain gradient is spread over this many kernel columns
+SMALL_GRADIENT = 2**18  # with so many numbers for each example, 128 plain gradients fit in a block
 TABLE_SAVING = 8  # a table's rows are kept, at any cost, if its gradient is so many times larger
 
 
@@ -240,11 +241,13 @@ class Backward:
     def cuts(self, full: bool) -> list[Cut]:
         """For each trained array, its gradient in factors; or plain, if that is cheaper to keep.
 
-        Factors that take less memory are kept even if it is cheaper to multiply plain gradients,
-        since `factors.contracted` can form those, one array at a time. It cannot form a table's.
+        In a large model, factors that take less memory are kept even if it is cheaper to multiply
+        plain gradients, since `factors.contracted` can form those, one array at a time. It cannot
+        form a table's.
         """
-        chosen = []
-        for gradient in self.closed_jaxpr.jaxpr.outvars:
+        chosen, gradients = [], self.closed_jaxpr.jaxpr.outvars
+        is_large = self.outputs * sum(map(_entries_in, gradients)) > SMALL_GRADIENT
+        for gradient in gradients:
             origin, scalars = self._origin(gradient, REORDERING)  # a transpose would cost a copy
             shape = FactorShape(1, 1, self.outputs, _entries_in(origin))
             cheapest = Cut(shape, [origin], _plain_factors, scalars)
@@ -252,7 +255,7 @@ class Backward:
                 terms, saving = (0, TABLE_SAVING) if cut.kind is Lookup else (cut.shape.places, 1)
                 forming = (2 * terms + 100) * shape.numbers / TYPICAL_COLUMNS
                 is_cheaper = cut.shape.pair_flops(full) < shape.pair_flops(full) + forming
-                if is_cheaper or saving * cut.shape.numbers < shape.numbers:
+                if is_cheaper or (is_large and saving * cut.shape.numbers < shape.numbers):
                     cheapest = cut
             chosen.append(cheapest)
         return chosen
