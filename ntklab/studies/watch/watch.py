@@ -85,11 +85,8 @@ class WatchedSnapshot(Snapshot):
     """What a watch gives to a user's probe. Its `task` has the watched examples as both sets."""
 
     def __init__(self, checkpoint: WatchedCheckpoint) -> None:
-        self._now, self._function, self.step = (
-            checkpoint,
-            checkpoint.watched.function,
-            checkpoint.step,
-        )
+        self._now, self.step = checkpoint, checkpoint.step
+        self._function = checkpoint.watched.function
 
     @cached_property
     def task(self) -> Task:  # type: ignore[override]
@@ -232,12 +229,18 @@ class Watch:
             name: The title of the plots and the report.
         """
         given = WatchedModule(module, x, y)
-        options: Any = {
-            "wrt": wrt or sorted(given.may_train),
-            "directions": directions,
-            "name": name,
-        }
-        watch = cls(given.f, given.params, x, given.y, loss, probes, **options)
+        first = wrt or sorted(given.may_train)
+        watch = cls(
+            given.f,
+            given.params,
+            x,
+            given.y,
+            loss,
+            probes,
+            wrt=first,
+            directions=directions,
+            name=name,
+        )
         watch._module, given.params = given, {}  # the watch has its own copy
         watch._keys["wrt"] = wrt and watch._keys["wrt"]
         return watch
