@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 FEWEST_STEPS, MOST_STEPS = 4, 128
 
@@ -23,7 +23,7 @@ class _State(NamedTuple):
     diagonal: Float[Array, " MOST_STEPS"]
     beside: Float[Array, " MOST_STEPS"]
     top: Float[Array, ""]
-    is_done: Array
+    has_converged: Array
 
 
 def _inner(a: Any, b: Any, dtype: Any) -> Float[Array, ""]:
@@ -37,12 +37,15 @@ def _normalized(tree: Any, dtype: Any) -> tuple[Any, Float[Array, ""]]:
     return jax.tree.map(lambda v: (v / jnp.where(norm > 0, norm, 1)).astype(v.dtype), tree), norm
 
 
-def top_eigenvalue(times: Callable[[Any], Any], start: Any, tolerance: float) -> Float[Array, ""]:
+def top_eigenvalue(
+    times: Callable[[Any], Any], start: Any, tolerance: float
+) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """The largest eigenvalue θ of A, given `times(v) = A v`, by Lanczos from the vector `start`.
 
-    It stops once the residual of T's top eigenvector is at most `tolerance` · |θ|. The basis is not
-    kept orthogonal: that only makes copies of eigenvalues that have converged. The result is NaN if
-    a product is not finite.
+    The second result says whether it converged within MOST_STEPS; if not, θ is too low. It has
+    converged once the residual of T's top eigenvector is at most `tolerance` · |θ|, or is as small
+    as the rounding of A. The basis is not kept orthogonal: that only makes copies of eigenvalues
+    that have converged. If a product is not finite, θ is NaN, and counts as converged.
     """
     dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(start))
 
@@ -62,12 +65,12 @@ def top_eigenvalue(times: Callable[[Any], Any], start: Any, tolerance: float) ->
         matrix = jnp.diag(jnp.where(rows <= k, diagonal, low)) + below + below.T
         values, vectors = jnp.linalg.eigh(matrix)
         top, residual = values[-1], beta * abs(vectors[k, -1])
-        has_converged = (residual <= tolerance * abs(top)) & (k + 1 >= FEWEST_STEPS)
-        is_finite = jnp.isfinite(alpha + beta)
-        is_done = has_converged | (beta == 0) | ~is_finite | (k + 1 == MOST_STEPS)
-        top = jnp.where(is_finite, top, jnp.nan)
-        return _State(k + 1, state.vector, following, diagonal, beside, top, is_done)
+        allowed = jnp.maximum(tolerance * abs(top), jnp.finfo(dtype).eps * abs(values).max())
+        is_close, is_finite = (residual <= allowed) & (k + 1 >= FEWEST_STEPS), jnp.isfinite(beta)
+        top, has_converged = jnp.where(is_finite, top, jnp.nan), is_close | (beta == 0) | ~is_finite
+        return _State(k + 1, state.vector, following, diagonal, beside, top, has_converged)
 
     first, zeros = _normalized(start, dtype)[0], jnp.zeros(MOST_STEPS, dtype)
     state = _State(jnp.int32(0), first, first, zeros, zeros, zeros[0], jnp.bool(False))
-    return lax.while_loop(lambda state: ~state.is_done, step, state).top
+    last = lax.while_loop(lambda now: ~now.has_converged & (now.steps < MOST_STEPS), step, state)
+    return last.top, last.has_converged

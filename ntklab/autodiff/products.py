@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ntklab._util import checks
 from ntklab.autodiff import inputs, lanczos
@@ -142,7 +142,7 @@ def _by_lanczos(
     x: Inputs,
     costs: Costs,
     count: int,
-) -> Float[Array, ""]:
+) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     params, size = _params(start, change, seed), function.layout.count(trained_only=True)
     first = _shaped_like_weights(function, params, jax.random.normal(jax.random.key(0), (size,)))
     times = partial(_hessian_times, function, params, x, costs, count)
@@ -180,11 +180,14 @@ def sharpness(
     It is NaN if that Hessian is not finite, or JAX cannot compute it.
     """
     layout, given = function.layout, (function, start, change, seed, jax.device_put(x), costs)
-    if not layout.has_own_backward_pass:
-        return float(_by_lanczos(*given, count=count))
+    if is_symmetric := not layout.has_own_backward_pass:
+        top, has_converged = jax.device_get(_by_lanczos(*given, count=count))
+        if has_converged:
+            return float(top)
 
-    # The derivative of a surrogate gradient, such as a spiking neuron's, need not be symmetric. So
-    # it takes Arnoldi's method, which SciPy runs on the host.
+    # SciPy's methods run on the host. They restart until they converge, as is needed where many
+    # eigenvalues crowd at the top. And Arnoldi's takes the derivative of a surrogate gradient, such
+    # as a spiking neuron's, which need not be symmetric.
     def matvec(v: np.ndarray) -> np.ndarray:
         product = _flat_hessian_times(*given, v, count=count)
         return np.concatenate([np.asarray(a, float).ravel() for a in jax.tree.leaves(product)])
@@ -196,4 +199,4 @@ def sharpness(
         return np.nan
     if not np.isfinite(trial.sum() ** 2):
         return np.nan
-    return top_eigenvalue(matvec, size, TOLERANCE, is_symmetric=False)
+    return top_eigenvalue(matvec, size, TOLERANCE, is_symmetric)

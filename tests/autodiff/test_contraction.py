@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ntklab
 from ntklab.autodiff import factors, lanczos, tangent
 from ntklab.autodiff.backward import Backward
 from ntklab.autodiff.factors import Factor, FactorShape, contracted
@@ -67,9 +68,27 @@ def test_lanczos_finds_the_top_of_any_spectrum(seed, rank, shift, scale):
     rng = np.random.default_rng(seed)
     values = scale * np.r_[rng.standard_normal(rank) + shift, np.zeros(40 - rank)]
     basis = np.linalg.qr(rng.standard_normal((40, 40)))[0]
-    found = top_of(basis * values @ basis.T, rng.standard_normal(40))
+    found, has_converged = top_of(basis * values @ basis.T, rng.standard_normal(40))
+    assert has_converged
     assert found == pytest.approx(values.max(), abs=1e-4 * abs(values).max())
 
 
 def test_lanczos_gives_nan_for_an_operator_that_is_not_finite():
-    assert np.isnan(top_of(np.full((40, 40), np.inf), np.ones(40)))
+    assert np.isnan(top_of(np.full((40, 40), np.inf), np.ones(40))[0])
+
+
+def test_the_sharpness_is_right_where_lanczos_runs_out_of_steps():
+    # The Hessian is diagonal, and its top is 1: a thousandth of the width of a dense spectrum.
+    curvatures = np.linspace(-1000, 1, 5000, dtype="f")
+
+    def f(w, x):
+        return x * (w + curvatures * w**2 / 2).sum()
+
+    def output_itself(outputs, y):
+        return outputs[:, 0]
+
+    w, x = np.zeros(5000, "f"), np.full((2, 1), 0.5, "f")  # the loss is summed
+    too_low, has_converged = lanczos.top_eigenvalue(lambda v: curvatures * v, w + 1, 1e-4)
+    assert too_low < 0.99 and not has_converged
+    watch = ntklab.Watch(f, w, x, 0 * x, loss=output_itself, probes=["sharpness"])
+    assert watch(w + 1e-3)["sharpness"] == pytest.approx(1, rel=1e-3)

@@ -55,6 +55,22 @@ def test_a_nearly_singular_kernel_is_finite_and_flagged():
     np.testing.assert_allclose(result.prediction, np.sin(x), atol=1e-2)
 
 
+def test_an_mlps_nearly_singular_kernel_is_semidefinite_and_can_be_solved_with():
+    net, x = ntklab.MLP(activation="erf"), np.linspace(-1, 1, 300, dtype="f")[:, None]
+    kernel = ntklab.empirical_ntk(net, ntklab.init(net, jax.random.key(0), 1, 64), x)
+    values = np.linalg.eigvalsh(kernel)
+    assert values[0] > -1e-14 * values[-1]
+    y = np.sin(8 * x)
+
+    def worst_error(kernel):
+        with pytest.warns(ntklab.NTKLabWarning, match="ill-conditioned"):
+            result = ntklab.kernel_regression(kernel[::2, ::2], y[::2], kernel[1::2, ::2])
+        return abs(result.prediction - y[1::2]).max()
+
+    # Merely rounding the entries to float32 loses the modes that this target needs.
+    assert worst_error(kernel) < 0.01 < worst_error(kernel.astype("f").astype(float))
+
+
 @pytest.mark.parametrize(
     ("matrix", "message"),
     [
