@@ -52,8 +52,9 @@ def _swap(stage: Path, overwrite: bool = False) -> list[str]:
     It can be repeated after any part of it.
     """
     folder, warnings = stage.parent, []
-    outdated = json.loads((stage / MARK).read_bytes())
-    for path in [path for path in ledger.our_files(folder) if path.name in outdated]:
+    for path in (folder / name for name in json.loads((stage / MARK).read_bytes())):
+        if ledger.is_users_file(path):  # it may be a report from before there was a ledger
+            warnings.append(_set_aside(path))
         path.unlink(missing_ok=True)
     for relative in _staged(stage):
         target = folder / relative
@@ -90,7 +91,7 @@ class NewOutputs:
     Attributes:
         path: The hidden folder to write them into, under their own names.
         outdated: The names of earlier outputs that must go, although no new file replaces them.
-            They are deleted only if they are unchanged since ntklab wrote them.
+            They are deleted if they are just as ntklab wrote them, and otherwise move to `kept/`.
     """
 
     def __init__(self, path: Path, outdated: Iterable[str]) -> None:

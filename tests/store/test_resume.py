@@ -35,8 +35,9 @@ def test_added_cells_leave_no_picture_or_report_out_of_date(cli, tmp_path):
     pdf = ntklab.plot_run(run, "pdf")[0]
     before, report = pdf.read_bytes(), run / "report.html"
     report.write_text("Verdict: lazy")
-    assert "Removed" in cli("sweep", "--out", run, "--seeds", 3)[1]
+    assert cli("sweep", "--out", run, "--seeds", 3)[0] == 0
     assert not report.exists() and pdf.read_bytes() != before
+    assert (run / "kept" / "report-1.html").read_text() == "Verdict: lazy"
 
 
 @pytest.mark.slow

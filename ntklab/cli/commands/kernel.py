@@ -55,7 +55,7 @@ def kernel(
     from ntklab.plots.save import save_figure
     from ntklab.report.kernel_tables import curve_table, spectrum_table
     from ntklab.store.csv_files import write_table
-    from ntklab.store.ledger import refuse_users_files
+    from ntklab.store.ledger import is_ours, refuse_users_files
     from ntklab.store.outputs import replacing
     from ntklab.studies.kernel import Questions, study_kernel
 
@@ -82,7 +82,7 @@ def kernel(
             say(study.needed.statement)
         # An earlier file of another format would go on showing an earlier kernel.
         earlier = [f"{name}.{suffix}" for name in names for suffix in ("csv", *PLOT_FORMATS)]
-        with replacing(folder, earlier, overwrite) as new:
+        with replacing(folder, [n for n in earlier if is_ours(folder / n)], overwrite) as new:
             for name, (table, figure) in results.items():
                 write_table(table, new.path / f"{name}.csv")
                 save_figure(figure, new.path / f"{name}.{format}")
