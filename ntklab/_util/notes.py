@@ -54,10 +54,11 @@ def warning(kind: str, wording: str, /, **values: Any) -> Note:
     return replace(note(kind, wording, **values), is_warning=True)
 
 
-def merged_over_widths(notes: Iterable[Note]) -> list[str]:
-    """Merge notes on a predicted curve ("the theory's line") that differ only in their width.
+def merged_over_widths(notes: Iterable[Note], opening: str = "At") -> list[str]:
+    """Merge notes on a predicted curve that differ only in their width.
 
-    Each kind and setting gets one sentence, with all its widths and the first note's figures.
+    Each kind and setting gets one sentence, with all its widths and the first note's figures. The
+    words `opening` stand before those widths.
     """
     by_kind = defaultdict[tuple[str, str], dict[float, str]](dict)
     for each in notes:
@@ -70,7 +71,7 @@ def merged_over_widths(notes: Iterable[Note]) -> list[str]:
             text += f" (Those figures are for width {width:.0f}.)"
         place = f"{setting}, width " if setting else "width "
         place += ", ".join(f"{each:.0f}" for each in sorted(by_width))
-        sentences.append(f"On the theory's line at {place}: {text}")
+        sentences.append(f"{opening} {place}: {text}")
     return sentences
 
 

@@ -17,6 +17,8 @@ import xarray as xr
 from ntklab._util.notes import Note, merged_over_widths
 from ntklab.config.variables import CELL_AXES, VARIABLES, NamedArrays
 
+ON_THE_LINE = "On the theory's line at"  # a sweep has other notes too, so these say their subject
+
 
 def _union(coordinates: list[np.ndarray]) -> np.ndarray:
     """All the coordinates that cells have along one dimension. In a grid they may differ."""
@@ -43,8 +45,8 @@ def _theory_notes(axes: dict[str, list], cells: Sequence[NamedArrays | None]) ->
             stored = [Note(**record) for record in json.loads(str(cell["_theory_notes"][1]))]
             notes += [note.at(setting | note.where) for note in stored]
         if cell and "_notes" in cell:
-            prose += [f"On the theory's line at width {text}" for text in cell["_notes"][1]]
-    return merged_over_widths(notes) + list(dict.fromkeys(prose))
+            prose += [f"{ON_THE_LINE} width {text}" for text in cell["_notes"][1]]
+    return merged_over_widths(notes, ON_THE_LINE) + list(dict.fromkeys(prose))
 
 
 def stacked(

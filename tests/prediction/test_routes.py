@@ -53,11 +53,13 @@ def widths_trained(monkeypatch):
     return widths
 
 
-def assert_is_the_networks(config, seeds, route, data=None, resample=True):
+def assert_is_the_networks(config, seeds, route, data=None, resample=True, gaps=False):
+    """With `gaps`, an earlier step may have no number, as in a large run; a note must say why."""
     (width,), (mean, error) = config.widths, trained(config, seeds, data, resample)
     own = ntklab.predict(config, data=data).sel(width=width, step=mean.step).squeeze()
     print(f"\n{(own.test_error / mean).values.round(2)}, by {own.route[-1].item()}")
-    assert (abs(own.test_error - mean) <= 0.12 * abs(mean) + 2 * error).all()
+    is_excused = own.test_error.isnull() & (gaps and "at some steps" in own.theory_notes)
+    assert ((abs(own.test_error - mean) <= 0.12 * abs(mean) + 2 * error) | is_excused).all()
     assert own.route[-1].item() in route
     return own
 
@@ -199,8 +201,8 @@ def test_a_model_that_its_user_scaled_to_mup_has_a_law(tmp_path):
     (tmp_path / "net.py").write_text(RESIDUAL)
     model = Model(f"{tmp_path}/net.py:build", {"power": 1.0})
     config = SweepConfig(widths=(2048,), model=model, data=Data(train=96, test=512))
-    training = {"steps": 150, "relative_rate": 0.3}
-    own = assert_is_the_networks(config.with_values({"training": training}), 8, ["pilots"])
+    config = config.with_values({"training": {"steps": 150, "relative_rate": 0.3}})
+    own = assert_is_the_networks(config, 8, ["pilots"], gaps=True)
     assert own.linear_test_error[-1] > 1.15 * own.test_error[-1]
 
 
