@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ntklab._util.checks import Refusal
+from ntklab._util.references import FROM_PYTHON
 from ntklab.config import Data, RunConfig, grid, paths
 from ntklab.config.command import to_command
 from ntklab.config.kinds import kind_of
@@ -148,9 +149,11 @@ def _different_config(stored: Manifest, folder: RunFolder, difference: str) -> R
     if kind_of(stored).config is None:
         return Refusal(f"{folder.path} holds a {stored['kind']}; choose another folder")
     command = to_command(config_in(stored, folder.path), str(folder.path))
+    # No command can name a model or data that were objects in a Python program.
+    go_on = "go on with the earlier config" if FROM_PYTHON in command else f"go on with: {command}"
     return Refusal(
         f"{folder.path} holds a run with a different config: {difference}. Choose another folder, "
-        f"or go on with: {command}"
+        f"or {go_on}"
     )
 
 

@@ -40,6 +40,17 @@ def test_added_cells_leave_no_picture_or_report_out_of_date(cli, tmp_path):
     assert (run / "kept" / "report-1.html").read_text() == "Verdict: lazy"
 
 
+def test_no_command_is_offered_for_a_run_of_python_objects(tmp_path):
+    def own_loss(outputs, labels):
+        return ((outputs - labels) ** 2).sum(axis=1)
+
+    training = {"steps": 2, "loss": own_loss, "compare": False}
+    config = ntklab.SweepConfig(widths=(8,), seeds=1, training=training)
+    ntklab.sweep(config, tmp_path, plots=False)
+    with pytest.raises(ntklab.Refusal, match=r"momentum was 0.* go on with the earlier config$"):
+        ntklab.sweep(config.with_values({"training": {"momentum": 0.5}}), tmp_path)
+
+
 @pytest.mark.slow
 def test_survives_sigkill_at_several_moments(compute, tmp_path):
     out = tmp_path / "killed"
