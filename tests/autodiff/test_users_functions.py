@@ -311,6 +311,9 @@ def test_training_precision_holds_for_every_product_of_a_training(dumped):
 
 @pytest.mark.parametrize("name", ["WeightNorm", slow("SpectralNorm")])
 def test_a_layer_that_rewrites_its_weights_is_refused(nnx, name):
+    if not hasattr(nnx, name):
+        pytest.skip(f"this Flax has no {name}")
+
     def build(width, outputs, rngs):
         first = getattr(nnx, name)(nnx.Linear(3, width, rngs=rngs), rngs=rngs)
         return nnx.Sequential(first, nnx.tanh, nnx.Linear(width, outputs, rngs=rngs))
