@@ -79,8 +79,11 @@ def test_trains_first_step_has_the_spectral_norm_of_the_rule(model, hidden, norm
         assert 0.65 < np.linalg.norm(change, 2) / (0.02 * norm) < 1.25
 
 
-def test_a_pretrained_model_is_refused_by_name():
-    task = ntklab.load_task(ntklab.Data(dim=3))
-    model = ntklab.Pretrained(lambda w, x: jnp.tanh(x @ w), jnp.ones((3, 1)))
+def test_a_model_without_a_width_is_refused_by_name():
+    task, training = ntklab.load_task(ntklab.Data(dim=3)), ntklab.Training(optimizer="muon")
+    apply, weights = lambda w, x: jnp.tanh(x @ w), jnp.ones((3, 1))
     with pytest.raises(ntklab.Refusal, match=r"pretrained.*another optimizer than muon"):
-        ntklab.train(model, task, training=ntklab.Training(optimizer="muon"))
+        ntklab.train(ntklab.Pretrained(apply, weights), task, training=training)
+    fixed = ntklab.Model(lambda *_: (lambda key, x: jax.random.normal(key, (3, 1)), apply))
+    with pytest.raises(ntklab.Refusal, match=r"the width changes nothing.*muon"):
+        ntklab.train(fixed, task, 8, training)

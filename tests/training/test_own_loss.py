@@ -131,11 +131,22 @@ def lbfgs(step):
     return optax.lbfgs()
 
 
-def model_with(activation):
-    def init(key, x):
-        return list(map(jax.random.normal, jax.random.split(key), [(3, 20), (20, 1)]))
+def model_with(activation, hidden_matrices=0):
+    def build(width, outputs):
+        units = 20 * width
+        shapes = [(3, units), *[(units, units)] * hidden_matrices, (units, outputs)]
 
-    return Model(lambda *_: (init, lambda w, x: activation(x @ w[0]) @ w[1] / 4))
+        def init(key, x):
+            return list(map(jax.random.normal, jax.random.split(key, len(shapes)), shapes))
+
+        def apply(weights, x):
+            for matrix in weights[:-1]:
+                x = activation(x @ matrix) / 4
+            return x @ weights[-1]
+
+        return init, apply
+
+    return Model(build)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +158,8 @@ def test_a_custom_vjp_gives_what_the_plain_function_gives(optimizer):
         ("sharpness",) if optimizer == "adam" else ("sharpness", "spectrum", "alignment", "weights")
     )
     training = replace(TRAINING, optimizer=optimizer, probes=probes)
-    own, plain = (ntklab.train(model_with(f), TASK, 1, training).history for f in (fused, jnp.tanh))
+    models = (model_with(f, hidden_matrices=int(optimizer == "muon")) for f in (fused, jnp.tanh))
+    own, plain = (ntklab.train(model, TASK, 1, training).history for model in models)
     for name in plain.data_vars:
         np.testing.assert_allclose(
             own[name], plain[name], rtol=1e-4 if name == "sharpness" else 1e-9, atol=1e-12

@@ -89,7 +89,10 @@ class Traces:
         narrow, wide = self[self.base].shapes, self.shapes_like_base(wider)
         axes = {p: tuple(np.flatnonzero(np.greater(wide[p], narrow[p])).tolist()) for p in narrow}
         if not any(axes.values()):
-            raise Refusal(f"the width changes nothing in {self.name}; use build's argument `width`")
+            raise Refusal(
+                f"the width changes nothing in {self.name}, but rescaling and muon go by the axes "
+                "that grow with it; use build's argument `width`"
+            )
         return axes
 
     def shapes_like_base(self, width: int) -> Shapes:
