@@ -15,9 +15,10 @@ from ntklab.config.descriptions.custom import Model
 from ntklab.data.sources import load_task
 from ntklab.networks.adapters import vetting
 from ntklab.networks.function_network import FunctionNetwork
-from ntklab.networks.scaling.check import Subject, check_at_usual_widths
+from ntklab.networks.scaling.check import check_at_usual_widths
 from ntklab.networks.scaling.growth import Growth
 from ntklab.networks.scaling.network import traces_of
+from ntklab.networks.scaling.subject import Subject
 from ntklab.theory.coordinates import CoordinateCheck
 from ntklab.training.setup import Setup, numerics
 

@@ -2,6 +2,6 @@
 
 `traces` and `growth` find which axes of a model grow with its width, and `sums` where it sums over
 them. From those, `rule` gives each array its factors. `trial` measures what a few steps then do at
-several widths, and `check` judges that. `rescale` serves the user's own loop, and `network` serves
-sweeps and `train`.
+the widths that `subject` chooses, and `check` judges that. `rescale` serves the user's own loop,
+and `network` serves sweeps and `train`.
 """

@@ -19,10 +19,11 @@ from ntklab.config.descriptions.parameterizations import RESCALED_OUTPUT
 from ntklab.networks.adapters.building import arguments_of, functions_of
 from ntklab.networks.as_function import tree_inputs
 from ntklab.networks.scaling.apply import RescaledApply
-from ntklab.networks.scaling.check import Subject, check_at_usual_widths, refuse_unless_it_scales
+from ntklab.networks.scaling.check import check_at_usual_widths, refuse_unless_it_scales
 from ntklab.networks.scaling.growth import Growth
 from ntklab.networks.scaling.optimizers import is_adaptive, named_optimizer, scaled_optimizer
 from ntklab.networks.scaling.rule import Rescaling, why_not_under_sgd
+from ntklab.networks.scaling.subject import Subject
 from ntklab.networks.scaling.traces import Traces
 from ntklab.theory.coordinates import CoordinateCheck
 

@@ -3,9 +3,6 @@
 import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,27 +10,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
 
 from ntklab._util import checks, references, tensors
 from ntklab._util.checks import Refusal
 from ntklab._util.notes import Note, note
-from ntklab.autodiff import inputs, products
 from ntklab.autodiff.inputs import Inputs
 from ntklab.autodiff.jax_tools import is_traced
 from ntklab.autodiff.parameters import patterns_in
 from ntklab.config import Training
 from ntklab.config.variables import VARIABLES, NamedArrays
-from ntklab.data.task import Task
-from ntklab.networks.as_function import AnyModel, kept, tree_inputs
+from ntklab.networks.as_function import AnyModel, kept
 from ntklab.studies.watch import folder as watch_folder
-from ntklab.studies.watch.measurements import Labels, Watched, WatchMeasurement
+from ntklab.studies.watch.checkpoint import WatchedCheckpoint
+from ntklab.studies.watch.measurements import Labels, Watched
 from ntklab.studies.watch.torch_loop import WatchedModule
 from ntklab.theory.rules import BLOW_UP
 from ntklab.training.history import with_dimensions
 from ntklab.training.probes import asked_probes
 from ntklab.training.setup_notes import directions_note, zero_start_notes
-from ntklab.training.snapshot import Snapshot, read_only_task
 
 NEED_LABELS = ("sharpness", "alignment")
 MOST_LOGGED = 32  # a probe's vector of up to so many numbers goes into the row too
@@ -50,70 +44,6 @@ NEW_STATE = (
 FEWER_ARRAYS = (
     "The kernel is that of the arrays that have moved. At step {step} those were fewer than later."
 )
-
-
-@dataclass(frozen=True)
-class WatchedCheckpoint:
-    """One call of a watch, as the probes see it; see `probes.Probed`."""
-
-    watched: Watched
-    labels: Any
-    arrays: list[Any]
-    reading: WatchMeasurement
-    step: int
-
-    @property
-    def kernel(self) -> Float[np.ndarray, "1 P P"]:
-        return self.reading.kernel[None]
-
-    @property
-    def y(self) -> Float[np.ndarray, "P C"]:
-        return self.labels.y  # type: ignore[no-any-return]
-
-    @property
-    def predictions(self) -> dict[str, Float[np.ndarray, "1 P C"]]:
-        return {"network": self.reading.values[None]}
-
-    def sharpness(self, seed: int) -> float:
-        return self.watched.sharpness(self.arrays, self.labels)
-
-    def snapshot(self, seed: int) -> Snapshot:
-        return WatchedSnapshot(self)
-
-
-class WatchedSnapshot(Snapshot):
-    """What a watch gives to a user's probe. Its `task` has the watched examples as both sets."""
-
-    def __init__(self, checkpoint: WatchedCheckpoint) -> None:
-        self._now, self.step = checkpoint, checkpoint.step
-        self._function = checkpoint.watched.function
-
-    @cached_property
-    def task(self) -> Task:  # type: ignore[override]
-        if self._now.labels is None:
-            raise Refusal("this watch has no labels, and so no task; pass y")
-        x = self._now.watched.x
-        return read_only_task(replace(self._now.labels.task, x=x, x_test=x))
-
-    @property
-    def params(self) -> Any:
-        return self._function.as_given(deepcopy(self._now.arrays))
-
-    @property
-    def start(self) -> Any:
-        return self._function.as_given(deepcopy(self._now.watched.start))
-
-    @property
-    def kernel(self) -> Float[np.ndarray, "P P"]:
-        return self._now.reading.kernel.copy()
-
-    def predict(self, x: Any) -> Float[np.ndarray, "T ..."]:
-        x = inputs.cast(tree_inputs(x, name="x")[0], self._function.dtype)
-        (values,) = np.asarray(products.outputs(self._function, self._now.arrays, None, x), float)
-        return values.reshape(-1, *self._function.output.shape[1:])
-
-    def features(self, x: Any) -> Any:
-        raise Refusal("a watch knows no hidden layers; compute them from `params`")
 
 
 class _Row(NamedTuple):
