@@ -22,7 +22,7 @@ import jax
 import numpy as np
 import pandas as pd
 from benchmarks import example_steps, gpu_memory, models, scaling, tuning
-from benchmarks.timing import HERE, Peer, fastest, time_ntklab
+from benchmarks.timing import HERE, ROOT, Peer, fastest, time_ntklab, timed
 
 import ntklab
 from ntklab.data.sources import read_examples
@@ -133,6 +133,15 @@ def model_sweep(peer, options):
 
 def examples(peer, options):
     example_steps.report(options.repeats)
+
+
+def whole_examples(peer, options):
+    for name in "resnet", "transformer":
+        turns = []
+        for _ in range(options.repeats):
+            with tempfile.TemporaryDirectory() as folder:
+                turns.append(timed([sys.executable, f"{ROOT}/examples/{name}.py"], cwd=folder))
+        print(f"examples/{name}.py: {cost(turns)}")
 
 
 def rate_grid(peer, options):
@@ -259,6 +268,19 @@ def table(peer, options):
     )
 
 
+def recording(peer, options):
+    """`ntklab kernel` on the spike counts of 10,000 neurons, for 5,000 stimuli."""
+    rng = np.random.default_rng(0)
+    stimuli, preferred = rng.standard_normal((5000, 10)), rng.standard_normal((10, 10_000))
+    x, y = rng.poisson(np.maximum(stimuli @ preferred, 0)), np.tanh(stimuli[:, 0] * stimuli[:, 1])
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/counts.npz", x=x.astype("f"), y=y)
+        table = pd.DataFrame(x).add_prefix("neuron_").assign(target=y)
+        table.to_csv(f"{folder}/counts.csv", index=False)
+        lines = (f"kernel {folder}/counts.{suffix} --target-error 0.1" for suffix in ("npz", "csv"))
+        _commands(dict.fromkeys(lines, False), options)
+
+
 def theory(peer, options):
     """Curves of 50 times."""
     steps, net = np.geomspace(1, 1e5, 50).round(), ntklab.MLP(depth=1)
@@ -298,6 +320,7 @@ def main():
     beside_others = sweeps, long_sweeps, model_sweep, examples, kernels, pretrained, pytorch
     beside_others += rate_grid, long_sentences, many_sentences
     alone = commands, predictions, coordinates, figures, table, theory, peak_memory
+    alone += whole_examples, recording
     parts = {part.__name__: part for part in (*beside_others, *alone)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
